@@ -1,0 +1,81 @@
+cmake_minimum_required(VERSION 3.24)
+project(pymonitor LANGUAGES NONE)
+
+option(PYMONITOR_WERROR "Treat compiler warnings as errors" OFF)
+set(PYMONITOR_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  # Forgotten, so that the next attempt looks again.
+  unset(CMAKE_CXX_COMPILER CACHE)
+  message(FATAL_ERROR
+    "pymonitor needs a C++17 compiler and found none that works. Install one:\n"
+    "  Debian, Ubuntu:  apt install g++\n"
+    "  Fedora, RHEL:    dnf install gcc-c++\n"
+    "  conda:           conda install -c conda-forge cxx-compiler\n"
+    "  macOS:           xcode-select --install\n"
+    "or point the CXX environment variable at yours.")
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR
+    "pymonitor needs Python's C headers. Install python3-dev (Debian, Ubuntu) "
+    "or python3-devel (Fedora, RHEL).")
+endif()
+
+# Sets `result` to an installed package's folder, without importing the package.
+function(find_python_package package result)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+      "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(pybind11 pybind11_package)
+find_package(pybind11 CONFIG REQUIRED HINTS "${pybind11_package}/share/cmake/pybind11")
+
+# An isolated build has apache-tvm-ffi's copy of dlpack.h; one without isolation has torch's.
+find_python_package(tvm_ffi tvm_ffi_package)
+find_python_package(torch torch_package)
+find_file(dlpack_header dlpack.h REQUIRED NO_DEFAULT_PATH NO_CACHE
+  PATHS "${tvm_ffi_package}/include/dlpack" "${torch_package}/include/ATen")
+
+set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${PYMONITOR_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings};-fopenmp-simd>")
+if(PYMONITOR_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${PYMONITOR_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=${PYMONITOR_SANITIZE})
+endif()
+include_directories(csrc)
+
+pybind11_add_module(_native NO_EXTRAS
+  csrc/bindings/dlpack_view.cpp
+  csrc/bindings/host.cpp
+  csrc/bindings/module.cpp
+  csrc/bindings/ring.cpp
+  csrc/bindings/state.cpp
+  csrc/bindings/tensor_list.cpp
+  csrc/cpu/instruction_set.cpp
+  csrc/cpu/measure.cpp
+  csrc/cpu/sum_squares_portable.cpp)
+target_compile_definitions(_native PRIVATE PYMONITOR_DLPACK_HEADER="${dlpack_header}")
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(_native PRIVATE csrc/cpu/sum_squares_avx2.cpp)
+  set_source_files_properties(csrc/cpu/sum_squares_avx2.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  target_compile_definitions(_native PRIVATE PYMONITOR_AVX2)
+endif()
+
+# torch is imported first, so the module shares its OpenMP runtime and threads.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+endif()

@@ -1,0 +1,12 @@
+// Each file of bindings adds its part to the module.
+#pragma once
+
+#include "bindings/dlpack_view.h"
+
+namespace pymonitor::bindings {
+
+void bind_state(py::module_& module);
+void bind_ring(py::module_& module);
+void bind_host(py::module_& module);
+
+}  // namespace pymonitor::bindings

@@ -1,0 +1,31 @@
+// The consumer's side of the record ring. It makes no CUDA call, so any thread may use it.
+#include "bindings/ring.h"
+
+#include "bindings/parts.h"
+
+namespace pymonitor::bindings {
+namespace {
+
+// Holds the GIL throughout, which is what keeps the consumer single.
+py::bytes take_records(const HostRing& host) {
+  const int64_t words = host.ring().unread_words();
+  py::bytes records(nullptr, words * sizeof(Word));
+  host.ring().take(PyBytes_AS_STRING(records.ptr()), words);
+  return records;
+}
+
+}  // namespace
+
+void bind_ring(py::module_& module) {
+  py::class_<HostRing>(module, "Ring")
+      .def(py::init<py::handle>())
+      .def("take", &take_records)
+      .def_property_readonly("words", [](const HostRing& host) { return host.memory().words(); })
+      .def_property_readonly("unread_words",
+                             [](const HostRing& host) { return host.ring().unread_words(); })
+      .def_property_readonly("dropped", [](const HostRing& host) {
+        return load_acquire(host.ring().header().dropped);
+      });
+}
+
+}  // namespace pymonitor::bindings

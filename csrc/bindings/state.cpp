@@ -1,0 +1,62 @@
+// The structs of core/, as Python reads them.
+#include "bindings/parts.h"
+#include "core/guard.h"
+
+namespace pymonitor::bindings {
+namespace {
+
+template <typename State>
+State& state_in(py::handle tensor) {
+  return *Buffer(tensor, "state", kHost, kWordsIn<State>).as<State>();
+}
+
+}  // namespace
+
+void bind_state(py::module_& module) {
+  module.attr("ABSENT") = kAbsent;
+  module.attr("GUARD_STATE_WORDS") = kWordsIn<GuardState>;
+  module.attr("LOSS_STATS_WORDS") = kWordsIn<LossStats>;
+  module.attr("RECORD_WORDS") = kWordsIn<Record>;
+
+  py::class_<Policy>(module, "Policy")
+      .def(py::init([](double max_norm, int on_spike, bool raise_on_nonfinite, int64_t max_skips) {
+        return Policy{max_norm, static_cast<OnSpike>(on_spike), raise_on_nonfinite, max_skips};
+      }));
+
+  py::class_<LossStats>(module, "LossStats")
+      .def(py::init([](py::handle tensor) { return state_in<LossStats>(tensor); }))
+      .def_readonly("count", &LossStats::count)
+      .def_readonly("mean", &LossStats::mean)
+      .def_readonly("squared_deviations", &LossStats::squared_deviations)
+      .def_readonly("min", &LossStats::min)
+      .def_readonly("max", &LossStats::max)
+      .def_readonly("ema", &LossStats::ema);
+
+  py::class_<Streak>(module, "Streak")
+      .def_readonly("length", &Streak::length)
+      .def_readonly("first_step", &Streak::first_step)
+      .def_property_readonly("reason",
+                             [](const Streak& streak) { return static_cast<Word>(streak.reason); })
+      .def_readonly("nonfinite_tensors", &Streak::nonfinite_tensors)
+      .def_readonly("tensor", &Streak::tensor)
+      .def_readonly("nonfinite_elements", &Streak::nonfinite_elements);
+
+  py::class_<GuardState>(module, "GuardState")
+      .def(py::init([](py::handle tensor) { return state_in<GuardState>(tensor); }))
+      .def_property_readonly("steps", &GuardState::steps)
+      .def_readonly("applied", &GuardState::applied)
+      .def_readonly("clipped", &GuardState::clipped)
+      .def_readonly("skipped", &GuardState::skipped)
+      .def_readonly("halted", &GuardState::halted)
+      .def_readonly("streak", &GuardState::streak)
+      .def_readonly("losses", &GuardState::losses)
+      .def_property_readonly("latest", [](const GuardState& state) {
+        return py::bytes(reinterpret_cast<const char*>(&state.latest), sizeof(Record));
+      });
+
+  module.def("add_loss",
+             [](py::handle state, double loss) { add_loss(state_in<LossStats>(state), loss); });
+  module.def("clear_halt", [](py::handle state) { clear_halt(state_in<GuardState>(state)); });
+}
+
+}  // namespace pymonitor::bindings

@@ -1,0 +1,94 @@
+#include "bindings/tensor_list.h"
+
+#include <optional>
+#include <string>
+
+namespace pymonitor::bindings {
+namespace {
+
+std::optional<Scalar> scalar_of(DLDataType dtype) {
+  if (dtype.lanes != 1) return std::nullopt;
+  if (dtype.code == kDLBfloat && dtype.bits == 16) return Scalar::kBFloat16;
+  if (dtype.code != kDLFloat && dtype.code != kDLComplex) return std::nullopt;
+  const int bits = dtype.code == kDLComplex ? dtype.bits / 2 : dtype.bits;
+  if (bits == 16) return Scalar::kFloat16;
+  if (bits == 32) return Scalar::kFloat32;
+  if (bits == 64) return Scalar::kFloat64;
+  return std::nullopt;
+}
+
+// Orders the dimensions by stride and merges those that continue one another, so that a tensor
+// which fills a block of memory ends with a single stride of 1. The tensor must not be empty.
+void simplify(const DLTensor& view, StridedLayout& layout) {
+  int rank = 0;
+  for (int dim = view.ndim - 1; dim >= 0; --dim) {
+    if (view.shape[dim] == 1) continue;
+    int place = rank++;
+    for (; place > 0 && layout.strides[place - 1] > view.strides[dim]; --place) {
+      layout.sizes[place] = layout.sizes[place - 1];
+      layout.strides[place] = layout.strides[place - 1];
+    }
+    layout.sizes[place] = view.shape[dim];
+    layout.strides[place] = view.strides[dim];
+  }
+  layout.rank = 0;
+  for (int dim = 0; dim < rank; ++dim) {
+    const int64_t last = layout.rank - 1;
+    if (last >= 0 && layout.sizes[last] * layout.strides[last] == layout.strides[dim]) {
+      layout.sizes[last] *= layout.sizes[dim];
+    } else {
+      layout.sizes[layout.rank] = layout.sizes[dim];
+      layout.strides[layout.rank++] = layout.strides[dim];
+    }
+  }
+}
+
+bool is_adjacent(const StridedLayout& layout) {
+  return layout.rank == 0 || (layout.rank == 1 && layout.strides[0] == 1);
+}
+
+}  // namespace
+
+TensorList::TensorList(const py::sequence& items, const py::function& make_readable)
+    : tensors_(py::reinterpret_steal<py::list>(PySequence_List(items.ptr()))) {
+  if (!tensors_) throw py::error_already_set();
+  const size_t count = tensors_.size();
+  spans_.reserve(count);
+  for (size_t index = 0; index < count; ++index) {
+    const py::handle item = PyList_GET_ITEM(tensors_.ptr(), index);
+    if (item.is_none()) {
+      spans_.push_back({nullptr, 0, nullptr, Scalar::kFloat32, false, true});
+      has_absent_ = true;
+    } else if (!try_append(item)) {
+      const py::object stand_in = make_readable(index, item);
+      tensors_[index] = stand_in;
+      if (!try_append(stand_in)) {
+        throw py::value_error("tensor " + std::to_string(index) + " cannot be read");
+      }
+    }
+  }
+}
+
+bool TensorList::try_append(py::handle tensor) {
+  DLTensor view;
+  if (!try_view(tensor, view)) return false;
+  const std::optional<Scalar> scalar = scalar_of(view.dtype);
+  if (!scalar) return false;
+
+  TensorSpan span{data_of(view), elements_in(view), nullptr, *scalar, view.dtype.code == kDLComplex,
+                  false};
+  if (span.elements > 1) {
+    StridedLayout layout;
+    simplify(view, layout);
+    if (!is_adjacent(layout)) span.layout = &layouts_.emplace_front(layout);
+    has_repeats_ |= layout.strides[0] == 0;
+  }
+  spans_.push_back(span);
+  bytes_ += span.elements * span.element_bytes();
+  is_mixed_ |= has_device_ && !(view.device == device_);
+  has_device_ = true;
+  device_ = view.device;
+  return true;
+}
+
+}  // namespace pymonitor::bindings

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "core/decide.h"
+
+namespace pymonitor {
+
+// One judged step, as pymonitor/records.py unpacks it. In the ring it is followed by `metrics`
+// doubles, then by `tensors` norms and as many counts of non-finite elements.
+struct Record {
+  int64_t step;
+  int64_t note;  // finds the names that the host keeps for this record
+  double time;
+  Action action;
+  Reason reason;
+  int64_t has_loss;
+  double loss;
+  double grad_norm;
+  double clip_coef;
+  int64_t metrics;
+  int64_t tensors;
+
+  PM_HOST_DEVICE int64_t words() const { return kWordsIn<Record> + metrics + 2 * tensors; }
+
+  // Notable records carry every tensor's norm and are the last to be dropped.
+  PM_HOST_DEVICE bool is_notable() const {
+    return action == Action::kSkip || reason == Reason::kGradSpike || reason == Reason::kLossSpike;
+  }
+};
+
+}  // namespace pymonitor

@@ -1,0 +1,105 @@
+// A queue of records with one producer, which may be a GPU, and one consumer on the host.
+#pragma once
+
+#include <string.h>
+
+#include "core/guard.h"
+
+namespace pymonitor {
+
+PM_HOST_DEVICE Word load_acquire(const Word& source) {
+#ifdef __CUDA_ARCH__
+  const Word value = *static_cast<const volatile Word*>(&source);
+  __threadfence_system();
+  return value;
+#else
+  return __atomic_load_n(&source, __ATOMIC_ACQUIRE);
+#endif
+}
+
+PM_HOST_DEVICE void store_release(Word& target, Word value) {
+#ifdef __CUDA_ARCH__
+  __threadfence_system();
+  *static_cast<volatile Word*>(&target) = value;
+#else
+  __atomic_store_n(&target, value, __ATOMIC_RELEASE);
+#endif
+}
+
+// Positions count words and never wrap. Each field has one writer.
+struct RingHeader {
+  Word written;
+  Word dropped;
+  Word read;  // the consumer's
+};
+
+// The producer never waits and never overwrites an unread record: it drops its own instead.
+class Ring {
+ public:
+  static constexpr int64_t kNoRoom = -1;
+
+  PM_HOST_DEVICE Ring(Word* memory, int64_t words)
+      : header_(reinterpret_cast<RingHeader*>(memory)),
+        slots_(memory + kWordsIn<RingHeader>),
+        capacity_(words - kWordsIn<RingHeader>) {}
+
+  PM_HOST_DEVICE const RingHeader& header() const { return *header_; }
+
+  // Returns where the record goes, or counts it as dropped. The last quarter of the ring is kept
+  // for notable records.
+  PM_HOST_DEVICE int64_t reserve(const Record& record) const {
+    const int64_t start = header_->written;
+    const int64_t room = record.is_notable() ? capacity_ : capacity_ - capacity_ / 4;
+    if (start + record.words() - load_acquire(header_->read) <= room) return start;
+    store_release(header_->dropped, header_->dropped + 1);
+    return kNoRoom;
+  }
+
+  // Writes the share of the record that falls to worker `rank` of `workers`.
+  PM_HOST_DEVICE void fill(int64_t start, const Record& record, const StepInputs& step, int rank,
+                           int workers) const {
+    start = put(start, &record, kWordsIn<Record>, rank, workers);
+    start = put(start, step.metric_values, record.metrics, rank, workers);
+    start = put(start, step.norms, record.tensors, rank, workers);
+    put(start, step.nonfinite, record.tensors, rank, workers);
+  }
+
+  PM_HOST_DEVICE void publish(int64_t start, const Record& record) const {
+    store_release(header_->written, start + record.words());
+  }
+
+  int64_t unread_words() const {
+    const int64_t read = load_acquire(header_->read);
+    return load_acquire(header_->written) - read;
+  }
+
+  // Moves `words` unread words out of the ring.
+  void take(void* destination, int64_t words) const {
+    const int64_t first = header_->read % capacity_;
+    const int64_t before_wrap = words < capacity_ - first ? words : capacity_ - first;
+    memcpy(destination, slots_ + first, before_wrap * sizeof(Word));
+    memcpy(static_cast<char*>(destination) + before_wrap * sizeof(Word), slots_,
+           (words - before_wrap) * sizeof(Word));
+    store_release(header_->read, header_->read + words);
+  }
+
+ private:
+  PM_HOST_DEVICE int64_t put(int64_t start, const void* source, int64_t words, int rank,
+                             int workers) const {
+    const int64_t first = start % capacity_;
+    for (int64_t word = rank; word < words; word += workers) {
+      const int64_t slot = first + word < capacity_ ? first + word : first + word - capacity_;
+      // Through a local, so that the device stores whole words and not bytes over the bus.
+      Word value;
+      memcpy(&value, static_cast<const char*>(source) + word * sizeof(Word), sizeof(Word));
+      slots_[slot] = value;
+    }
+    return start + words;
+  }
+
+  RingHeader* header_;
+  Word* slots_;
+  int64_t capacity_;
+};
+
+}  // namespace pymonitor
