@@ -1,0 +1,1 @@
+"""Measures, judges and enforces a step. Runs on the training thread."""

@@ -1,0 +1,74 @@
+"""Makes a wrapper behave as the optimizer inside it, for schedulers, trainers and hooks."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from pymonitor.guard.torch_internals import initialize_base
+
+
+def _inner_attribute(name: str) -> Any:
+    # Never cached: the inner `load_state_dict` replaces these objects.
+    return property(
+        lambda wrapper: getattr(wrapper._inner, name),
+        lambda wrapper, value: setattr(wrapper._inner, name, value),
+    )
+
+
+def _inner_hook(method: str) -> Any:
+    def register(
+        wrapper: "DelegatingOptimizer", hook: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> RemovableHandle:
+        reference = weakref.ref(wrapper)
+
+        def call_with_wrapper(inner: Optimizer, *hook_args: Any) -> Any:
+            return hook(reference() or inner, *hook_args)
+
+        handle: RemovableHandle = getattr(wrapper._inner, method)(
+            call_with_wrapper, *args, **kwargs
+        )
+        return handle
+
+    register.__name__, register.__doc__ = method, getattr(Optimizer, method).__doc__
+    return register
+
+
+class DelegatingOptimizer(Optimizer):
+    param_groups = _inner_attribute("param_groups")
+    state = _inner_attribute("state")
+    defaults = _inner_attribute("defaults")
+
+    register_step_pre_hook = _inner_hook("register_step_pre_hook")
+    register_step_post_hook = _inner_hook("register_step_post_hook")
+    register_state_dict_pre_hook = _inner_hook("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _inner_hook("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _inner_hook("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _inner_hook("register_load_state_dict_post_hook")
+
+    def __init__(self, inner: Optimizer) -> None:
+        self._inner = inner
+        initialize_base(self)
+
+    def __getattr__(self, name: str) -> Any:
+        # Such as the `train` and `eval` of schedule-free optimizers.
+        if name.startswith("_") or isinstance(getattr(type(self), name, None), property):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._inner, name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._inner!r})"
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._inner.zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._inner.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._inner.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._inner.load_state_dict(state_dict)

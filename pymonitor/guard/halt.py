@@ -1,0 +1,51 @@
+"""The end of a run that cannot go on, and its explanation."""
+
+from collections.abc import Sequence
+
+from pymonitor import _native
+from pymonitor.records import REASONS, describe_nonfinite
+
+_CAUSES = {
+    "nonfinite_loss": "the loss was not finite",
+    "nonfinite_grad": "the gradient norm overflowed",
+    "grad_spike": "a spike in the gradient norm",
+    "loss_spike": "a spike in the loss",
+}
+
+
+class TrainingDiverged(RuntimeError):
+    """Raised by `MonitoredOptimizer.step` once the policy allows no further skip.
+
+    The steps it speaks of were skipped. A program may catch it and go on, say from a checkpoint.
+    """
+
+    __module__ = "pymonitor"
+
+
+def explain_halt(
+    streak: _native.Streak, names: Sequence[str], nonfinite_weight: str | None
+) -> TrainingDiverged:
+    reason = REASONS[streak.reason]
+    assert reason is not None
+    causes = [_CAUSES[reason]]
+    if streak.nonfinite_elements and streak.tensor < len(names):
+        tensor = describe_nonfinite(
+            names[streak.tensor], streak.nonfinite_elements, streak.nonfinite_tensors
+        )
+        causes = [tensor] if reason == "nonfinite_grad" else [*causes, tensor]
+
+    if streak.length == 1:
+        skipped = f"step {streak.first_step} was skipped. Cause"
+    else:
+        skipped = (
+            f"{streak.length} steps in a row were skipped, from step {streak.first_step}. "
+            "First cause"
+        )
+    if nonfinite_weight is None:
+        weights = "The weights are finite, and no skipped step changed them."
+    else:
+        weights = (
+            f"The weights themselves are not finite ({nonfinite_weight}), so no batch can "
+            "succeed: go back to a checkpoint."
+        )
+    return TrainingDiverged(f"{skipped}: {', with '.join(causes)}. {weights}")

@@ -1,0 +1,35 @@
+"""What the user has said about the coming step."""
+
+from collections.abc import Mapping
+
+from pymonitor.tensors import Scalar, capture_loss, capture_scalar
+
+
+class Pending:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.loss: Scalar | None = None
+        self.tokens: Scalar | None = None
+        self.metrics: dict[str, Scalar] = {}
+
+    def observe(self, loss: object, tokens: object) -> None:
+        value = capture_loss(loss)
+        if tokens is not None:
+            self.tokens = _add(self.tokens, capture_scalar(tokens, "tokens"))
+        self.loss = _add(self.loss, value)
+
+    def log(self, metrics: object) -> None:
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"metrics must map names to numbers, not be a {type(metrics).__name__}")
+        captured = {}
+        for name, value in metrics.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a metric's name must be a string, not {name!r}")
+            captured[name] = capture_scalar(value, f"the metric {name!r}")
+        self.metrics.update(captured)
+
+
+def _add(total: Scalar | None, value: Scalar) -> Scalar:
+    return value if total is None else total + value

@@ -1,0 +1,116 @@
+"""Joins a guard to its writer, and sees the writer through exit, fork and garbage collection."""
+
+import atexit
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+
+from pymonitor import torch_backend
+from pymonitor.guard.guard import Guard
+from pymonitor.guard.pending import Pending
+from pymonitor.telemetry.destinations import Destinations
+from pymonitor.telemetry.writer import (
+    DEFAULT_TIMEOUT,
+    Writer,
+    forget_writers,
+    wait_for_closing_writers,
+)
+from pymonitor.tensors import Scalar
+
+_open_monitors: weakref.WeakSet["Monitor"] = weakref.WeakSet()
+_exit_hook_pid: int | None = None
+
+
+class Monitor:
+    """All of a wrapper's mutable state: Lightning's proxy keeps attribute writes to itself."""
+
+    def __init__(self, guard: Guard, destinations: Destinations) -> None:
+        self.guard = guard
+        self.destinations = destinations
+        self._writer: Writer | None = None
+        self._dropped_earlier = 0
+
+    @property
+    def dropped(self) -> int:
+        return self._dropped_earlier + (self._writer.dropped if self._writer else 0)
+
+    def open(self) -> Writer:
+        if self._writer is None:
+            self._writer = self.destinations.open()
+            self._finalizer = weakref.finalize(self, _abandon, self._writer, self.guard.pending)
+            self._finalizer.atexit = False
+            _open_monitors.add(self)
+            _hook_multiprocessing_exit()
+        return self._writer
+
+    def step(self, loss: Scalar | None) -> None:
+        self.guard.step(loss, self._writer or self.open())
+
+    def flush(self, timeout: float | None) -> bool:
+        deadline = _deadline_after(timeout)
+        return self._writer is None or self._writer.flush(deadline)
+
+    def close(self, timeout: float | None) -> bool:
+        writer = self._begin_close(_deadline_after(timeout))
+        if writer is None:
+            return True
+        in_time = writer.finish_close()
+        self._dropped_earlier += writer.dropped
+        return in_time
+
+    def _begin_close(self, deadline: float) -> Writer | None:
+        metrics = self.guard.pending.metrics
+        if self._writer is None and not metrics:
+            return None
+        writer = self.open()
+        leftovers = dict(zip(metrics, torch_backend.read(list(metrics.values())), strict=True))
+        metrics.clear()
+        writer.begin_close(deadline, leftovers)
+        self._forget_writer()
+        return writer
+
+    def _forget_writer(self) -> None:
+        self._finalizer.detach()
+        self._writer = None
+        _open_monitors.discard(self)
+
+
+def _deadline_after(timeout: float | None) -> float:
+    longest = threading.TIMEOUT_MAX / 2
+    return time.monotonic() + (longest if timeout is None else min(timeout, longest))
+
+
+def _abandon(writer: Writer, pending: Pending) -> None:
+    # A finalizer can run on any thread, so it must not touch a device.
+    on_host: Mapping[str, float] = {
+        name: value for name, value in pending.metrics.items() if isinstance(value, float)
+    }
+    writer.begin_close(_deadline_after(DEFAULT_TIMEOUT), on_host)
+
+
+@atexit.register
+def _close_all() -> None:
+    deadline = _deadline_after(DEFAULT_TIMEOUT)
+    for monitor in tuple(_open_monitors):
+        monitor._begin_close(deadline)
+    wait_for_closing_writers()
+
+
+def _hook_multiprocessing_exit() -> None:
+    # A multiprocessing child leaves through os._exit(), past atexit.
+    global _exit_hook_pid
+    if _exit_hook_pid != os.getpid() and multiprocessing.parent_process():
+        _exit_hook_pid = os.getpid()
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+
+
+def _forget_parent() -> None:
+    forget_writers()
+    for monitor in tuple(_open_monitors):
+        monitor._forget_writer()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,129 @@
+"""The measurements on their own, as functions and as torch operators."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native, torch_backend
+from pymonitor.tensors import capture_loss, view_all, widest_float
+
+
+@dataclass(frozen=True)
+class GradStats:
+    """The result of `grad_stats`, on the device of the tensors measured.
+
+    Attributes:
+        norms: float64, one for each tensor. NaN or infinite where an element is.
+        nonfinite: int64, each tensor's count of NaN and infinite elements.
+        total_norm: float64, 0-dim: the norm of all the tensors together.
+    """
+
+    norms: Tensor
+    nonfinite: Tensor
+    total_norm: Tensor
+
+
+def grad_stats(tensors: Tensor | Iterable[Tensor]) -> GradStats:
+    """Measures each tensor's norm and counts its non-finite elements, reading it once."""
+    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if torch.compiler.is_compiling() and listed:
+        norms, nonfinite = torch.ops.pymonitor.grad_stats(listed)
+        return GradStats(norms, nonfinite, torch.linalg.vector_norm(norms))
+    return GradStats(*_measure(listed))
+
+
+class LossStats:
+    """Streaming statistics over finite losses.
+
+    Attributes:
+        state: An opaque tensor, for `torch.ops.pymonitor.update_loss_stats`.
+    """
+
+    def __init__(self, device: torch.device | str | int = "cpu") -> None:
+        self.state = torch.zeros(_native.LOSS_STATS_WORDS, dtype=torch.int64, device=device)
+
+    def update(self, loss: Tensor | float) -> None:
+        """Adds a loss. One that is not finite is ignored."""
+        if torch.compiler.is_compiling():
+            torch.ops.pymonitor.update_loss_stats(self.state, loss)
+        else:
+            _update_loss_stats(self.state, loss)
+
+    def summary(self) -> dict[str, float | None]:
+        """`count`, and the `loss_*` entries of the optimizer's summary. Waits for the device."""
+        stats = _native.LossStats(self.state.cpu())
+        return {"count": stats.count, **summarize_losses(stats)}
+
+
+def summarize_losses(stats: _native.LossStats) -> dict[str, float | None]:
+    count = stats.count
+    return {
+        "loss_mean": stats.mean if count else None,
+        "loss_std": math.sqrt(stats.squared_deviations / (count - 1)) if count > 1 else None,
+        "loss_min": stats.min if count else None,
+        "loss_max": stats.max if count else None,
+        "loss_ema": stats.ema if count else None,
+    }
+
+
+def _measure(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    views = view_all(tensors, "tensor {}".format)
+    if views.has_absent:
+        raise TypeError(
+            f"tensor {views.tensors.index(None)} is None: leave out the parameters that have "
+            "no gradient"
+        )
+    if not views.on_host:
+        norm_list, count_list, _ = torch_backend.measure(views.tensors)
+        device = tensors[0].device
+        wide = widest_float(device)
+        return (
+            torch.tensor(norm_list, dtype=wide, device=device),
+            torch.tensor(count_list, dtype=torch.int64, device=device),
+            torch.tensor(math.sqrt(sum(n * n for n in norm_list)), dtype=wide, device=device),
+        )
+    norms = torch.empty(len(views), dtype=torch.float64, device="cpu")
+    nonfinite = torch.empty(len(views), dtype=torch.int64, device="cpu")
+    total = torch.empty((), dtype=torch.float64, device="cpu")
+    _native.measure_on_host(views, torch.get_num_threads(), norms, nonfinite, total)
+    return norms, nonfinite, total
+
+
+def _grad_stats(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return _measure(tensors)[:2]
+
+
+def _fake_grad_stats(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    device = tensors[0].device if tensors else torch.device("cpu")
+    return (
+        torch.empty(len(tensors), dtype=widest_float(device), device=device),
+        torch.empty(len(tensors), dtype=torch.int64, device=device),
+    )
+
+
+def _update_loss_stats(state: Tensor, loss: Tensor | float) -> None:
+    if state.dtype != torch.int64 or state.shape != (_native.LOSS_STATS_WORDS,):
+        raise ValueError("state must be the `state` of a pymonitor.LossStats")
+    value = float(capture_loss(loss))
+    if state.is_cpu:
+        _native.add_loss(state, value)
+    else:
+        on_host = state.cpu()
+        _native.add_loss(on_host, value)
+        state.copy_(on_host)
+
+
+# torch.library.custom_op would be shorter, but costs several times more a call.
+_library = torch.library.Library("pymonitor", "DEF")
+_library.define("grad_stats(Tensor[] tensors) -> (Tensor, Tensor)")
+_library.define("update_loss_stats(Tensor(a!) state, Tensor loss) -> ()")
+for _name, _real, _fake in (
+    ("grad_stats", _grad_stats, _fake_grad_stats),
+    ("update_loss_stats", _update_loss_stats, lambda state, loss: None),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"pymonitor::{_name}", _fake, lib=_library)

@@ -1,0 +1,65 @@
+"""What the user chooses about the guard."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Literal
+
+from pymonitor import _native
+
+_ON_NONFINITE = ("skip", "raise")
+_ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/decide.h
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """What to do about bad steps.
+
+    Attributes:
+        max_norm: A fixed ceiling on the gradient norm, as in `clip_grad_norm_`. It applies
+            whatever `on_spike` says.
+        on_nonfinite: `"skip"`, or `"raise"` to skip and then raise `TrainingDiverged`.
+        on_spike: `"clip"`, `"skip"` or `"log"`. `"log"` also turns adaptive clipping off.
+        max_consecutive_skips: After this many skips in a row `step` raises `TrainingDiverged`.
+            `None` means never.
+    """
+
+    max_norm: float | None = None
+    on_nonfinite: Literal["skip", "raise"] = "skip"
+    on_spike: Literal["clip", "skip", "log"] = "clip"
+    max_consecutive_skips: int | None = 100
+
+    def __post_init__(self) -> None:
+        _check_positive("max_norm", self.max_norm, numbers.Real, "a positive, finite number")
+        _check_choice("on_nonfinite", self.on_nonfinite, _ON_NONFINITE)
+        _check_choice("on_spike", self.on_spike, _ON_SPIKE)
+        _check_positive(
+            "max_consecutive_skips",
+            self.max_consecutive_skips,
+            numbers.Integral,
+            "a positive integer",
+        )
+
+
+def native_policy(policy: Policy) -> _native.Policy:
+    return _native.Policy(
+        float(policy.max_norm or math.inf),
+        _ON_SPIKE.index(policy.on_spike),
+        policy.on_nonfinite == "raise",
+        min(int(policy.max_consecutive_skips or 0), 2**63 - 1),
+    )
+
+
+def _check_positive(name: str, value: float | None, kind: type, expected: str) -> None:
+    if value is None:
+        return
+    message = f"{name} must be {expected}, or None for no limit, not {value!r}"
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(message)
+    if not 0 < value < math.inf:
+        raise ValueError(message)
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

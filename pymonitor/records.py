@@ -1,0 +1,173 @@
+"""The record of a step, and its decoding from the words that native code writes."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from pymonitor import _native
+
+# In the order of Action and Reason in csrc/core/decide.h.
+ACTIONS = ("apply", "clip", "skip")
+REASONS = (
+    None,
+    "halted",
+    "nonfinite_loss",
+    "nonfinite_grad",
+    "grad_spike",
+    "loss_spike",
+    "max_norm",
+    "adaptive",
+)
+SPIKES = ("grad_spike", "loss_spike")
+
+_HEADER = struct.Struct("=qqdqqqdddqq")  # Record in csrc/core/record.h
+
+_Value = TypeVar("_Value")
+
+
+class FrozenDict(dict[str, _Value]):
+    """Read-only, since sinks share a record, yet a dict to `json`, `pickle` and loggers."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a StepRecord is immutable: copy this mapping with dict() to change it")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+EMPTY: FrozenDict[Any] = FrozenDict()
+
+
+@dataclass(frozen=True, slots=True)
+class StepRecord:
+    """What was measured and decided in one call of `MonitoredOptimizer.step`.
+
+    Attributes:
+        step: Counts from 0, skipped steps included.
+        action: `"apply"`, `"clip"` or `"skip"`.
+        reason: Why the step was not an ordinary one, or `None`. The set of reasons may grow.
+        loss: `None` if the step was given none.
+        grad_norm: The norm of all gradients, before clipping.
+        clip_coef: What the gradients were multiplied by: 1 unless `action` is `"clip"`.
+        param_norms: Name to gradient norm, for parameters that have a gradient. A sink gets them
+            every 100 steps and on every skip or spike; otherwise the mapping is empty.
+        nonfinite: Name to count of NaN and infinite elements, for the affected tensors only.
+        metrics: What was passed to `log` for this step.
+        tokens: The sum of the `tokens` passed to `observe`, or `None`.
+        time: When `step` was called, in seconds since the epoch.
+    """
+
+    step: int
+    action: str
+    reason: str | None
+    loss: float | None
+    grad_norm: float
+    clip_coef: float
+    param_norms: Mapping[str, float]
+    nonfinite: Mapping[str, int]
+    metrics: Mapping[str, float]
+    tokens: float | None
+    time: float
+
+    def scalars(self) -> dict[str, float]:
+        """A flat dict for W&B or MLflow. Its keys are the TensorBoard tags."""
+        scalars = {
+            "pymonitor/grad_norm": self.grad_norm,
+            "pymonitor/clip_coef": self.clip_coef,
+            "pymonitor/skipped": float(self.action == "skip"),
+        }
+        if self.loss is not None:
+            scalars["pymonitor/loss"] = self.loss
+        if self.tokens is not None:
+            scalars["pymonitor/tokens"] = self.tokens
+        for name, norm in self.param_norms.items():
+            scalars[f"grad_norm/{name}"] = norm
+        if self.metrics:
+            scalars.update(metric_scalars(self.metrics))
+        return scalars
+
+
+def metric_scalars(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"metrics/{name}": value for name, value in metrics.items()}
+
+
+def is_notable(record: StepRecord) -> bool:
+    return record.action == "skip" or record.reason in SPIKES
+
+
+def describe_nonfinite(name: str, elements: int, tensors: int) -> str:
+    """Words for the first of `tensors` gradients that hold non-finite values."""
+    values = "1 non-finite value" if elements == 1 else f"{elements} non-finite values"
+    others = f" (the first of {tensors} tensors affected)" if tensors > 1 else ""
+    return f"{values} in the gradient of {name}{others}"
+
+
+class Note(NamedTuple):
+    """What the host knows about a step. It waits on the host until the step's record arrives."""
+
+    names: Sequence[str]
+    metrics: Mapping[str, float]
+    tokens: float | None
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], metric_names: Iterable[str], metrics: list[Any], tokens: Any
+    ) -> "Note":
+        return cls(
+            names, FrozenDict(zip(metric_names, metrics, strict=True)) if metrics else EMPTY, tokens
+        )
+
+
+def decode(words: bytes, find_note: Callable[[int], Note]) -> Iterator[StepRecord]:
+    """Reads records as the ring holds them."""
+    offset = 0
+    while offset < len(words):
+        header = _HEADER.unpack_from(words, offset)
+        tensors = header[-1]
+        offset += _HEADER.size
+        values = struct.unpack_from(f"={tensors}d{tensors}q", words, offset) if tensors else ()
+        offset += 16 * tensors
+        yield _assemble(header, find_note(header[1]), values[:tensors], values[tensors:])
+
+
+def decode_latest(
+    header: bytes, note: Note, norms: Sequence[float], counts: Sequence[int]
+) -> StepRecord:
+    return _assemble(_HEADER.unpack(header), note, norms, counts)
+
+
+def _assemble(
+    header: tuple[Any, ...], note: Note, norms: Sequence[float], counts: Sequence[int]
+) -> StepRecord:
+    step, _, time, action, reason, has_loss, loss, grad_norm, clip_coef, _, _ = header
+    param_norms, nonfinite = _by_name(note.names, norms, counts) if norms else (EMPTY, EMPTY)
+    return StepRecord(
+        step,
+        ACTIONS[action],
+        REASONS[reason],
+        loss if has_loss else None,
+        grad_norm,
+        clip_coef,
+        param_norms,
+        nonfinite,
+        note.metrics,
+        note.tokens,
+        time,
+    )
+
+
+def _by_name(
+    names: Sequence[str], norms: Sequence[float], counts: Sequence[int]
+) -> tuple[FrozenDict[float], FrozenDict[int]]:
+    if not any(counts):
+        return FrozenDict(zip(names, norms, strict=True)), EMPTY
+    rows = [row for row in zip(names, norms, counts, strict=True) if row[2] != _native.ABSENT]
+    return (
+        FrozenDict({name: norm for name, norm, _ in rows}),
+        FrozenDict({name: count for name, _, count in rows if count}),
+    )

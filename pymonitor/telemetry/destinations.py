@@ -1,0 +1,59 @@
+"""Where the user asked records to go."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from pymonitor.records import StepRecord
+from pymonitor.telemetry.alerts import Alerts
+from pymonitor.telemetry.output import Complaints, Output, Sink
+from pymonitor.telemetry.steps_file import StepsFile
+from pymonitor.telemetry.writer import Writer, wait_for_closing_writers
+
+SinkFunction = Callable[[StepRecord], object]
+
+
+@dataclass(frozen=True)
+class Destinations:
+    folder: Path | None
+    name: str | None
+    sinks: tuple[SinkFunction, ...]
+
+    @classmethod
+    def from_arguments(
+        cls, log_dir: str | os.PathLike[str] | None, name: str | None, sinks: Iterable[SinkFunction]
+    ) -> "Destinations":
+        if not (log_dir is None or isinstance(log_dir, str | os.PathLike)):
+            raise TypeError(f"log_dir must be a path or None, not {type(log_dir).__name__}")
+        if isinstance(log_dir, str) and (not log_dir or "://" in log_dir):
+            raise ValueError(f"log_dir must be a local folder, not {log_dir!r}")
+        if not (name is None or isinstance(name, str)):
+            raise TypeError(f"name must be a string or None, not {type(name).__name__}")
+        if name is not None and (not name or name[0] == "/" or ".." in PurePath(name).parts):
+            raise ValueError(f"name must be a subfolder of log_dir, not {name!r}")
+        if not isinstance(sinks, Iterable) or not all(map(callable, listed := tuple(sinks))):
+            raise TypeError("sinks must be a list of callables that each take a StepRecord")
+        # Absolute, so that a later change of directory does not move the run.
+        folder = None if log_dir is None else Path(log_dir, name or "").expanduser().absolute()
+        return cls(folder, name, listed)
+
+    def open(self) -> Writer:
+        complaints = Complaints()
+        outputs: list[Output] = [Alerts(self.name), *map(Sink, self.sinks)]
+        if self.folder is not None:
+            outputs += _open_files(self.folder, complaints)
+        return Writer(outputs, complaints)
+
+
+def _open_files(folder: Path, complaints: Complaints) -> list[Output]:
+    # Imported here because protobuf is slow to load, and only runs with a log_dir need it.
+    from pymonitor.telemetry.tensorboard import EventFile
+
+    # An optimizer that was just dropped may be about to let go of this folder.
+    wait_for_closing_writers(patience=1)
+    try:
+        steps = StepsFile(folder, complaints)
+    except OSError as error:
+        raise type(error)(f"cannot write to log_dir {folder}: {error}") from error
+    return [steps, EventFile(steps.folder)]

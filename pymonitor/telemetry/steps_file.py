@@ -1,0 +1,77 @@
+"""Appends every step to steps.jsonl."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pymonitor import steps_format
+from pymonitor.records import StepRecord
+from pymonitor.telemetry.output import Complaints, Output
+from pymonitor.telemetry.run_folder import AppendFile, claim
+
+
+class StepsFile(Output):
+    def __init__(self, folder: Path, complaints: Complaints) -> None:
+        """Claims the folder now, so that one that cannot be written to fails before training."""
+        self._complaints = complaints
+        self._file = claim(folder)
+        self.folder = self._file.path.parent
+        self.name = str(self._file.path)
+        self._may_be_torn = True
+        try:
+            self._check_header()
+            self._has_history = self._file.size() > len(steps_format.header_line())
+            self._append("")
+        except BaseException:
+            self._file.close()
+            raise
+        self._last_step: int | None = None
+
+    def write(self, records: Sequence[StepRecord]) -> None:
+        lines = []
+        last_step = self._last_step
+        for record in records:
+            resumes = self._has_history if last_step is None else record.step <= last_step
+            if resumes:
+                lines.append(steps_format.resume_line(record.step))
+            lines.append(steps_format.step_line(record))
+            last_step = record.step
+        self._append("".join(lines))
+        self._last_step = last_step
+
+    def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._append(steps_format.leftovers_line(step, metrics))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _check_header(self) -> None:
+        start = self._file.read(0, 4096)
+        if steps_format.header_line().encode().startswith(start):
+            return
+        version = steps_format.version_in(start.partition(b"\n")[0])
+        if version is None:
+            raise FileExistsError(f"{self.name} was not written by pymonitor")
+        if version > steps_format.VERSION:
+            raise FileExistsError(f"{self.name} has format version {version}, from a newer release")
+
+    def _append(self, text: str) -> None:
+        if self._file.is_deleted():
+            self._complaints.warn_once(
+                "deleted", f"pymonitor: {self.name} was deleted. The run goes on in a new file."
+            )
+            deleted, self._file = self._file, AppendFile(self._file.path)
+            deleted.close()
+            self._file.try_lock()
+            self._may_be_torn = True
+        if self._may_be_torn:
+            text = self._repair() + text
+        self._may_be_torn = True
+        self._file.write(text.encode())
+        self._may_be_torn = False
+
+    def _repair(self) -> str:
+        """What must be written before a new line can start, after a kill or a full disk."""
+        size, header = self._file.size(), steps_format.header_line()
+        if header.encode().startswith(self._file.read(0, len(header) + 1)):
+            return header[size:]
+        return "" if self._file.read(size - 1, 1) == b"\n" else "\n"

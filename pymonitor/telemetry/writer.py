@@ -1,0 +1,100 @@
+"""The thread that empties the ring into each output's lane. It does no I/O itself."""
+
+import queue
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+from pymonitor import _native
+from pymonitor.records import Note
+from pymonitor.telemetry.lane import Lane, weight
+from pymonitor.telemetry.output import Complaints, Output
+from pymonitor.telemetry.ring import RingReader
+
+# Each wake-up takes the GIL from the training thread, so records go in batches.
+_SECONDS_BETWEEN_DRAINS = 0.1
+DEFAULT_TIMEOUT = 10.0
+
+_running: set["Writer"] = set()
+
+
+class Writer:
+    def __init__(self, outputs: Sequence[Output], complaints: Complaints) -> None:
+        self._reader = RingReader()
+        self._lanes = [Lane(output, complaints) for output in outputs]
+        # SimpleQueue, because a finalizer may put into it from any point of any thread.
+        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
+        self._leftovers: Mapping[str, float] = {}
+        self._next_step = 0
+        self._deadline: float | None = None
+        self._closed_in_time = False
+        self._thread = threading.Thread(target=self._run, name="pymonitor: writer", daemon=True)
+        _running.add(self)
+        self._thread.start()
+
+    @property
+    def dropped(self) -> int:
+        return self._reader.dropped + sum(lane.dropped for lane in self._lanes)
+
+    def post(self, note: Note) -> tuple[int, _native.Ring]:
+        if self._reader.is_filling_up():
+            # Steps can outrun the timer. This waits for decoding alone, never for an output.
+            self._drain_now(time.monotonic() + 1)
+        return self._reader.post(note)
+
+    def flush(self, deadline: float) -> bool:
+        return self._drain_now(deadline) and all(
+            lane.wait_until_idle(deadline) for lane in self._lanes
+        )
+
+    def begin_close(self, deadline: float, leftovers: Mapping[str, float]) -> None:
+        """Returns at once and takes no lock, so a finalizer may call it."""
+        self._deadline, self._leftovers = deadline, leftovers
+        self._requests.put(None)
+
+    def finish_close(self, patience: float | None = None) -> bool:
+        """Waits for a close that has begun, and returns whether every output finished in time."""
+        if self._deadline is not None:
+            # The thread gives up at the deadline, and then needs a moment to count what is left.
+            remaining = max(0, self._deadline - time.monotonic()) + 0.5
+            self._thread.join(remaining if patience is None else min(patience, remaining))
+        return self._closed_in_time
+
+    def _drain_now(self, deadline: float) -> bool:
+        drained = threading.Event()
+        self._requests.put(drained)
+        return drained.wait(deadline - time.monotonic())
+
+    def _run(self) -> None:
+        while True:
+            try:
+                request = self._requests.get(timeout=_SECONDS_BETWEEN_DRAINS)
+            except queue.Empty:
+                self._drain()
+                continue
+            self._drain()
+            if request is None:
+                break
+            request.set()
+        assert self._deadline is not None
+        for lane in self._lanes:
+            lane.begin_close((self._next_step, self._leftovers) if self._leftovers else None)
+        self._closed_in_time = all([lane.finish_close(self._deadline) for lane in self._lanes])  # noqa: C419
+        _running.discard(self)
+
+    def _drain(self) -> None:
+        if records := self._reader.take():
+            self._next_step = records[-1].step + 1
+            load = sum(map(weight, records))
+            for lane in self._lanes:
+                lane.offer(records, load)
+
+
+def wait_for_closing_writers(patience: float | None = None) -> None:
+    for writer in tuple(_running):
+        writer.finish_close(patience)
+
+
+def forget_writers() -> None:
+    """For a forked child, which inherits the objects but not their threads."""
+    _running.clear()
