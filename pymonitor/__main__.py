@@ -1,0 +1,3 @@
+from pymonitor.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,58 @@
+"""Times contenders side by side, so that a busy machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+# Runs the work a given number of times, and returns once all of it is finished.
+Contender = Callable[[int], object]
+
+_SECONDS_A_SAMPLE = 0.15
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: list[float]) -> "Spread":
+        """The median, between the quartiles."""
+        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+        return cls(median, low, high)
+
+
+def repeated(work: Callable[[], object]) -> Contender:
+    def contender(calls: int) -> None:
+        for _ in range(calls):
+            work()
+
+    return contender
+
+
+def interleave(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
+    """Seconds a call, once a round for each contender."""
+    calls = {name: _calibrate(contender) for name, contender in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for _ in range(rounds):
+        for name in order:
+            samples[name].append(_time(contenders[name], calls[name]) / calls[name])
+        order.append(order.pop(0))
+    return samples
+
+
+def _calibrate(contender: Contender) -> int:
+    contender(2)
+    calls = 1
+    while (seconds := _time(contender, calls)) < _SECONDS_A_SAMPLE / 4:
+        calls *= 4
+    return max(1, round(calls * _SECONDS_A_SAMPLE / seconds))
+
+
+def _time(contender: Contender, calls: int) -> float:
+    start = time.perf_counter()
+    contender(calls)
+    return time.perf_counter() - start
