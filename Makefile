@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build demo bench test test-full lint format clean
+
+demo: build
+	$(BIN)/pymonitor demo
+
+bench: build
+	$(BIN)/pymonitor bench
+
+test: build
+	$(BIN)/pytest -m "not slow"
+
+test-full: build
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+build: $(VENV)/installed
+	@$(MAKE) --silent $(VENV)/built
+
+clean:
+	rm -rf build dist *.egg-info pymonitor/*.so $(VENV)
+
+$(VENV)/installed: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt --editable .
+	touch $@ $(VENV)/built
+
+# After the first install, a change to the C++ rebuilds only what it touches.
+$(VENV)/built: CMakeLists.txt $(shell find csrc -type f)
+	$(BIN)/cmake -G Ninja -B build/dev -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
+		-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/pymonitor --log-level=WARNING $(CMAKE_ARGS)
+	$(BIN)/cmake --build build/dev
+	touch $@

@@ -1,0 +1,57 @@
+"""Other builds of the extension, and test runs against them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+_PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def run(command, env=(), cwd=ROOT, check=True):
+    """Runs a tool from this environment, with both of its streams in `stdout`."""
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, "PATH": _PATH, **dict(env)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    assert not check or result.returncode == 0, result.stdout[-8000:]
+    return result
+
+
+def build(name, *options, target="_native"):
+    """Builds a CMake target under build/<name>, reusing what is there, and returns its file."""
+    folder = ROOT / "build" / name
+    configure = ["-G", "Ninja", "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"]
+    run(["cmake", *configure, "-DCMAKE_CXX_FLAGS=-O1", "-DPYMONITOR_WERROR=ON", *options])
+    run(["cmake", "--build", folder, "--target", target])
+    return next(path for path in folder.glob(f"{target}*") if path.is_file())
+
+
+def sanitizer_environment():
+    """Python is not built with ASan, so its runtime must be loaded first."""
+    compiler = os.environ.get("CXX", "c++")
+    libraries = [
+        run([compiler, f"-print-file-name={name}"]).stdout.strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def run_tests_against(extension, *arguments, env=()):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "--capture=sys",
+        "-p",
+        "no:cacheprovider",
+    ]
+    return run([*command, f"--extension={extension}", *arguments], env=env).stdout

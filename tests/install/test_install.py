@@ -1,0 +1,63 @@
+"""Each way of installing, in an isolated build and from outside the checkout."""
+
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from tests.builds import ROOT, run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--verbose", "--no-deps", "--target"]
+USE = """
+import torch, pymonitor
+print(pymonitor._native.__file__, pymonitor.grad_stats(torch.ones(9)).total_norm.item())
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    listed = run(["git", "ls-files", "--cached", "--others", "--exclude-standard"]).stdout
+    for name in listed.splitlines():
+        if (ROOT / name).exists():
+            (tmp_path / "checkout" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, tmp_path / "checkout" / name)
+    return tmp_path / "checkout"
+
+
+def assert_usable(site, cwd):
+    path, norm = run([sys.executable, "-c", USE], {"PYTHONPATH": str(site)}, cwd).stdout.split()
+    assert path.startswith(str(site))
+    assert norm == "3.0"
+
+
+def test_wheel_built_from_the_sdist(checkout, tmp_path):
+    run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout], cwd=tmp_path)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "pymonitor/py.typed" in names
+    assert all(name.startswith("pymonitor") for name in names)
+    run([*PIP_INSTALL, tmp_path / "site", wheel], cwd=tmp_path)
+    assert_usable(tmp_path / "site", cwd=tmp_path)
+    # There the sources come first on the path, and have no extension beside them.
+    assert_usable(tmp_path / "site", cwd=checkout)
+
+
+def test_git_url_builds_without_downloading_torch(checkout, tmp_path):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], ["commit", "--message", "test"]):
+        run([*git, *arguments], cwd=checkout)
+    output = run([*PIP_INSTALL, tmp_path / "site", f"git+file://{checkout}"], cwd=tmp_path).stdout
+    installed = " ".join(line for line in output.splitlines() if "Successfully installed" in line)
+    assert "pybind11-" in installed
+    assert "torch-" not in installed
+    assert_usable(tmp_path / "site", cwd=tmp_path)
+
+
+def test_missing_compiler_says_what_to_install(checkout, tmp_path):
+    command = [*PIP_INSTALL, tmp_path / "site", checkout]
+    result = run(command, {"CXX": "no-such-compiler"}, cwd=tmp_path, check=False)
+    assert result.returncode != 0
+    assert "apt install g++" in result.stdout

@@ -1,0 +1,148 @@
+import math
+import os
+import sys
+import threading
+
+import pytest
+
+from tests.support import Run, read_events, read_lines, read_steps
+
+
+def test_both_files_get_every_step(tmp_path):
+    run = Run(log_dir=tmp_path)
+    for step in range(250):
+        run.step(norm=2, loss=step / 1000 + 1)
+    assert run.optimizer.flush()
+    assert read_lines(tmp_path)[0] == {"format": "pymonitor.steps", "version": 1}
+    assert len(read_lines(tmp_path)) == 251
+    losses = [(step, pytest.approx(step / 1000 + 1)) for step in range(250)]
+    assert [(line["step"], line["loss"]) for line in read_steps(tmp_path)] == losses
+    events = read_events(tmp_path)
+    assert events["pymonitor/loss"] == losses
+    assert events["pymonitor/grad_norm"] == [(step, pytest.approx(2)) for step in range(250)]
+
+
+def test_norms_are_logged_at_an_interval_and_at_every_skip_or_spike(tmp_path):
+    run = Run(log_dir=tmp_path)
+    for step in range(120):
+        run.step({40: math.nan, 50: 1e4}.get(step, 1))
+    run.optimizer.close()
+    with_norms = [line for line in read_steps(tmp_path) if "param_norms" in line]
+    assert [line["step"] for line in with_norms] == [0, 40, 50, 100]
+    assert list(with_norms[0]["param_norms"]) == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    assert [step for step, _ in read_events(tmp_path)["grad_norm/2.bias"]] == [0, 40, 50, 100]
+
+
+def test_nonfinite_and_missing_values_stay_distinct(tmp_path):
+    run = Run(log_dir=tmp_path)
+    for loss in (math.nan, math.inf, -math.inf, None, 1e300):
+        run.step(loss=loss)
+    run.optimizer.close()
+    losses = [line["loss"] for line in read_steps(tmp_path)]
+    assert losses == ["NaN", "Infinity", "-Infinity", None, 1e300]
+    assert (
+        str(read_events(tmp_path)["pymonitor/loss"]) == "[(0, nan), (1, inf), (2, -inf), (4, inf)]"
+    )
+
+
+def test_awkward_names_stay_text(tmp_path):
+    names = ['"quoted"\n{"step": 9}', "损失", "\udc80", "step"]
+    run = Run(log_dir=tmp_path)
+    run.optimizer.log(dict.fromkeys(names, 1))
+    run.step()
+    run.optimizer.close()
+    assert [list(line["metrics"]) for line in read_steps(tmp_path)] == [names]
+    assert read_events(tmp_path)["metrics/损失"] == [(0, 1)]
+
+
+def test_leftover_metrics_are_written_at_close(tmp_path):
+    with (run := Run(log_dir=tmp_path).settle(3)).optimizer:
+        run.optimizer.log({"test_loss": 0.5})
+    assert read_lines(tmp_path)[-1] == {
+        "event": "metrics",
+        "before_step": 3,
+        "metrics": {"test_loss": 0.5},
+    }
+    assert read_events(tmp_path)["metrics/test_loss"] == [(3, 0.5)]
+
+
+def test_second_run_appends_after_a_marker_and_a_torn_line(tmp_path):
+    Run(log_dir=tmp_path).settle(5).optimizer.close()
+    with (tmp_path / "steps.jsonl").open("a") as file:
+        file.write('{"step":5,"act')
+    before = (tmp_path / "steps.jsonl").read_text()
+    run = Run(log_dir=tmp_path)
+    run.step(loss=7.0)
+    run.optimizer.close()
+    after = (tmp_path / "steps.jsonl").read_text()
+    assert after.startswith(before + '\n{"event":"resume","from_step":0}\n{"step":0,')
+    assert read_events(tmp_path)["pymonitor/loss"] == [(0, 7)]
+
+
+def test_step_after_close_opens_the_files_again(tmp_path):
+    run = Run(log_dir=tmp_path).settle(2)
+    assert run.optimizer.close()
+    assert run.optimizer.close()
+    run.settle(2).optimizer.close()
+    assert [line["step"] for line in read_steps(tmp_path)] == [0, 1, 2, 3]
+    assert len(read_events(tmp_path)["pymonitor/loss"]) == 4
+
+
+def test_second_live_writer_gets_a_numbered_subfolder(tmp_path, caplog):
+    first, second = Run(log_dir=tmp_path), Run(log_dir=tmp_path)
+    first.settle(2).optimizer.close()
+    second.settle(3).optimizer.close()
+    assert (len(read_steps(tmp_path)), len(read_steps(tmp_path / "1"))) == (2, 3)
+    assert f"this one writes to {tmp_path / '1'}" in caplog.text
+
+
+def test_name_is_a_subfolder_and_a_change_of_directory_does_not_move_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = Run(log_dir="runs", name="critic")
+    monkeypatch.chdir("runs")
+    run.settle(1).optimizer.close()
+    assert len(read_events(tmp_path / "runs/critic")["pymonitor/loss"]) == 1
+
+
+def test_nothing_is_written_without_a_log_dir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Run(name="critic").settle(2).optimizer.close()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_unwritable_log_dir_fails_at_once(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match=r"cannot write to log_dir .*file/run"):
+        Run(log_dir=tmp_path / "file/run")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ('{"step": 0}\n', "not written by pymonitor"),
+        ('{"format":"pymonitor.steps","version":2}\n', "from a newer release"),
+    ],
+)
+def test_file_that_is_not_ours_is_left_alone(tmp_path, content, words):
+    (tmp_path / "steps.jsonl").write_text(content)
+    with pytest.raises(FileExistsError, match=words):
+        Run(log_dir=tmp_path)
+    assert (tmp_path / "steps.jsonl").read_text() == content
+
+
+def test_training_thread_does_no_io(tmp_path):
+    run, calls = Run(log_dir=tmp_path).settle(1), set()
+
+    def note_io(frame, event, function):
+        if event == "c_call" and function.__name__ in ("write", "open", "flush", "fstat", "mkdir"):
+            calls.add(function.__name__)
+
+    sys.setprofile(note_io)
+    try:
+        for step in range(120):
+            run.step(math.nan if step % 10 == 0 else 1)
+        during_steps = set(calls)
+        os.write(sys.__stdout__.fileno(), b"")
+    finally:
+        sys.setprofile(threading.getprofile())
+    assert (during_steps, calls) == (set(), {"write"})

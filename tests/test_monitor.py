@@ -1,0 +1,100 @@
+"""Exit, kill, fork and garbage collection."""
+
+import gc
+import json
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.support import (
+    ROOT,
+    Run,
+    python_command,
+    read_events,
+    read_lines,
+    read_steps,
+    run_python,
+    wait_until,
+)
+
+TEN_STEPS = """
+import os, signal, sys, time
+from tests.support import Run
+run = Run(log_dir=sys.argv[1]).settle(9)
+run.step(poison=float("nan"))
+run.optimizer.log({"last": 1})
+"""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["pass", "del run", "1 / 0", "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)"],
+    ids=["normal", "dropped", "exception", "Ctrl-C"],
+)
+def test_exit_without_close_loses_nothing(tmp_path, ending):
+    result = run_python(TEN_STEPS + ending, tmp_path, check=False)
+    assert len(read_steps(tmp_path)) == len(read_events(tmp_path)["pymonitor/loss"]) == 10
+    assert read_lines(tmp_path)[-1]["metrics"] == {"last": 1}
+    assert "pymonitor skipped step 9" in result.stderr
+
+
+def test_killed_run_is_readable_and_its_folder_can_be_used_again(tmp_path):
+    source = TEN_STEPS + "time.sleep(2); print(flush=True)\nwhile True: run.step()"
+    with subprocess.Popen(
+        python_command(source, tmp_path), cwd=ROOT, stdout=subprocess.PIPE
+    ) as job:
+        job.stdout.readline()
+        job.kill()
+    assert len(read_events(tmp_path)["pymonitor/loss"]) >= 10
+    Run(log_dir=tmp_path).settle(1).optimizer.close()
+    lines = (tmp_path / "steps.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in [*lines[1:11], lines[-1]]] == [*range(10), 0]
+
+
+def test_forked_workers_neither_write_nor_hold_the_folder(tmp_path):
+    source = """
+        import sys, torch
+        from tests.support import Run
+        run = Run(log_dir=sys.argv[1]).settle(5)
+        loader = torch.utils.data.DataLoader(
+            range(5), num_workers=2, persistent_workers=True, multiprocessing_context="fork"
+        )
+        for _ in loader:
+            run.step()
+        run.optimizer.close()
+        Run(log_dir=sys.argv[1]).settle(1)
+    """
+    run_python(source, tmp_path)
+    assert [line["step"] for line in read_steps(tmp_path)] == [*range(10), 0]
+
+
+def test_multiprocessing_child_loses_nothing(tmp_path):
+    source = """
+        import multiprocessing, sys
+        from tests.support import Run
+        kept = []
+        train = lambda: kept.append(Run(log_dir=sys.argv[1]).settle(10))
+        multiprocessing.get_context("fork").Process(target=train).start()
+    """
+    run_python(source, tmp_path)
+    assert len(read_steps(tmp_path)) == 10
+
+
+def test_dropped_optimizer_frees_its_folder_for_the_next(tmp_path):
+    for _ in range(3):
+        Run(log_dir=tmp_path).settle(2)
+    wait_until(lambda: len(read_steps(tmp_path)) == 6)
+    assert not (tmp_path / "1").exists()
+
+
+def test_a_thousand_dropped_optimizers_leave_no_threads_or_files(tmp_path):
+    def resources():
+        return threading.active_count(), len(list(Path("/dev/fd").iterdir()))
+
+    gc.collect()
+    threads, files = resources()
+    for index in range(1000):
+        Run(log_dir=tmp_path / str(index % 7), sinks=[id]).step()
+    wait_until(lambda: resources()[0] <= threads and resources()[1] <= files)
