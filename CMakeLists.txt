@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(pymonitor LANGUAGES NONE)
 
 option(PYMONITOR_WERROR "Treat compiler warnings as errors" OFF)
+option(PYMONITOR_EMULATE "Run the CUDA sources on the CPU, for tests" OFF)
 set(PYMONITOR_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(CheckLanguage)
@@ -58,9 +59,11 @@ include_directories(csrc)
 pybind11_add_module(_native NO_EXTRAS
   csrc/bindings/dlpack_view.cpp
   csrc/bindings/host.cpp
+  csrc/bindings/layout.cpp
   csrc/bindings/module.cpp
   csrc/bindings/ring.cpp
   csrc/bindings/state.cpp
+  csrc/bindings/step.cpp
   csrc/bindings/tensor_list.cpp
   csrc/cpu/instruction_set.cpp
   csrc/cpu/measure.cpp
@@ -78,4 +81,11 @@ endif()
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+set(kernel_sources judge.cu measure.cu runtime.cu)
+if(PYMONITOR_EMULATE)
+  include(tests/simt/emulate.cmake)
+else()
+  include(cmake/cuda.cmake)
 endif()

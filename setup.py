@@ -1,7 +1,9 @@
 """Drives CMake and Ninja. CMakeLists.txt describes the build; pyproject.toml the package."""
 
+import ctypes.util
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,18 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
+
+# The parts are pinned together: nvcc alone would take a newer nvvm than it can use.
+NVCC_FROM_PYPI = "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.*"
+
+
+def needs_nvcc_from_pypi() -> bool:
+    choice = os.environ.get("PYMONITOR_CUDA", "")
+    is_wanted = choice == "1" or (not choice and ctypes.util.find_library("cuda") is not None)
+    # The places that cmake/cuda.cmake looks in.
+    folders = (os.environ.get("CUDA_HOME"), "/usr/local/cuda")
+    places = ["nvcc", *(f"{folder}/bin/nvcc" for folder in folders if folder)]
+    return is_wanted and not os.environ.get("CUDACXX") and not any(map(shutil.which, places))
 
 
 class CMakeBuild(build_ext):
@@ -30,5 +44,6 @@ class CMakeBuild(build_ext):
 
 setup(
     ext_modules=[Extension("pymonitor._native", sources=[])],
+    setup_requires=[NVCC_FROM_PYPI] if needs_nvcc_from_pypi() else [],
     cmdclass={"build_ext": CMakeBuild},
 )

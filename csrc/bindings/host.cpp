@@ -5,6 +5,7 @@
 
 #include "bindings/parts.h"
 #include "bindings/ring.h"
+#include "bindings/step.h"
 #include "bindings/tensor_list.h"
 #include "cpu/instruction_set.h"
 #include "cpu/measure.h"
@@ -35,24 +36,17 @@ void measure(const TensorList& tensors, int threads, py::handle norms_out, py::h
   }
 }
 
-// Returns whether to skip, the clip coefficient, and whether the run must halt.
-std::tuple<bool, double, bool> judge(py::handle state_tensor, const Policy& policy,
-                                     py::handle norms_tensor, py::handle nonfinite_tensor,
-                                     std::optional<double> loss, int64_t note, double time,
+std::tuple<bool, double, bool> judge(py::handle state_tensor, const py::tuple& arguments,
                                      const HostRing& host) {
-  GuardState& state = *Buffer(state_tensor, "state", kHost, kWordsIn<GuardState>).as<GuardState>();
-  const Buffer norms(norms_tensor, "norms", kHost, 0);
-  const Buffer nonfinite(nonfinite_tensor, "nonfinite", kHost, norms.words());
-  const StepInputs step{policy,        loss.value_or(0),   loss.has_value(),        note, time,
-                        norms.words(), norms.as<double>(), nonfinite.as<int64_t>(), 0,    nullptr};
-
+  GuardState& state = *guard_state_in(state_tensor, kHost);
+  const StepInputs step = inputs_from(arguments, kHost);
   const Record record = conclude_step(state, step, survey_of(step.norms, step.tensors));
   const Ring ring = host.ring();
   if (const int64_t start = ring.reserve(record); start != Ring::kNoRoom) {
     ring.fill(start, record, step, 0, 1);
     ring.publish(start, record);
   }
-  return {record.action == Action::kSkip, record.clip_coef, state.halted};
+  return verdict_in(state);
 }
 
 std::vector<std::string> instruction_set_names() {

@@ -10,11 +10,17 @@ PYBIND11_MODULE(_native, module) {
       .def("__len__", &TensorList::size)
       .def_property_readonly("tensors", &TensorList::tensors)
       .def_property_readonly("has_absent", &TensorList::has_absent)
-      .def_property_readonly("has_repeats", &TensorList::has_repeats)
-      .def_property_readonly("on_host",
-                             [](const TensorList& list) { return list.is_all_on(kHost); });
+      .def_property_readonly("is_plain", &TensorList::is_plain)
+      .def_property_readonly("is_mixed", &TensorList::is_mixed)
+      .def_property_readonly("first", &TensorList::first);
 
   bind_state(module);
   bind_ring(module);
+  bind_layout(module);
   bind_host(module);
+#ifdef PYMONITOR_KERNEL_DEVICE
+  bind_device(module);
+#else
+  module.attr("CUDA_VERSION") = py::none();
+#endif
 }

@@ -7,6 +7,8 @@ namespace pymonitor::bindings {
 
 void bind_state(py::module_& module);
 void bind_ring(py::module_& module);
+void bind_layout(py::module_& module);
 void bind_host(py::module_& module);
+void bind_device(py::module_& module);
 
 }  // namespace pymonitor::bindings

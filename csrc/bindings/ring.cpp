@@ -17,15 +17,20 @@ py::bytes take_records(const HostRing& host) {
 }  // namespace
 
 void bind_ring(py::module_& module) {
+  const auto field = [](Word RingHeader::* word) {
+    return [word](const HostRing& host) { return load_acquire(host.ring().header().*word); };
+  };
   py::class_<HostRing>(module, "Ring")
       .def(py::init<py::handle>())
       .def("take", &take_records)
-      .def_property_readonly("words", [](const HostRing& host) { return host.memory().words(); })
+      .def("clear_halt", [](const HostRing& host) { host.ring().clear_halt(); })
       .def_property_readonly("unread_words",
                              [](const HostRing& host) { return host.ring().unread_words(); })
-      .def_property_readonly("dropped", [](const HostRing& host) {
-        return load_acquire(host.ring().header().dropped);
-      });
+      .def_property_readonly("dropped", field(&RingHeader::dropped))
+      .def_property_readonly("finished", field(&RingHeader::finished))
+      .def_property_readonly("halted_at", field(&RingHeader::halted_at))
+      .def_readonly("issued", &HostRing::issued)
+      .def_readonly("is_captured", &HostRing::is_captured);
 }
 
 }  // namespace pymonitor::bindings

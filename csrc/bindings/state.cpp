@@ -1,6 +1,6 @@
 // The structs of core/, as Python reads them.
 #include "bindings/parts.h"
-#include "core/guard.h"
+#include "bindings/step.h"
 
 namespace pymonitor::bindings {
 namespace {
@@ -50,6 +50,9 @@ void bind_state(py::module_& module) {
       .def_readonly("halted", &GuardState::halted)
       .def_readonly("streak", &GuardState::streak)
       .def_readonly("losses", &GuardState::losses)
+      .def_property_readonly("verdict", &verdict_in)
+      .def_property_readonly("latest_note",
+                             [](const GuardState& state) { return state.latest.note; })
       .def_property_readonly("latest", [](const GuardState& state) {
         return py::bytes(reinterpret_cast<const char*>(&state.latest), sizeof(Record));
       });

@@ -62,6 +62,7 @@ TensorList::TensorList(const py::sequence& items, const py::function& make_reada
     } else if (!try_append(item)) {
       const py::object stand_in = make_readable(index, item);
       tensors_[index] = stand_in;
+      has_stand_ins_ = true;
       if (!try_append(stand_in)) {
         throw py::value_error("tensor " + std::to_string(index) + " cannot be read");
       }
@@ -81,13 +82,14 @@ bool TensorList::try_append(py::handle tensor) {
     StridedLayout layout;
     simplify(view, layout);
     if (!is_adjacent(layout)) span.layout = &layouts_.emplace_front(layout);
-    has_repeats_ |= layout.strides[0] == 0;
   }
   spans_.push_back(span);
-  bytes_ += span.elements * span.element_bytes();
-  is_mixed_ |= has_device_ && !(view.device == device_);
-  has_device_ = true;
-  device_ = view.device;
+  bytes_ += span.bytes();
+  if (first_.is_none()) {
+    first_ = tensor;
+    device_ = view.device;
+  }
+  is_mixed_ |= !(view.device == device_);
   return true;
 }
 

@@ -22,12 +22,16 @@ class TensorList {
   int64_t bytes() const { return bytes_; }
 
   bool has_absent() const { return has_absent_; }
-  // Whether a tensor holds one element in several places, as an expanded one does.
-  bool has_repeats() const { return has_repeats_; }
+  // Whether every tensor is measured as itself, and fills a block of memory.
+  bool is_plain() const { return layouts_.empty() && !has_stand_ins_; }
+  // Whether the tensors are on more than one device.
+  bool is_mixed() const { return is_mixed_; }
+  // The first tensor that is not absent, or None.
+  py::handle first() const { return first_; }
 
   // True for a list with no tensor, which any device can measure.
   bool is_all_on(DLDevice device) const {
-    return !is_mixed_ && (!has_device_ || device_ == device);
+    return !is_mixed_ && (first_.is_none() || device_ == device);
   }
 
   // The tensors as they are measured, stand-ins included.
@@ -41,10 +45,10 @@ class TensorList {
   std::forward_list<StridedLayout> layouts_;
   int64_t bytes_ = 0;
   DLDevice device_{};
-  bool has_device_ = false;
+  py::handle first_ = Py_None;
   bool is_mixed_ = false;
   bool has_absent_ = false;
-  bool has_repeats_ = false;
+  bool has_stand_ins_ = false;
 };
 
 }  // namespace pymonitor::bindings

@@ -110,9 +110,9 @@ PM_HOST_DEVICE Verdict adapt(Baseline& usual, const Measurement& now) {
   const Reason spike = spike_in(usual, now, excess);
   usual.outliers_in_a_row = spike == Reason::kNone ? 0 : usual.outliers_in_a_row + 1;
   if (spike != Reason::kNone && usual.outliers_in_a_row <= kOutliersBeforeNewLevel) {
-    return {Action::kClip, spike, fmin(1, exp(-excess))};
+    return {Action::kClip, spike, fmin(1.0, exp(-excess))};
   }
-  const double coef = fmin(1, exp(clip_width(usual) - excess));
+  const double coef = fmin(1.0, exp(clip_width(usual) - excess));
   learn(usual, now, excess);
   return {Action::kClip, Reason::kNone, coef};
 }
@@ -128,7 +128,7 @@ PM_HOST_DEVICE Verdict decide(Baseline& usual, const Policy& policy, const Measu
   if (is_spike && policy.on_spike == OnSpike::kSkip) return {Action::kSkip, adaptive.reason, 1};
 
   const double adaptive_coef = policy.on_spike == OnSpike::kLog ? 1 : adaptive.clip_coef;
-  const double fixed_coef = fmin(1, policy.max_norm / (now.grad_norm + rule::kMaxNormEpsilon));
+  const double fixed_coef = fmin(1.0, policy.max_norm / (now.grad_norm + rule::kMaxNormEpsilon));
   const double coef = fmin(adaptive_coef, fixed_coef);
   const Reason reason = is_spike            ? adaptive.reason
                         : fixed_coef < 1    ? Reason::kMaxNorm

@@ -3,6 +3,7 @@
 
 #include "core/decide.h"
 #include "core/loss_stats.h"
+#include "core/operand.h"
 #include "core/record.h"
 #include "core/tensor_span.h"
 
@@ -55,7 +56,7 @@ struct GuardState {
 // What the host knows about a step before anything is measured.
 struct StepInputs {
   Policy policy;
-  double loss;
+  Operand loss;
   bool has_loss;
   int64_t note;
   double time;
@@ -85,14 +86,23 @@ PM_HOST_DEVICE void extend_streak(GuardState& state, const StepInputs& step, con
 // Judges one step and returns its record, which is also left in `state.latest`.
 PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
                                     const Survey& survey) {
-  const Measurement now{sqrt(survey.sum_squares), step.loss, step.has_loss};
+  const Measurement now{sqrt(survey.sum_squares), step.loss.read(), step.has_loss};
   const Verdict verdict = state.halted ? Verdict{Action::kSkip, Reason::kHalted, 1}
                                        : decide(state.baseline, step.policy, now);
-  if (step.has_loss) add_loss(state.losses, step.loss);
+  if (step.has_loss) add_loss(state.losses, now.loss);
 
-  Record record{state.steps(),     step.note,     step.time, verdict.action,
-                verdict.reason,    step.has_loss, step.loss, now.grad_norm,
-                verdict.clip_coef, step.metrics,  0};
+  Record record{};
+  record.step = state.steps();
+  record.note = step.note;
+  record.time = step.time;
+  record.clock = read_clock();
+  record.action = verdict.action;
+  record.reason = verdict.reason;
+  record.has_loss = now.has_loss;
+  record.loss = now.loss;
+  record.grad_norm = now.grad_norm;
+  record.clip_coef = verdict.clip_coef;
+  record.metrics = step.metrics;
   if (record.is_notable() || record.step % kNormInterval == 0) record.tensors = step.tensors;
 
   if (verdict.action == Action::kSkip) {

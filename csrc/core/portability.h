@@ -10,6 +10,8 @@
 #include <math.h>
 #include <stdint.h>
 
+#include <chrono>
+
 namespace pymonitor {
 
 // Note [State is plain words]
@@ -22,5 +24,16 @@ constexpr int64_t kWordsIn = sizeof(Struct) / sizeof(Word);
 
 // False for NaN too. Spelled out because host and device disagree on where isfinite lives.
 PM_HOST_DEVICE bool is_finite(double value) { return fabs(value) < HUGE_VAL; }
+
+// Nanoseconds on the clock of whoever runs this. Only differences mean anything.
+PM_HOST_DEVICE int64_t read_clock() {
+#ifdef __CUDA_ARCH__
+  int64_t nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+#else
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+#endif
+}
 
 }  // namespace pymonitor

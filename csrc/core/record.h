@@ -8,8 +8,9 @@ namespace pymonitor {
 // doubles, then by `tensors` norms and as many counts of non-finite elements.
 struct Record {
   int64_t step;
-  int64_t note;  // finds the names that the host keeps for this record
-  double time;
+  int64_t note;   // finds the names that the host keeps for this record
+  double time;    // when the host began the step
+  int64_t clock;  // when it was judged: see read_clock()
   Action action;
   Reason reason;
   int64_t has_loss;

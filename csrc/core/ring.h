@@ -26,11 +26,13 @@ PM_HOST_DEVICE void store_release(Word& target, Word value) {
 #endif
 }
 
-// Positions count words and never wrap. Each field has one writer.
+// Positions count words and never wrap. Steps queued on a device are numbered from 1.
 struct RingHeader {
   Word written;
   Word dropped;
-  Word read;  // the consumer's
+  Word finished;   // the latest step that the device has judged
+  Word halted_at;  // the first step that found the run halted, or 0
+  Word read;       // the one field that the consumer writes
 };
 
 // The producer never waits and never overwrites an unread record: it drops its own instead.
@@ -48,14 +50,15 @@ class Ring {
   // Returns where the record goes, or counts it as dropped. The last quarter of the ring is kept
   // for notable records.
   PM_HOST_DEVICE int64_t reserve(const Record& record) const {
-    const int64_t start = header_->written;
+    const int64_t start = load_acquire(header_->written);
     const int64_t room = record.is_notable() ? capacity_ : capacity_ - capacity_ / 4;
     if (start + record.words() - load_acquire(header_->read) <= room) return start;
-    store_release(header_->dropped, header_->dropped + 1);
+    store_release(header_->dropped, load_acquire(header_->dropped) + 1);
     return kNoRoom;
   }
 
-  // Writes the share of the record that falls to worker `rank` of `workers`.
+  // Writes the share of the record that falls to worker `rank` of `workers`. A worker whose rank is
+  // not below the record's length has none.
   PM_HOST_DEVICE void fill(int64_t start, const Record& record, const StepInputs& step, int rank,
                            int workers) const {
     start = put(start, &record, kWordsIn<Record>, rank, workers);
@@ -67,6 +70,17 @@ class Ring {
   PM_HOST_DEVICE void publish(int64_t start, const Record& record) const {
     store_release(header_->written, start + record.words());
   }
+
+  // Lets the host follow the device's progress with no CUDA call.
+  PM_HOST_DEVICE void finish(int64_t ticket, bool is_halted) const {
+    if (is_halted && load_acquire(header_->halted_at) == 0) {
+      store_release(header_->halted_at, ticket);
+    }
+    store_release(header_->finished, ticket);
+  }
+
+  // The device must be idle.
+  void clear_halt() const { store_release(header_->halted_at, 0); }
 
   int64_t unread_words() const {
     const int64_t read = load_acquire(header_->read);

@@ -41,6 +41,7 @@ struct TensorSpan {
 
   PM_HOST_DEVICE int scalars_per_element() const { return is_complex ? 2 : 1; }
   PM_HOST_DEVICE int element_bytes() const { return scalars_per_element() * bytes_in(scalar); }
+  PM_HOST_DEVICE int64_t bytes() const { return elements * element_bytes(); }
 };
 
 // Stands in for the count of non-finite elements of a parameter that has no gradient.

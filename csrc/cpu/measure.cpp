@@ -103,7 +103,7 @@ void measure(const std::vector<TensorSpan>& tensors, int threads, double* norms,
     for (int64_t begin = 0; begin < tensor.elements; begin += length) {
       chunks.push_back({&tensor, begin, std::min(length, tensor.elements - begin), {}});
     }
-    bytes += tensor.elements * tensor.element_bytes();
+    bytes += tensor.bytes();
   }
 
   const SumSquares sum_squares = active_instruction_set().sum_squares;

@@ -1,0 +1,81 @@
+// Measuring and judging on a CUDA device. Nothing here waits for it.
+#include "bindings/parts.h"
+#include "bindings/ring.h"
+#include "bindings/step.h"
+#include "bindings/tensor_list.h"
+#include "cuda/judge.h"
+#include "cuda/measure.h"
+
+namespace pymonitor::bindings {
+namespace {
+
+// A device's index and a stream's handle, as torch gives them.
+using StreamId = std::pair<int, uintptr_t>;
+
+// kDLCUDA, except that under tests/simt host memory plays the device's.
+DLDevice device_of(StreamId stream) { return {PYMONITOR_KERNEL_DEVICE, stream.first}; }
+
+cuda::Stream stream_of(StreamId stream) {
+  return {stream.first, reinterpret_cast<void*>(stream.second)};
+}
+
+void measure(const TensorList& tensors, py::handle workspace_tensor, py::handle norms_out,
+             py::handle nonfinite_out, py::handle total_out, StreamId stream) {
+  const DLDevice device = device_of(stream);
+  if (!tensors.is_all_on(device)) throw py::value_error("the tensors are not all on that device");
+  const Buffer workspace(workspace_tensor, "workspace", device,
+                         cuda::workspace_words(tensors.spans()));
+  const Buffer norms(norms_out, "norms", device, tensors.size());
+  const Buffer nonfinite(nonfinite_out, "nonfinite", device, tensors.size());
+  double* total =
+      total_out.is_none() ? nullptr : Buffer(total_out, "total", device, 1).as<double>();
+
+  // A launch blocks when the device's queue is full.
+  const py::gil_scoped_release unlocked;
+  cuda::measure(tensors.spans(), workspace.as<Word>(), norms.as<double>(), nonfinite.as<int64_t>(),
+                stream_of(stream));
+  if (total) cuda::total_norm(norms.as<double>(), tensors.size(), total, stream_of(stream));
+}
+
+void judge(py::handle state_tensor, const py::tuple& step, HostRing& host, py::handle flags_out,
+           StreamId stream, bool is_capturing) {
+  const DLDevice device = device_of(stream);
+  GuardState* state = guard_state_in(state_tensor, device);
+  const StepInputs inputs = inputs_from(step, device);
+  auto* flags = Buffer(flags_out, "flags", device, 1).as<cuda::FusedFlags>();
+  if (!host.device_address) {
+    host.device_address =
+        static_cast<Word*>(cuda::device_address_of(host.memory().as<Word>(), stream.first));
+  }
+  const Ring ring(host.device_address, host.memory().words());
+  const int64_t ticket = is_capturing ? 0 : host.issued + 1;
+  {
+    const py::gil_scoped_release unlocked;
+    cuda::judge(state, inputs, ring, ticket, flags, stream_of(stream));
+  }
+  if (is_capturing) {
+    host.is_captured = true;
+  } else {
+    host.issued = ticket;
+  }
+}
+
+void add_loss(py::handle state, py::handle loss, StreamId stream) {
+  const DLDevice device = device_of(stream);
+  cuda::add_loss(Buffer(state, "state", device, kWordsIn<LossStats>).as<LossStats>(),
+                 operand_from(loss, "loss", device), stream_of(stream));
+}
+
+}  // namespace
+
+void bind_device(py::module_& module) {
+  module.attr("CUDA_VERSION") = cuda::toolkit_version();
+  module.attr("CUDA_ARCHITECTURES") = PYMONITOR_CUDA_ARCHITECTURES;
+  module.def("workspace_words",
+             [](const TensorList& tensors) { return cuda::workspace_words(tensors.spans()); });
+  module.def("measure_on_device", &measure);
+  module.def("judge_on_device", &judge);
+  module.def("add_loss_on_device", &add_loss);
+}
+
+}  // namespace pymonitor::bindings

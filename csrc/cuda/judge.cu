@@ -1,0 +1,72 @@
+#include "cuda/judge.h"
+
+#include <float.h>
+
+#include "cuda/reduce.cuh"
+
+namespace pymonitor::cuda {
+namespace {
+
+__device__ __forceinline__ Survey survey_over_block(const double* norms, int64_t count) {
+  Survey survey{};
+  for (int64_t tensor = threadIdx.x; tensor < count; tensor += kThreads) {
+    survey.add(tensor, norms[tensor]);
+  }
+  return merge_over_block(survey);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    judge_step(GuardState* state, const __grid_constant__ StepInputs step, const Ring ring,
+               int64_t ticket, FusedFlags* flags) {
+  __shared__ Record record;
+  __shared__ int64_t start;
+
+  const Survey survey = survey_over_block(step.norms, step.tensors);
+  if (threadIdx.x == 0) {
+    record = conclude_step(*state, step, survey);
+    flags->found_inf = record.action == Action::kSkip ? 1 : 0;
+    flags->grad_scale = static_cast<float>(fmin(1 / record.clip_coef, double{FLT_MAX}));
+    start = ring.reserve(record);
+  }
+  __syncthreads();
+
+  if (start != Ring::kNoRoom) {
+    ring.fill(start, record, step, threadIdx.x, kThreads);
+    // A fence orders only its own thread's writes, so each writer needs one before the record is
+    // published.
+    if (threadIdx.x < record.words()) __threadfence_system();
+  }
+  __syncthreads();
+
+  if (threadIdx.x == 0) {
+    if (start != Ring::kNoRoom) ring.publish(start, record);
+    if (ticket != 0) ring.finish(ticket, state->halted);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    add_norms(const double* norms, int64_t count, double* total) {
+  const Survey survey = survey_over_block(norms, count);
+  if (threadIdx.x == 0) *total = sqrt(survey.sum_squares);
+}
+
+__global__ void __launch_bounds__(kThreads) update_loss_stats(LossStats* stats, Operand loss) {
+  if (threadIdx.x == 0) pymonitor::add_loss(*stats, loss.read());
+}
+
+}  // namespace
+
+void judge(GuardState* state, const StepInputs& step, Ring ring, int64_t ticket, FusedFlags* flags,
+           Stream stream) {
+  launch(judge_step, "launch judge_step", 1, stream, state, step, ring, ticket, flags);
+}
+
+void total_norm(const double* norms, int64_t count, double* total, Stream stream) {
+  launch(add_norms, "launch add_norms", 1, stream, norms, count, total);
+}
+
+void add_loss(LossStats* stats, Operand loss, Stream stream) {
+  launch(update_loss_stats, "launch update_loss_stats", 1, stream, stats, loss);
+}
+
+}  // namespace pymonitor::cuda

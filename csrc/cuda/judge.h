@@ -1,0 +1,23 @@
+// Each of these queues one kernel. All pointers are device addresses.
+#pragma once
+
+#include "core/ring.h"
+#include "cuda/runtime.h"
+
+namespace pymonitor::cuda {
+
+// A verdict as torch's fused optimizers take it.
+struct FusedFlags {
+  float found_inf;   // exactly 1 to skip: any other value would be applied
+  float grad_scale;  // gradients are divided by it, so it must stay finite
+};
+
+// `ticket` is the step's number in `ring`, or 0 if the launch is being captured in a graph.
+void judge(GuardState* state, const StepInputs& step, Ring ring, int64_t ticket, FusedFlags* flags,
+           Stream stream);
+
+void total_norm(const double* norms, int64_t count, double* total, Stream stream);
+
+void add_loss(LossStats* stats, Operand loss, Stream stream);
+
+}  // namespace pymonitor::cuda

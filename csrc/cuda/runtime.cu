@@ -1,0 +1,34 @@
+#include "cuda/launch.cuh"
+
+#include <stdexcept>
+
+namespace pymonitor::cuda {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call is not blamed for this one
+  throw std::runtime_error(std::string("CUDA failed to ") + action + ": " +
+                           cudaGetErrorString(status));
+}
+
+void require_current(int device) {
+  int current = -1;
+  check(cudaGetDevice(&current), "find the current device");
+  if (current != device) {
+    throw std::runtime_error("the tensors are on device " + std::to_string(device) +
+                             " but the current device is " + std::to_string(current));
+  }
+}
+
+void* device_address_of(void* pinned, int device) {
+  require_current(device);
+  void* address = nullptr;
+  check(cudaHostGetDevicePointer(&address, pinned, 0), "map pinned memory");
+  return address;
+}
+
+std::string toolkit_version() {
+  return std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10);
+}
+
+}  // namespace pymonitor::cuda
