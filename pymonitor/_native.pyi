@@ -2,11 +2,14 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from pymonitor.step import Step
+
 ABSENT: int
 GUARD_STATE_WORDS: int
 LOSS_STATS_WORDS: int
 RECORD_WORDS: int
 HAS_OPENMP: bool
+CUDA_VERSION: str | None
 
 class TensorList:
     def __init__(
@@ -15,8 +18,9 @@ class TensorList:
     def __len__(self) -> int: ...
     tensors: list[Tensor | None]
     has_absent: bool
-    has_repeats: bool
-    on_host: bool
+    is_plain: bool
+    is_mixed: bool
+    first: Tensor | None
 
 class Policy:
     def __init__(
@@ -49,31 +53,46 @@ class GuardState:
     halted: int
     streak: Streak
     losses: LossStats
+    verdict: tuple[bool, float, bool]
+    latest_note: int
     latest: bytes
 
 class Ring:
     def __init__(self, memory: Tensor, /) -> None: ...
     def take(self) -> bytes: ...
-    words: int
+    def clear_halt(self) -> None: ...
     unread_words: int
     dropped: int
+    finished: int
+    halted_at: int
+    issued: int
+    is_captured: bool
 
 def add_loss(state: Tensor, loss: float, /) -> None: ...
 def clear_halt(state: Tensor, /) -> None: ...
 def measure_on_host(
     tensors: TensorList, threads: int, norms: Tensor, nonfinite: Tensor, total: Tensor | None, /
 ) -> None: ...
-def judge_on_host(
-    state: Tensor,
-    policy: Policy,
-    norms: Tensor,
-    nonfinite: Tensor,
-    loss: float | None,
-    note: int,
-    time: float,
-    ring: Ring,
-    /,
-) -> tuple[bool, float, bool]: ...
+def judge_on_host(state: Tensor, step: Step, ring: Ring, /) -> tuple[bool, float, bool]: ...
+def layout_signature(items: list[object], /) -> int: ...
 def instruction_sets() -> list[str]: ...
 def active_instruction_set() -> str: ...
 def use_instruction_set(name: str, /) -> None: ...
+
+# Only in a build with CUDA. A stream is its device's index and its handle.
+CUDA_ARCHITECTURES: str
+
+def workspace_words(tensors: TensorList, /) -> int: ...
+def measure_on_device(
+    tensors: TensorList,
+    workspace: Tensor,
+    norms: Tensor,
+    nonfinite: Tensor,
+    total: Tensor | None,
+    stream: tuple[int, int],
+    /,
+) -> None: ...
+def judge_on_device(
+    state: Tensor, step: Step, ring: Ring, flags: Tensor, stream: tuple[int, int], captured: bool, /
+) -> None: ...
+def add_loss_on_device(state: Tensor, loss: Tensor | float, stream: tuple[int, int], /) -> None: ...

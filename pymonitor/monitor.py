@@ -44,6 +44,7 @@ class Monitor:
             self._finalizer.atexit = False
             _open_monitors.add(self)
             _hook_multiprocessing_exit()
+            self.guard.prepare(self._writer)
         return self._writer
 
     def step(self, loss: Scalar | None) -> None:
@@ -51,24 +52,31 @@ class Monitor:
 
     def flush(self, timeout: float | None) -> bool:
         deadline = _deadline_after(timeout)
-        return self._writer is None or self._writer.flush(deadline)
+        is_judged = self.guard.wait(deadline)
+        in_time = self._writer is None or self._writer.flush(deadline)
+        if is_judged:
+            self.guard.raise_if_halted()
+        return is_judged and in_time
 
-    def close(self, timeout: float | None) -> bool:
-        writer = self._begin_close(_deadline_after(timeout))
-        if writer is None:
-            return True
-        in_time = writer.finish_close()
-        self._dropped_earlier += writer.dropped
+    def close(self, timeout: float | None, may_raise: bool = True) -> bool:
+        deadline = _deadline_after(timeout)
+        is_judged = in_time = self.guard.wait(deadline)
+        if writer := self._begin_close(deadline, is_judged):
+            in_time &= writer.finish_close()
+            self._dropped_earlier += writer.dropped
+        if is_judged and may_raise:
+            self.guard.raise_if_halted()
         return in_time
 
-    def _begin_close(self, deadline: float) -> Writer | None:
+    def _begin_close(self, deadline: float, may_read_device: bool) -> Writer | None:
         metrics = self.guard.pending.metrics
         if self._writer is None and not metrics:
             return None
         writer = self.open()
-        leftovers = dict(zip(metrics, torch_backend.read(list(metrics.values())), strict=True))
+        if may_read_device:
+            metrics.update(zip(metrics, torch_backend.read(list(metrics.values())), strict=True))
+        writer.begin_close(deadline, _on_host(metrics))
         metrics.clear()
-        writer.begin_close(deadline, leftovers)
         self._forget_writer()
         return writer
 
@@ -83,19 +91,25 @@ def _deadline_after(timeout: float | None) -> float:
     return time.monotonic() + (longest if timeout is None else min(timeout, longest))
 
 
+def _on_host(metrics: Mapping[str, Scalar]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, float)}
+
+
 def _abandon(writer: Writer, pending: Pending) -> None:
     # A finalizer can run on any thread, so it must not touch a device.
-    on_host: Mapping[str, float] = {
-        name: value for name, value in pending.metrics.items() if isinstance(value, float)
-    }
-    writer.begin_close(_deadline_after(DEFAULT_TIMEOUT), on_host)
+    writer.begin_close(_deadline_after(DEFAULT_TIMEOUT), _on_host(pending.metrics))
 
 
 @atexit.register
 def _close_all() -> None:
     deadline = _deadline_after(DEFAULT_TIMEOUT)
     for monitor in tuple(_open_monitors):
-        monitor._begin_close(deadline)
+        try:
+            # Half the time, so that a hung device leaves the outputs some.
+            is_judged = monitor.guard.wait(deadline - DEFAULT_TIMEOUT / 2)
+        except RuntimeError:  # the device has failed, which the program has already heard of
+            is_judged = False
+        monitor._begin_close(deadline, is_judged)
     wait_for_closing_writers()
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pymonitor import _native, torch_backend
-from pymonitor.tensors import capture_loss, view_all, widest_float
+from pymonitor import _native, cuda_backend, devices, torch_backend
+from pymonitor.self_check import has_kernels
+from pymonitor.tensors import are_on_host, capture_loss, view_all, widest_float
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class LossStats:
 
     def __init__(self, device: torch.device | str | int = "cpu") -> None:
         self.state = torch.zeros(_native.LOSS_STATS_WORDS, dtype=torch.int64, device=device)
+        if not devices.is_host(self.state.device):
+            has_kernels(self.state.device)  # now, since the first update may be captured
 
     def update(self, loss: Tensor | float) -> None:
         """Adds a loss. One that is not finite is ignored."""
@@ -76,19 +79,24 @@ def _measure(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             f"tensor {views.tensors.index(None)} is None: leave out the parameters that have "
             "no gradient"
         )
-    if not views.on_host:
+    device = devices.HOST if views.first is None else views.first.device
+    on_host = are_on_host(views)
+    if not on_host and (views.is_mixed or not has_kernels(device)):
         norm_list, count_list, _ = torch_backend.measure(views.tensors)
-        device = tensors[0].device
         wide = widest_float(device)
         return (
             torch.tensor(norm_list, dtype=wide, device=device),
             torch.tensor(count_list, dtype=torch.int64, device=device),
             torch.tensor(math.sqrt(sum(n * n for n in norm_list)), dtype=wide, device=device),
         )
-    norms = torch.empty(len(views), dtype=torch.float64, device="cpu")
-    nonfinite = torch.empty(len(views), dtype=torch.int64, device="cpu")
-    total = torch.empty((), dtype=torch.float64, device="cpu")
-    _native.measure_on_host(views, torch.get_num_threads(), norms, nonfinite, total)
+    norms = torch.empty(len(views), dtype=torch.float64, device=device)
+    nonfinite = torch.empty(len(views), dtype=torch.int64, device=device)
+    total = torch.empty((), dtype=torch.float64, device=device)
+    if on_host:
+        _native.measure_on_host(views, torch.get_num_threads(), norms, nonfinite, total)
+    else:
+        with devices.make_current(device):
+            cuda_backend.measure(views, norms, nonfinite, total)
     return norms, nonfinite, total
 
 
@@ -107,12 +115,16 @@ def _fake_grad_stats(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 def _update_loss_stats(state: Tensor, loss: Tensor | float) -> None:
     if state.dtype != torch.int64 or state.shape != (_native.LOSS_STATS_WORDS,):
         raise ValueError("state must be the `state` of a pymonitor.LossStats")
-    value = float(capture_loss(loss))
-    if state.is_cpu:
-        _native.add_loss(state, value)
+    value, device = capture_loss(loss), state.device
+    if devices.is_host(device):
+        _native.add_loss(state, float(value))
+    elif has_kernels(device):
+        with devices.make_current(device):
+            there = value.to(device) if isinstance(value, Tensor) else value
+            _native.add_loss_on_device(state, there, cuda_backend.stream_id(device))
     else:
         on_host = state.cpu()
-        _native.add_loss(on_host, value)
+        _native.add_loss(on_host, float(value))
         state.copy_(on_host)
 
 

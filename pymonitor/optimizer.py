@@ -17,6 +17,7 @@ from pymonitor.ops import summarize_losses
 from pymonitor.policy import Policy
 from pymonitor.records import StepRecord
 from pymonitor.telemetry.destinations import Destinations
+from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
 from pymonitor.tensors import capture_loss, is_loss
 
 
@@ -109,7 +110,11 @@ class MonitoredOptimizer(DelegatingOptimizer):
         return self._monitor.guard.sync_free
 
     def flush(self, timeout: float | None = 10) -> bool:
-        """Waits until every step so far is in the files and sinks. False if time ran out."""
+        """Waits until every step so far is in the files and sinks. False if time ran out.
+
+        Raises:
+            TrainingDiverged: The run halted on the device, and `step` has not raised it yet.
+        """
         return self._monitor.flush(timeout)
 
     def close(self, timeout: float | None = 10) -> bool:
@@ -119,5 +124,8 @@ class MonitoredOptimizer(DelegatingOptimizer):
     def __enter__(self) -> "MonitoredOptimizer":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, *error: object) -> None:
+        self._monitor.close(DEFAULT_TIMEOUT, may_raise=error_type is None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._monitor.guard.fused.as_if_never_switched(super().state_dict())

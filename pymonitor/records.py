@@ -1,9 +1,13 @@
 """The record of a step, and its decoding from the words that native code writes."""
 
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
 
 from pymonitor import _native
 
@@ -21,7 +25,7 @@ REASONS = (
 )
 SPIKES = ("grad_spike", "loss_spike")
 
-_HEADER = struct.Struct("=qqdqqqdddqq")  # Record in csrc/core/record.h
+_HEADER = struct.Struct("=qqdqqqqdddqq")  # Record in csrc/core/record.h
 
 _Value = TypeVar("_Value")
 
@@ -113,14 +117,26 @@ class Note(NamedTuple):
     names: Sequence[str]
     metrics: Mapping[str, float]
     tokens: float | None
+    # The metrics whose values come from the device, in the record. `None` is the count of tokens.
+    deferred: Sequence[str | None] = ()
 
     @classmethod
     def of(
-        cls, names: Sequence[str], metric_names: Iterable[str], metrics: list[Any], tokens: Any
-    ) -> "Note":
-        return cls(
-            names, FrozenDict(zip(metric_names, metrics, strict=True)) if metrics else EMPTY, tokens
-        )
+        cls,
+        names: Sequence[str],
+        metric_names: Iterable[str],
+        values: Sequence[Any],
+        tokens: float | Tensor | None,
+    ) -> tuple["Note", Tensor | None]:
+        """The note, and the deferred values as one tensor."""
+        if not values and tokens is None:
+            return cls(names, EMPTY, None), None
+        known: dict[Any, Any] = {None: tokens, **dict(zip(metric_names, values, strict=True))}
+        deferred = {name: value for name, value in known.items() if isinstance(value, Tensor)}
+        known.update(dict.fromkeys(deferred))
+        host_tokens = known.pop(None)
+        note = cls(names, FrozenDict(known), host_tokens, tuple(deferred))
+        return note, torch.stack(list(deferred.values())) if deferred else None
 
 
 def decode(words: bytes, find_note: Callable[[int], Note]) -> Iterator[StepRecord]:
@@ -128,24 +144,39 @@ def decode(words: bytes, find_note: Callable[[int], Note]) -> Iterator[StepRecor
     offset = 0
     while offset < len(words):
         header = _HEADER.unpack_from(words, offset)
-        tensors = header[-1]
         offset += _HEADER.size
-        values = struct.unpack_from(f"={tensors}d{tensors}q", words, offset) if tensors else ()
-        offset += 16 * tensors
-        yield _assemble(header, find_note(header[1]), values[:tensors], values[tensors:])
+        metrics, tensors = header[-2:]
+        if not metrics and not tensors:
+            yield _assemble(header, find_note(header[1]), (), (), ())
+            continue
+        floats = metrics + tensors
+        body = struct.unpack_from(f"={floats}d{tensors}q", words, offset)
+        offset += 8 * len(body)
+        yield _assemble(
+            header, find_note(header[1]), body[:metrics], body[metrics:floats], body[floats:]
+        )
 
 
 def decode_latest(
-    header: bytes, note: Note, norms: Sequence[float], counts: Sequence[int]
+    header: bytes, note: Note, values: list[float], norms: list[float], counts: list[int]
 ) -> StepRecord:
-    return _assemble(_HEADER.unpack(header), note, norms, counts)
+    return _assemble(_HEADER.unpack(header), note, values, norms, counts)
 
 
 def _assemble(
-    header: tuple[Any, ...], note: Note, norms: Sequence[float], counts: Sequence[int]
+    header: tuple[Any, ...],
+    note: Note,
+    values: Sequence[float],
+    norms: Sequence[float],
+    counts: Sequence[int],
 ) -> StepRecord:
-    step, _, time, action, reason, has_loss, loss, grad_norm, clip_coef, _, _ = header
+    step, _, began, _, action, reason, has_loss, loss, grad_norm, clip_coef, _, _ = header
     param_norms, nonfinite = _by_name(note.names, norms, counts) if norms else (EMPTY, EMPTY)
+    metrics, tokens = note.metrics, note.tokens
+    if values:
+        arrived: dict[Any, float] = dict(zip(note.deferred, values, strict=True))
+        tokens = arrived.pop(None, tokens)
+        metrics = FrozenDict({**metrics, **arrived})
     return StepRecord(
         step,
         ACTIONS[action],
@@ -155,9 +186,9 @@ def _assemble(
         clip_coef,
         param_norms,
         nonfinite,
-        note.metrics,
-        note.tokens,
-        time,
+        metrics,
+        tokens,
+        began or time.time(),
     )
 
 

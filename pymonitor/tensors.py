@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from pymonitor import _native
+from pymonitor import _native, devices
 
 _MEASURABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -22,6 +22,10 @@ def view_all(
 ) -> _native.TensorList:
     """`None` stands for an absent gradient. `describe(index)` names a tensor in errors."""
     return _native.TensorList(tensors, lambda index, item: _stand_in(item, describe(index)))
+
+
+def are_on_host(views: _native.TensorList) -> bool:
+    return not views.is_mixed and (views.first is None or devices.is_host(views.first.device))
 
 
 def _stand_in(item: object, what: str) -> Tensor:
@@ -60,7 +64,7 @@ def capture_scalar(value: object, what: str) -> Scalar:
         )
     if value.is_complex():
         raise TypeError(f"{what} must be real, but has dtype {value.dtype}")
-    if value.is_cpu:
+    if devices.is_host(value.device):
         return float(value.item())
     if value.is_meta:
         raise ValueError(f"{what} is on the meta device, so it has no value")

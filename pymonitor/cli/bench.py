@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from pymonitor.cli.bench_cases import CASES, OURS, Benchmark, measuring, stepping
 from pymonitor.cli.bench_timing import Spread, interleave
-from pymonitor.cli.info import describe_machine
+from pymonitor.cli.info import describe_cuda, describe_machine
 from pymonitor.cli.options import at_least
 
 _BENCHMARKS: dict[str, Benchmark] = {
@@ -32,6 +32,7 @@ class Result:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=_usable_device, default="cpu", help="cpu or cuda[:N]")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument(
         "--case", action="append", choices=CASES, help="run only this case; may be repeated"
@@ -42,21 +43,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    results = list(_measure(options.case or list(CASES), torch.device("cpu"), options.rounds))
+    results = list(_measure(options.case or list(CASES), options.device, options.rounds))
     machine = describe_machine()
+    on_cpu = f"{machine['instruction set']}, {machine['cpu']}"
+    machine["device"] = describe_cuda(options.device) if options.device.type == "cuda" else on_cpu
     if options.json:
         print(json.dumps({"machine": machine, "results": list(map(asdict, results))}, indent=2))
     else:
-        print(f"torch {machine['torch']}, {machine['instruction set']}, {machine['cpu']}")
+        print(f"torch {machine['torch']}, {machine['device']}")
         print(_table(results))
     return 0
+
+
+def _usable_device(text: str) -> torch.device:
+    if text == "cpu":
+        return torch.device(text)
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if (card := "cuda:0" if text == "cuda" else text) not in cards:
+        raise argparse.ArgumentTypeError(f"torch sees only {', '.join(['cpu', *cards])}")
+    return torch.device(card)
 
 
 def _measure(cases: list[str], device: torch.device, rounds: int) -> Iterator[Result]:
     plan = [(benchmark, case) for benchmark in _BENCHMARKS for case in cases]
     for benchmark, case in tqdm(plan, desc="bench", leave=False, disable=None):
         with _BENCHMARKS[benchmark](CASES[case], device) as contenders:
-            samples = interleave(contenders, rounds)
+            samples = interleave(contenders, rounds, device)
         ours = samples.pop(OURS)
         for peer, theirs in samples.items():
             ratio = Spread.of([their / our for their, our in zip(theirs, ours, strict=True)])

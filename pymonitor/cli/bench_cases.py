@@ -61,7 +61,7 @@ CASES = {
 def measuring(case: Case, device: torch.device) -> Iterator[dict[str, Contender]]:
     gradients = case.gradients(device)
     flat = torch.cat([gradient.flatten() for gradient in gradients])
-    yield {
+    contenders = {
         OURS: repeated(lambda: grad_stats(gradients)),
         "Python loop": repeated(
             lambda: [(bool(g.isfinite().all()), g.norm().item()) for g in gradients]
@@ -69,6 +69,11 @@ def measuring(case: Case, device: torch.device) -> Iterator[dict[str, Contender]
         "_foreach_norm": repeated(lambda: torch.stack(torch._foreach_norm(gradients)).norm()),
         "sum()": repeated(flat.sum),
     }
+    if device.type == "cuda":
+        # A copy reads and writes, so half the bytes make the same traffic as our read.
+        half = len(flat) // 2
+        contenders["copy, same traffic"] = repeated(lambda: flat[-half:].copy_(flat[:half]))
+    yield contenders
 
 
 @contextlib.contextmanager

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-# Runs the work a given number of times, and returns once all of it is finished.
+import torch
+
+# Runs the work a given number of times.
 Contender = Callable[[int], object]
 
 _SECONDS_A_SAMPLE = 0.15
@@ -32,27 +34,39 @@ def repeated(work: Callable[[], object]) -> Contender:
     return contender
 
 
-def interleave(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    contenders: Mapping[str, Contender], rounds: int, device: torch.device
+) -> dict[str, list[float]]:
     """Seconds a call, once a round for each contender."""
-    calls = {name: _calibrate(contender) for name, contender in contenders.items()}
+    calls = {name: _calibrate(contender, device) for name, contender in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
     for _ in range(rounds):
         for name in order:
-            samples[name].append(_time(contenders[name], calls[name]) / calls[name])
+            samples[name].append(_time(contenders[name], calls[name], device) / calls[name])
         order.append(order.pop(0))
     return samples
 
 
-def _calibrate(contender: Contender) -> int:
+def _calibrate(contender: Contender, device: torch.device) -> int:
     contender(2)
     calls = 1
-    while (seconds := _time(contender, calls)) < _SECONDS_A_SAMPLE / 4:
+    while (seconds := _time(contender, calls, device)) < _SECONDS_A_SAMPLE / 4:
         calls *= 4
     return max(1, round(calls * _SECONDS_A_SAMPLE / seconds))
 
 
-def _time(contender: Contender, calls: int) -> float:
-    start = time.perf_counter()
-    contender(calls)
-    return time.perf_counter() - start
+def _time(contender: Contender, calls: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        contender(calls)
+        return time.perf_counter() - began
+    with torch.cuda.device(device):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        start.record()
+        contender(calls)
+        end.record()
+        end.synchronize()
+    milliseconds: float = start.elapsed_time(end)
+    return milliseconds / 1000

@@ -7,6 +7,7 @@ from importlib import metadata
 import torch
 
 from pymonitor import _native
+from pymonitor.self_check import kernel_obstacle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    for name, value in describe_machine().items():
+    facts = describe_machine()
+    for index in range(torch.cuda.device_count()):
+        facts[f"cuda:{index}"] = describe_cuda(torch.device("cuda", index))
+    if not torch.cuda.device_count():
+        facts["cuda"] = "torch sees no device" if torch.version.cuda else "this torch has no CUDA"
+    facts["other devices"] = "torch operators, one read a step"
+    for name, value in facts.items():
         print(f"{name:<16} {value}")
     return 0
 
@@ -28,5 +35,15 @@ def describe_machine() -> dict[str, str]:
         "platform": f"{platform.system()} {platform.machine()}",
         "instruction set": _native.active_instruction_set(),
         "cpu": f"native kernels, {threads}",
-        "other devices": "torch operators, one read a step",
+        "cuda build": (
+            f"CUDA {_native.CUDA_VERSION} for {_native.CUDA_ARCHITECTURES}"
+            if _native.CUDA_VERSION
+            else "none: nvcc was not found when it was installed, or PYMONITOR_CUDA was 0"
+        ),
     }
+
+
+def describe_cuda(device: torch.device) -> str:
+    obstacle = kernel_obstacle(device)
+    backend = f"torch operators, because {obstacle}" if obstacle else "native kernels, checked"
+    return f"{torch.cuda.get_device_name(device)}: {backend}"

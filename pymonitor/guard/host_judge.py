@@ -1,40 +1,41 @@
 """Measures and decides with the state on the host."""
 
-import time
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from pymonitor import _native, torch_backend
-from pymonitor.tensors import Scalar
+from pymonitor import _native, devices, torch_backend
+from pymonitor.guard.judge import Judge, Verdict
+from pymonitor.step import Step
+from pymonitor.tensors import Scalar, are_on_host
 
 
-class HostJudge:
-    def __init__(self, state: Tensor) -> None:
-        self.state = state
-        self.norms = self.nonfinite = torch.empty(0, device="cpu")
-        self._size = -1
+class HostJudge(Judge):
+    has_read_a_device = False
 
-    def measure(self, views: _native.TensorList, scalars: Sequence[Scalar]) -> Sequence[float]:
-        """Fills `norms` and `nonfinite`, and returns `scalars` as numbers from the same read."""
-        if len(views) != self._size:
-            self._size = len(views)
-            with torch.inference_mode(False):
-                self.norms = torch.empty(self._size, dtype=torch.float64, device="cpu")
-                self.nonfinite = torch.empty(self._size, dtype=torch.int64, device="cpu")
-        if views.on_host:
+    def measure(
+        self, views: _native.TensorList, scalars: Sequence[Scalar | None]
+    ) -> Sequence[Scalar | None]:
+        self.resize(len(views))
+        unread = [scalar for scalar in scalars if isinstance(scalar, Tensor)]
+        if are_on_host(views):
             threads = torch.get_num_threads()
             _native.measure_on_host(views, threads, self.norms, self.nonfinite, None)
-            return torch_backend.read(scalars) if scalars else ()
-        norms, counts, values = torch_backend.measure(views.tensors, scalars)
-        self.norms.numpy()[:], self.nonfinite.numpy()[:] = norms, counts
-        return values
+            self.has_read_a_device = bool(unread)
+            if not unread:
+                return scalars
+            values = torch_backend.read(unread)
+        else:
+            self.has_read_a_device = True
+            norms, counts, values = torch_backend.measure(views.tensors, unread)
+            with torch.inference_mode(False):
+                self.norms = torch.tensor(norms, dtype=torch.float64, device=devices.HOST)
+                self.nonfinite = torch.tensor(counts, dtype=torch.int64, device=devices.HOST)
+        return [values.pop(0) if isinstance(scalar, Tensor) else scalar for scalar in scalars]
 
-    def decide(
-        self, policy: _native.Policy, loss: float | None, note: int, ring: _native.Ring
-    ) -> tuple[bool, float, bool]:
-        """Returns whether to skip, the clip coefficient, and whether the run must halt."""
-        return _native.judge_on_host(
-            self.state, policy, self.norms, self.nonfinite, loss, note, time.time(), ring
-        )
+    def decide(self, step: Step, ring: _native.Ring) -> None:
+        self._verdict = Verdict(*_native.judge_on_host(self.state, step, ring))
+
+    def read_verdict(self) -> Verdict:
+        return self._verdict

@@ -28,6 +28,10 @@ class Roster:
         self._listed, self.params, self.names = listed, list(names), tuple(names.values())
         return True
 
+    @property
+    def has_duplicates(self) -> bool:
+        return len(self._listed) != len(self.params)
+
     def describe_gradient(self, index: int) -> str:
         return f"the gradient of {self.names[index]}"
 

@@ -4,7 +4,7 @@ from collections import deque
 
 import torch
 
-from pymonitor import _native
+from pymonitor import _native, devices
 from pymonitor.records import Note, StepRecord, decode
 
 _MIN_WORDS = 1 << 17
@@ -12,15 +12,18 @@ _FULL_RECORDS = 128
 
 
 class RingReader:
-    """The training thread calls `post`; one other thread calls `take`."""
+    """The training thread calls `reserve` and `post`; one other thread calls `take`."""
 
     def __init__(self) -> None:
-        # A ring that was outgrown stays until the reader has emptied it.
-        self._rings: deque[_native.Ring] = deque([_allocate(_MIN_WORDS)])
-        self._words = _MIN_WORDS
+        # Oldest first. A ring that was replaced stays until nothing more can arrive in it.
+        self._rings: list[_native.Ring] = []
+        self._newest: _native.Ring | None = None
+        self._words = 0
+        self._is_pinned = False
         self._notes: deque[Note] = deque()
         self._first_note = 0
         self._next_note = 0
+        self._captured_notes: list[Note] = []
         self._dropped_by_old_rings = 0
 
     @property
@@ -28,32 +31,51 @@ class RingReader:
         return self._dropped_by_old_rings + sum(ring.dropped for ring in tuple(self._rings))
 
     def is_filling_up(self) -> bool:
-        return 2 * self._rings[-1].unread_words > self._words
+        return self._newest is not None and 2 * self._newest.unread_words > self._words
 
-    def post(self, note: Note) -> tuple[int, _native.Ring]:
-        words = _FULL_RECORDS * (_native.RECORD_WORDS + 2 * len(note.names))
-        if words > self._words:
-            self._rings.append(_allocate(words))
-            self._words = words
+    def awaits_device(self) -> bool:
+        return any(ring.finished < ring.issued for ring in self._rings)
+
+    def reserve(self, tensors: int, metrics: int, pinned: bool) -> _native.Ring:
+        words = _FULL_RECORDS * (_native.RECORD_WORDS + 2 * tensors + metrics)
+        if self._newest is None or words > self._words or pinned > self._is_pinned:
+            if pinned and devices.is_capturing():
+                raise RuntimeError("pymonitor needs more memory: take one step before capturing")
+            # With room to spare, so that one more metric does not need another.
+            self._words, self._is_pinned = max(_MIN_WORDS, words + words // 4), pinned
+            self._newest = _native.Ring(
+                devices.pinned_zeros(self._words)
+                if pinned
+                else torch.zeros(self._words, dtype=torch.int64, device=devices.HOST)
+            )
+            self._rings.append(self._newest)
+        return self._newest
+
+    def post(self, note: Note, captured: bool) -> int:
+        if captured:
+            self._captured_notes.append(note)
+            return -len(self._captured_notes)
         self._notes.append(note)
         self._next_note += 1
-        return self._next_note - 1, self._rings[-1]
+        return self._next_note - 1
 
     def take(self) -> list[StepRecord]:
         records: list[StepRecord] = []
-        while True:
-            is_outgrown = len(self._rings) > 1
-            records += decode(self._rings[0].take(), self._find_note)
-            if not is_outgrown:
-                return records
-            self._dropped_by_old_rings += self._rings.popleft().dropped
+        rings = tuple(self._rings)
+        for ring in rings:
+            is_complete = ring.finished >= ring.issued
+            records += decode(ring.take(), self._find_note)
+            if not is_complete:
+                break
+            if ring is not rings[-1] and not ring.is_captured:
+                self._rings.remove(ring)
+                self._dropped_by_old_rings += ring.dropped
+        return records
 
     def _find_note(self, note_id: int) -> Note:
+        if note_id < 0:
+            return self._captured_notes[-note_id - 1]
         while self._first_note < note_id:
             self._notes.popleft()
             self._first_note += 1
         return self._notes[0]
-
-
-def _allocate(words: int) -> _native.Ring:
-    return _native.Ring(torch.zeros(words, dtype=torch.int64, device="cpu"))

@@ -36,11 +36,14 @@ class Writer:
     def dropped(self) -> int:
         return self._reader.dropped + sum(lane.dropped for lane in self._lanes)
 
-    def post(self, note: Note) -> tuple[int, _native.Ring]:
+    def reserve(self, tensors: int, metrics: int, pinned: bool) -> _native.Ring:
         if self._reader.is_filling_up():
             # Steps can outrun the timer. This waits for decoding alone, never for an output.
             self._drain_now(time.monotonic() + 1)
-        return self._reader.post(note)
+        return self._reader.reserve(tensors, metrics, pinned)
+
+    def post(self, note: Note, captured: bool) -> int:
+        return self._reader.post(note, captured)
 
     def flush(self, deadline: float) -> bool:
         return self._drain_now(deadline) and all(
@@ -72,11 +75,17 @@ class Writer:
             except queue.Empty:
                 self._drain()
                 continue
-            self._drain()
             if request is None:
                 break
+            self._drain()
             request.set()
         assert self._deadline is not None
+        # An optimizer that was dropped did not wait for its last steps.
+        patience = (time.monotonic() + self._deadline) / 2
+        while self._reader.awaits_device() and time.monotonic() < patience:
+            self._drain()
+            time.sleep(0.01)
+        self._drain()
         for lane in self._lanes:
             lane.begin_close((self._next_step, self._leftovers) if self._leftovers else None)
         self._closed_in_time = all([lane.finish_close(self._deadline) for lane in self._lanes])  # noqa: C419

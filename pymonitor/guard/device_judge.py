@@ -1,0 +1,86 @@
+"""Measures and decides with the state on a CUDA device."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native, cuda_backend, devices
+from pymonitor.guard.judge import Judge, Verdict
+from pymonitor.step import Step
+from pymonitor.tensors import Scalar
+
+# A step looks at the verdict of this many steps ago. The device has nearly always reached it, and
+# since the lag is fixed, every rank raises on the same step.
+HALT_LAG = 32
+_POLL_SECONDS = 1e-4
+
+
+class DeviceJudge(Judge):
+    def __init__(self, state: Tensor, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            super().__init__(state.to(device, copy=True, non_blocking=True))
+            self._flags = torch.zeros(1, dtype=torch.int64, device=device)
+            self.found_inf, self.grad_scale = self._flags.view(torch.float32)
+        self._ring: _native.Ring | None = None
+        self._stream = devices.current_stream(device)
+        self._ever_used = [self.state, self._flags]
+
+    def make_current(self) -> contextlib.AbstractContextManager[Any]:
+        return devices.make_current(self.device)
+
+    def is_capturing(self) -> bool:
+        return devices.is_capturing()
+
+    def measure(
+        self, views: _native.TensorList, scalars: Sequence[Scalar | None]
+    ) -> Sequence[Scalar | None]:
+        self.resize(len(views))
+        if self._ever_used[-1] is not self.norms:
+            self._ever_used += self.nonfinite, self.norms
+        cuda_backend.measure(views, self.norms, self.nonfinite)
+        return [s.to(self.device, torch.float64) if isinstance(s, Tensor) else s for s in scalars]
+
+    def decide(self, step: Step, ring: _native.Ring) -> None:
+        if ring is not self._ring:
+            ring.clear_halt()  # an earlier judge's
+        cuda_backend.judge(self.state, step, ring, self._flags, self._ever_used)
+        self._ring, self._stream = ring, devices.current_stream(self.device)
+
+    def read_verdict(self) -> Verdict:
+        return Verdict(*_native.GuardState(self.state.cpu()).verdict)
+
+    def halted_earlier(self) -> bool:
+        """Whether the run had halted `HALT_LAG` steps ago. Waits if the device is not there yet."""
+        ring = self._ring
+        assert ring is not None
+        due = ring.issued - HALT_LAG
+        # The query raises if the device has failed, which would otherwise be a hang.
+        while ring.finished < due and not self._stream.query():
+            time.sleep(_POLL_SECONDS)
+        return 0 < ring.halted_at <= due
+
+    def wait(self, deadline: float) -> bool:
+        # A graph is replayed on the current stream, which need not be the one it was captured on.
+        with self.make_current():
+            for stream in (self._stream, devices.current_stream(self.device)):
+                while not stream.query():
+                    if time.monotonic() > deadline:
+                        return False
+                    time.sleep(_POLL_SECONDS)
+        return True
+
+    def read_state(self) -> Tensor:
+        self.wait(math.inf)
+        return self.state.cpu()
+
+    def clear_halt(self) -> None:
+        state = self.read_state()
+        _native.clear_halt(state)
+        self.state.copy_(state)
+        if self._ring is not None:
+            self._ring.clear_halt()

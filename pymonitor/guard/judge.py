@@ -1,0 +1,61 @@
+"""What measuring and deciding have in common, wherever the state lives."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.step import Step
+from pymonitor.tensors import Scalar
+
+
+class Verdict(NamedTuple):
+    skip: bool
+    clip_coef: float
+    halted: bool
+
+
+class Judge:
+    def __init__(self, state: Tensor) -> None:
+        self.state = state
+        self.device = state.device
+        self._size = -1
+        self.resize(0)
+
+    def resize(self, tensors: int) -> None:
+        if tensors != self._size:
+            self._size = tensors
+            with torch.inference_mode(False):
+                self.norms = torch.empty(tensors, dtype=torch.float64, device=self.device)
+                self.nonfinite = torch.empty(tensors, dtype=torch.int64, device=self.device)
+
+    def make_current(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def measure(
+        self, views: _native.TensorList, scalars: Sequence[Scalar | None]
+    ) -> Sequence[Scalar | None]:
+        """Fills `norms` and `nonfinite`, and returns `scalars` in a form that `decide` can read."""
+        raise NotImplementedError
+
+    def decide(self, step: Step, ring: _native.Ring) -> None:
+        raise NotImplementedError
+
+    def read_verdict(self) -> Verdict:
+        raise NotImplementedError
+
+    def wait(self, deadline: float) -> bool:
+        """Waits until every step so far is judged. False if the deadline came first."""
+        return True
+
+    def read_state(self) -> Tensor:
+        return self.state
+
+    def clear_halt(self) -> None:
+        _native.clear_halt(self.state)
