@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
+USER_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo bench test test-full lint format clean
+.PHONY: build demo bench test test-full test-gpu lint format clean
 
 demo: build
 	$(BIN)/pymonitor demo
@@ -18,6 +19,19 @@ test: build
 
 test-full: build
 	$(BIN)/pytest -m slow
+
+# In the Python that has your CUDA torch, not in .venv. Offline it needs its packages installed.
+test-gpu: export PATH := $(USER_PATH)
+test-gpu:
+	$(PYTHON) -m pip install --quiet -r requirements-test.txt
+	PYMONITOR_CUDA=1 $(PYTHON) -m pip install --quiet --no-build-isolation --editable .
+	$(PYTHON) -m pymonitor info
+	$(PYTHON) -m pytest --gpu tests/device
+	for tool in memcheck racecheck synccheck initcheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(PYTHON) -m pytest -q --gpu --timeout 0 -m sanitized tests/device || exit; \
+	done
+	$(PYTHON) -m pymonitor bench --device cuda
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -36,13 +50,13 @@ build: $(VENV)/installed
 clean:
 	rm -rf build dist *.egg-info pymonitor/*.so $(VENV)
 
-$(VENV)/installed: requirements-dev.txt pyproject.toml
+$(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt --editable .
 	touch $@ $(VENV)/built
 
 # After the first install, a change to the C++ rebuilds only what it touches.
-$(VENV)/built: CMakeLists.txt $(shell find csrc -type f)
+$(VENV)/built: CMakeLists.txt $(shell find cmake csrc -type f)
 	$(BIN)/cmake -G Ninja -B build/dev -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
 		-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/pymonitor --log-level=WARNING $(CMAKE_ARGS)
 	$(BIN)/cmake --build build/dev

@@ -14,11 +14,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.builds", "tests.support", "tests.tensor_cases")
+pytest.register_assert_rewrite(
+    "tests.builds", "tests.device.script", "tests.support", "tests.tensor_cases"
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--extension", help="another build of pymonitor._native to test")
+    parser.addoption("--gpu", action="store_true", help="run tests/device on hardware")
 
 
 def pytest_configure(config):
@@ -27,6 +30,13 @@ def pytest_configure(config):
         spec = importlib.util.spec_from_file_location("pymonitor._native", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
+
+
+def pytest_ignore_collect(collection_path, config):
+    """tests/device needs a card: `--gpu`, or the emulation that tests/simt starts."""
+    if collection_path.name == "device" and collection_path.parent.name == "tests":
+        return not (config.getoption("--gpu") or config.getoption("--extension"))
+    return None
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -11,9 +11,11 @@ from tests.builds import ROOT, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--verbose", "--no-deps", "--target"]
+CUDA = {"PYMONITOR_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "8.6+PTX"}
 USE = """
 import torch, pymonitor
 print(pymonitor._native.__file__, pymonitor.grad_stats(torch.ones(9)).total_norm.item())
+print(getattr(pymonitor._native, "CUDA_ARCHITECTURES", "none"))
 """
 
 
@@ -27,33 +29,35 @@ def checkout(tmp_path):
     return tmp_path / "checkout"
 
 
-def assert_usable(site, cwd):
-    path, norm = run([sys.executable, "-c", USE], {"PYTHONPATH": str(site)}, cwd).stdout.split()
+def assert_usable(site, cwd, architectures):
+    output = run([sys.executable, "-c", USE], {"PYTHONPATH": str(site)}, cwd).stdout
+    path, *results = output.split()
     assert path.startswith(str(site))
-    assert norm == "3.0"
+    assert results == ["3.0", *architectures.split()]
 
 
 def test_wheel_built_from_the_sdist(checkout, tmp_path):
-    run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout], cwd=tmp_path)
+    run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout], CUDA, tmp_path)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "pymonitor/py.typed" in names
     assert all(name.startswith("pymonitor") for name in names)
     run([*PIP_INSTALL, tmp_path / "site", wheel], cwd=tmp_path)
-    assert_usable(tmp_path / "site", cwd=tmp_path)
+    assert_usable(tmp_path / "site", tmp_path, "sm_86 compute_86")
     # There the sources come first on the path, and have no extension beside them.
-    assert_usable(tmp_path / "site", cwd=checkout)
+    assert_usable(tmp_path / "site", checkout, "sm_86 compute_86")
 
 
 def test_git_url_builds_without_downloading_torch(checkout, tmp_path):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init"], ["add", "."], ["commit", "--message", "test"]):
         run([*git, *arguments], cwd=checkout)
-    output = run([*PIP_INSTALL, tmp_path / "site", f"git+file://{checkout}"], cwd=tmp_path).stdout
+    command = [*PIP_INSTALL, tmp_path / "site", f"git+file://{checkout}"]
+    output = run(command, {"PYMONITOR_CUDA": "0"}, tmp_path).stdout
     installed = " ".join(line for line in output.splitlines() if "Successfully installed" in line)
     assert "pybind11-" in installed
     assert "torch-" not in installed
-    assert_usable(tmp_path / "site", cwd=tmp_path)
+    assert_usable(tmp_path / "site", tmp_path, "none")
 
 
 def test_missing_compiler_says_what_to_install(checkout, tmp_path):
@@ -61,3 +65,9 @@ def test_missing_compiler_says_what_to_install(checkout, tmp_path):
     result = run(command, {"CXX": "no-such-compiler"}, cwd=tmp_path, check=False)
     assert result.returncode != 0
     assert "apt install g++" in result.stdout
+
+
+def test_offline_without_isolation(checkout, tmp_path):
+    command = [*PIP_INSTALL, tmp_path / "site", "--no-index", "--no-build-isolation", checkout]
+    run(command, {"PYMONITOR_CUDA": "0"}, tmp_path)
+    assert_usable(tmp_path / "site", tmp_path, "none")

@@ -6,7 +6,9 @@ from tests.builds import build, run_tests_against, sanitizer_environment
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_cpu_sources_and_bindings_are_clean_under_asan_and_ubsan():
-    extension = build("sanitized", "-DPYMONITOR_SANITIZE=address,undefined")
+    extension = build(
+        "sanitized", "-DPYMONITOR_EMULATE=ON", "-DPYMONITOR_SANITIZE=address,undefined"
+    )
     output = run_tests_against(
         extension,
         *("-m", "not slow", "tests/native", "tests/guard", "tests/telemetry/test_sinks.py"),

@@ -1,0 +1,242 @@
+"""Whatever cannot stay on the device still works, and says so once."""
+
+import copy
+import functools
+import math
+
+import pytest
+import torch
+from torch import nn, optim
+
+from pymonitor import MonitoredOptimizer, Policy, _native, grad_stats, self_check
+from tests.device.script import ScriptedRun, assert_same_result
+from tests.support import assert_bit_identical
+
+
+class OwnStep(optim.AdamW):
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            param.data -= 0.01 * param.grad
+
+
+def with_hook(params):
+    optimizer = optim.AdamW(params)
+    optimizer.register_step_post_hook(lambda *_: torch._foreach_mul_([params[0].data], 0.99))
+    return optimizer
+
+
+def with_patched_step(params):
+    optimizer = optim.SGD(params)
+    optimizer.step = functools.wraps(optimizer.step)(lambda: params[0].data.sub_(params[0].grad))
+    return optimizer
+
+
+def waits_in(caplog):
+    return [message for message in caplog.messages if "waits for the device" in message]
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (optim.RMSprop, "RMSprop cannot skip a step on the device"),
+        (OwnStep, "OwnStep cannot skip"),
+        (functools.partial(optim.AdamW, foreach=True), "was given foreach="),
+        (functools.partial(optim.SGD, fused=False), "fused=False"),
+        (with_hook, "step hooks"),
+        (with_patched_step, "has been replaced"),
+    ],
+)
+def test_other_optimizers_give_the_same_result_with_one_warning(card, make, words, caplog):
+    expected = ScriptedRun("cpu", make).play().result()
+    with card:
+        run = ScriptedRun(card.device, make)
+        assert not run.optimizer.sync_free
+        assert_same_result(run.play().result(), expected)
+    assert not run.optimizer.sync_free
+    (warning,) = waits_in(caplog)
+    assert words in warning
+
+
+@pytest.mark.emulator_only
+def test_such_a_step_takes_exactly_one_read(card):
+    with card:
+        run = ScriptedRun(card.device, OwnStep)
+        before = card.reads
+        run.play(stop=20)
+        assert card.reads - before == 20
+
+
+def test_sgd_with_dampening_waits_only_until_its_first_update(card):
+    make = functools.partial(optim.SGD, momentum=0.9, dampening=0.5)
+    expected = ScriptedRun("cpu", make).play().result()
+    with card:
+        run = ScriptedRun(card.device, make).play(stop=2)
+        assert not run.optimizer.sync_free
+        with card.no_reads():
+            run.play(2)
+        assert_same_result(run.result(), expected)
+
+
+def test_scheduler_on_the_inner_optimizer_keeps_it_sync_free(card):
+    with card:
+        run = ScriptedRun(card.device)
+        scheduler = optim.lr_scheduler.StepLR(run.inner, 1)
+        with card.no_reads():
+            run.step(0)
+            scheduler.step()
+    assert run.optimizer.sync_free
+
+
+def sparse(device):
+    param = nn.Parameter(torch.ones(4, 3, device=device))
+    return param, torch.ones(4, 3, device=device).to_sparse(1)
+
+
+def complex_valued(device):
+    return nn.Parameter(torch.ones(4, device=device) * 1j), torch.ones(4, device=device) * 2j
+
+
+def transposed(device):
+    return nn.Parameter(torch.ones(4, 3, device=device)), torch.arange(12.0, device=device).view(
+        3, 4
+    ).t()
+
+
+def sliced(device):
+    return nn.Parameter(torch.ones(8, device=device)[::2]), torch.arange(8.0, device=device)[::2]
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (sparse, "sparse"),
+        (complex_valued, "complex64"),
+        (transposed, "memory format"),
+        (sliced, "gaps"),
+    ],
+)
+def test_gradient_that_fused_kernels_get_wrong_is_stepped_as_the_user_chose(
+    card, make, words, caplog
+):
+    (bare, bare.grad), (param, param.grad) = make(card.device), make(card.device)
+    optim.SGD([bare], lr=0.1).step()
+    with card:
+        optimizer = MonitoredOptimizer(optim.SGD([param], lr=0.1), policy=Policy(on_spike="log"))
+        optimizer.step()
+    assert_bit_identical(param, bare)
+    assert not optimizer.sync_free
+    assert words in waits_in(caplog)[0]
+
+
+def test_layout_is_checked_on_every_step(card):
+    def play(device):
+        run, modes = ScriptedRun(device), []
+        for index in range(1, 7):
+            if index == 3:
+                gradients = run.inputs[index][0]
+                gradients[0] = gradients[0].t().contiguous().t()
+            if index == 5:
+                state = run.inner.state[run.params[0]]
+                state["exp_avg"] = state["exp_avg"].t().contiguous().t()
+            run.step(index)
+            modes.append(run.optimizer.sync_free)
+        return run.result(), modes
+
+    expected, _ = play("cpu")
+    with card:
+        actual, modes = play(card.device)
+    assert modes == [True, True, False, True, False, False]
+    assert_same_result(actual, expected)
+
+
+def test_parameter_whose_first_gradient_comes_late(card):
+    def play(device):
+        run = ScriptedRun(device, functools.partial(optim.SGD, momentum=0.9))
+        run.params[0].grad = torch.ones_like(run.params[0])
+        run.optimizer.step()
+        return run.play(1, 4).result()
+
+    expected = play("cpu")
+    with card:
+        assert_same_result(play(card.device), expected)
+
+
+def test_checkpoint_keeps_the_users_flags_and_moves_between_bare_and_wrapped(card):
+    expected = ScriptedRun("cpu").play(stop=9).result()["tensors"]
+    with card:
+        run = ScriptedRun(card.device).play(stop=5)
+        saved = copy.deepcopy(run.optimizer.state_dict())
+        assert (saved["param_groups"][0]["fused"], saved["param_groups"][0]["foreach"]) == (
+            None,
+            None,
+        )
+        assert all(state["step"].is_cpu for state in saved["state"].values())
+        assert not hasattr(run.inner, "found_inf")
+        bare = optim.AdamW(run.params)
+        bare.load_state_dict(saved)
+        run.optimizer.load_state_dict(bare.state_dict())
+        with card.no_reads():
+            run.play(5, 9)
+        torch.testing.assert_close(run.result()["tensors"], expected, check_device=False)
+
+
+def test_torch_operators_give_the_same_verdicts(card, monkeypatch, caplog):
+    expected = ScriptedRun("cpu").play().result()
+    with card:
+        monkeypatch.setitem(self_check._obstacles, card.device, "of a test")
+        run = ScriptedRun(card.device)
+        assert_same_result(run.play().result(), expected)
+        stats = grad_stats(torch.tensor([3, 4, math.inf], device=card.device).split(2))
+        monkeypatch.undo()
+    assert (stats.norms.tolist(), stats.nonfinite.tolist()) == ([5, math.inf], [0, 1])
+    assert not run.optimizer.sync_free
+    assert "because of a test" in waits_in(caplog)[0]
+
+
+@pytest.mark.emulator_only
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("driver", "driver is too old"),
+        ("answer", "failed their self-check"),
+        ("build", "without CUDA"),
+    ],
+)
+def test_kernels_that_cannot_be_trusted_are_not_used(card, monkeypatch, caplog, fault, words):
+    expected = ScriptedRun("cpu").play().result()
+    real = _native.measure_on_device
+    if fault == "answer":
+        monkeypatch.setattr(_native, "measure_on_device", lambda *a: (real(*a), a[2][0].add_(1e-3)))
+    if fault == "build":
+        monkeypatch.setattr(_native, "CUDA_VERSION", None)
+    card.simt.simt_set_driver_too_old(fault == "driver")
+    try:
+        with card:
+            assert_same_result(ScriptedRun(card.device).play().result(), expected)
+    finally:
+        card.simt.simt_set_driver_too_old(False)
+    (warning,) = waits_in(caplog)
+    assert words in warning
+
+
+@pytest.mark.hardware_only
+def test_model_moved_to_the_device_after_wrapping(card):
+    model = nn.Linear(3, 3)
+    optimizer = MonitoredOptimizer(optim.SGD(model.parameters()), model)
+    for device in ("cpu", card.device, "cpu"):
+        model.to(device)(torch.ones(3, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert optimizer.sync_free
+    assert optimizer.summary()["applied"] == 3
+
+
+@pytest.mark.hardware_only
+def test_gradients_on_two_devices(card):
+    params = [nn.Parameter(torch.ones(1, device=device)) for device in ("cpu", card.device)]
+    for param, value in zip(params, (3, 4), strict=True):
+        param.grad = torch.full_like(param, value)
+    optimizer = MonitoredOptimizer(optim.SGD(params, lr=1), policy=Policy(max_norm=1))
+    optimizer.step()
+    assert [param.item() for param in params] == pytest.approx([0.4, 0.2], rel=1e-5)
+    assert not optimizer.sync_free

@@ -1,0 +1,64 @@
+"""What nvcc made of the kernels."""
+
+import os
+import re
+import sysconfig
+
+import pytest
+
+from pymonitor import _native
+from tests.builds import run
+
+TOOLS = f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin"
+pytestmark = pytest.mark.skipif(not _native.CUDA_VERSION, reason="built without nvcc")
+
+
+@pytest.fixture(scope="module", params=["one", pytest.param("all", marks=pytest.mark.slow)])
+def architectures(request):
+    built = re.findall(r"sm_\d+", _native.CUDA_ARCHITECTURES)
+    return built if request.param == "all" else built[:1]
+
+
+@pytest.fixture(scope="module")
+def kernels(architectures):
+    """(architecture, kernel) to instructions."""
+    only = ["-arch", *architectures] if len(architectures) == 1 else []
+    path = f"{TOOLS}{os.pathsep}{os.environ['PATH']}"
+    listing = run(["cuobjdump", "--dump-sass", *only, _native.__file__], {"PATH": path}).stdout
+    found = {}
+    for code in listing.split("code for ")[1:]:
+        for function in code.split("Function : ")[1:]:
+            instructions = re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][\w.]+)", function)
+            found[code.split()[0], function.split()[0]] = instructions
+    assert {architecture for architecture, _ in found} == set(architectures)
+    return found
+
+
+def named(kernels, name):
+    """One kernel's instructions for each architecture."""
+    found = {arch: code for (arch, kernel), code in kernels.items() if name in kernel}
+    assert set(found) == {architecture for architecture, _ in kernels}
+    return found.values()
+
+
+def test_gradients_are_read_with_128_bit_loads(kernels):
+    for code in named(kernels, "measure_chunks"):
+        wide_loads = [op for op in code if op.startswith("LDG") and ".128" in op]
+        assert len(wide_loads) >= 4 * 4, "four in flight for each of the four formats"
+
+
+def test_nothing_spills_and_nothing_is_atomic(kernels):
+    assert len({kernel for _, kernel in kernels}) >= 6
+    for name, code in kernels.items():
+        assert not {op.split(".")[0] for op in code} & {"STL", "LDL", "ATOM", "ATOMG", "RED"}, name
+
+
+def test_tiny_values_are_not_flushed_to_zero(kernels):
+    for code in named(kernels, "measure_chunks"):
+        assert {op for op in code if op.startswith(("FFMA", "FMUL")) and "FTZ" in op} == set()
+        assert "FFMA" in code
+
+
+def test_records_are_published_behind_a_system_wide_fence(kernels):
+    for code in named(kernels, "judge_step"):
+        assert "MEMBAR.SC.SYS" in code

@@ -1,0 +1,108 @@
+// Runs the kernels with no Python, so that ThreadSanitizer and other processors can run them too.
+// Usage: check_kernels ORDER...
+#include <simt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <deque>
+
+#include "cuda/judge.h"
+#include "cuda/measure.h"
+
+using namespace pymonitor;
+
+namespace {
+
+constexpr cuda::Stream kStream{0, nullptr};
+
+void expect(bool holds, const char* what) {
+  if (holds) return;
+  fprintf(stderr, "wrong result: %s\n", what);
+  exit(1);
+}
+
+// One step's tensors, each of which ends where its allocation ends, so that ASan sees an overrun.
+struct Step {
+  explicit Step(int seed) {
+    for (const int length : {1, 9, 17'003}) {
+      std::vector<float>& values = floats.emplace_back(length + 1);
+      double sum = 0;
+      for (int index = 1; index <= length; ++index) {
+        values[index] = static_cast<float>((index * 37 + seed) % 101 - 50);
+        sum += values[index] * values[index];
+      }
+      add({values.data() + 1, length, nullptr, Scalar::kFloat32, false, false}, sqrt(sum));
+    }
+    add({floats[2].data() + 1, 1, &one_element, Scalar::kFloat32, false, false},
+        fabs(floats[2][1]));
+    add({huge.data(), 2500, nullptr, Scalar::kBFloat16, false, false}, 50 * 0x1p100);
+    workspace.resize(cuda::workspace_words(tensors), -1);
+    norms.resize(tensors.size());
+    nonfinite.resize(tensors.size(), -1);
+  }
+
+  void add(TensorSpan tensor, double norm) {
+    tensors.push_back(tensor);
+    expected.push_back(norm);
+  }
+
+  void launch(GuardState& state, Ring ring, int64_t ticket) {
+    cuda::measure(tensors, workspace.data(), norms.data(), nonfinite.data(), kStream);
+    StepInputs inputs{};
+    inputs.policy.max_norm = HUGE_VAL;
+    inputs.tensors = static_cast<int64_t>(tensors.size());
+    inputs.norms = norms.data();
+    inputs.nonfinite = nonfinite.data();
+    cuda::judge(&state, inputs, ring, ticket, &flags, kStream);
+  }
+
+  void check() const {
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      expect(fabs(norms[index] - expected[index]) <= 1e-6 * expected[index], "a norm");
+      expect(nonfinite[index] == 0, "a count");
+    }
+    expect(flags.found_inf == 0, "the verdict");
+  }
+
+  std::deque<std::vector<float>> floats;
+  std::vector<uint16_t> huge = std::vector<uint16_t>(2500, (127 + 100) << 7);
+  StridedLayout one_element{1, {1}, {5}};
+  std::vector<TensorSpan> tensors;
+  std::vector<double> expected;
+  std::vector<Word> workspace;
+  std::vector<double> norms;
+  std::vector<int64_t> nonfinite;
+  cuda::FusedFlags flags{-1, -1};
+};
+
+// The host queues both steps before the device starts the first.
+void check_two_steps() {
+  GuardState state{};
+  std::vector<Word> memory(200);
+  const Ring ring(memory.data(), static_cast<int64_t>(memory.size()));
+  Step first(1), second(2);
+  simt_defer(true);
+  const int64_t begin = simt_launches();
+  first.launch(state, ring, 1);
+  second.launch(state, ring, 2);
+  for (int64_t launch = begin; launch < simt_launches(); ++launch) simt_run(launch);
+
+  first.check();
+  second.check();
+  expect(ring.header().finished == 2 && state.steps() == 2, "the count of steps");
+  Record record;
+  ring.take(&record, kWordsIn<Record>);
+  std::vector<double> norms(first.norms.size());
+  ring.take(norms.data(), static_cast<int64_t>(norms.size()));
+  expect(record.step == 0 && norms == first.norms, "the first record");
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  for (int index = 1; index < count; ++index) {
+    simt_set_order(atoi(arguments[index]));
+    check_two_steps();
+  }
+  puts("right");
+}

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <functional>
+
+namespace simt {
+
+// Runs `thread_body` as every thread of every block. See simt_set_order for `order`.
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread_body,
+              int order);
+
+}  // namespace simt

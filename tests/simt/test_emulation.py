@@ -1,0 +1,23 @@
+"""Runs tests/device against a build in which the emulator plays the GPU."""
+
+import pytest
+
+from tests.builds import build, run_tests_against, sanitizer_environment
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+def test_device_path():
+    extension = build("emulated", "-DPYMONITOR_EMULATE=ON")
+    assert f"extension: {extension}" in run_tests_against(extension, "tests/device")
+
+
+@pytest.mark.slow
+def test_device_path_under_asan_and_ubsan():
+    extension = build(
+        "sanitized", "-DPYMONITOR_EMULATE=ON", "-DPYMONITOR_SANITIZE=address,undefined"
+    )
+    output = run_tests_against(
+        extension, "--timeout=0", "tests/device", env=sanitizer_environment()
+    )
+    assert f"extension: {extension}" in output
