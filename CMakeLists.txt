@@ -83,7 +83,7 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-set(kernel_sources judge.cu measure.cu runtime.cu)
+set(kernel_sources judge.cu measure.cu runtime.cu settle.cu)
 if(PYMONITOR_EMULATE)
   include(tests/simt/emulate.cmake)
 else()

@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Mapping
 
 from pymonitor import torch_backend
-from pymonitor.guard.guard import Guard
+from pymonitor.guard import checkpoint
+from pymonitor.guard.guard import Guard, Scaling
 from pymonitor.guard.pending import Pending
 from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.writer import (
@@ -37,9 +38,17 @@ class Monitor:
     def dropped(self) -> int:
         return self._dropped_earlier + (self._writer.dropped if self._writer else 0)
 
+    def start(self) -> None:
+        """Opens the outputs now, unless only the first step can tell which are this rank's."""
+        if self.guard.team.is_leader:
+            self.open()
+        else:
+            self.guard.prepare(None)
+
     def open(self) -> Writer:
         if self._writer is None:
-            self._writer = self.destinations.open()
+            team = self.guard.team
+            self._writer = self.destinations.open(team.is_leader, team.job_rank)
             self._finalizer = weakref.finalize(self, _abandon, self._writer, self.guard.pending)
             self._finalizer.atexit = False
             _open_monitors.add(self)
@@ -47,8 +56,20 @@ class Monitor:
             self.guard.prepare(self._writer)
         return self._writer
 
-    def step(self, loss: Scalar | None) -> None:
-        self.guard.step(loss, self._writer or self.open())
+    def step(self, loss: Scalar | None, scaling: Scaling) -> None:
+        self.guard.take_roll()
+        self.guard.step(loss, scaling, self._writer or self.open())
+
+    def save(self) -> str:
+        return checkpoint.encode(checkpoint.Saved(self.guard.read_state(), self.dropped))
+
+    def load(self, saved: checkpoint.Saved | None) -> None:
+        # Whatever resumed the optimizer has loaded the model too, and perhaps in place.
+        self.guard.statistics.accept_current()
+        # Accelerate loads the state that it has just saved.
+        if saved and checkpoint.encode(saved) != self.save():
+            self.guard.write_state(saved.state)
+            self._dropped_earlier += saved.dropped - self.dropped
 
     def flush(self, timeout: float | None) -> bool:
         deadline = _deadline_after(timeout)

@@ -8,17 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pymonitor import _native
+from pymonitor.guard import checkpoint
 from pymonitor.guard.delegate import DelegatingOptimizer
 from pymonitor.guard.eligibility import check_wrappable
-from pymonitor.guard.guard import Guard
-from pymonitor.guard.torch_internals import delegates_hooks
+from pymonitor.guard.guard import Guard, Scaling
+from pymonitor.guard.layouts import GroupChoice, restore_choice
+from pymonitor.guard.outline import Outline
+from pymonitor.guard.torch_internals import delegates_hooks, is_initializing_state
 from pymonitor.monitor import Monitor
 from pymonitor.ops import summarize_losses
 from pymonitor.policy import Policy
 from pymonitor.records import StepRecord
 from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
-from pymonitor.tensors import capture_loss, is_loss
+from pymonitor.tensors import capture_loss, capture_scalar, is_loss
+
+_UNSCALED = Scaling()
 
 
 class MonitoredOptimizer(DelegatingOptimizer):
@@ -26,14 +32,18 @@ class MonitoredOptimizer(DelegatingOptimizer):
 
     Args:
         optimizer: Any `torch.optim.Optimizer` that takes one gradient a step.
-        model: Gives the parameters their names.
+        model: Gives the parameters their names, and has its running statistics protected.
         policy: What to do about bad steps.
         log_dir: The folder for TensorBoard events and `steps.jsonl`. Without it nothing is
             written to disk.
         name: A subfolder of `log_dir`, for programs with several optimizers.
         sinks: Callables that each receive every `StepRecord`, on a background thread.
-        process_group: `"local"` to judge this process's gradients alone.
+        process_group: The ranks that must agree on each step, or `"local"` for this one alone.
+            Left out, it is inferred from a DDP model or DTensor parameters.
     """
+
+    # Makes a GradScaler leave its scale and its flag here and always call `step`, with no wait.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -44,15 +54,16 @@ class MonitoredOptimizer(DelegatingOptimizer):
         log_dir: str | os.PathLike[str] | None = None,
         name: str | None = None,
         sinks: Iterable[Callable[[StepRecord], object]] = (),
-        process_group: str | None = None,
+        process_group: GroupChoice = None,
     ) -> None:
         check_wrappable(optimizer, model)
         if not isinstance(policy, Policy):
             raise TypeError(f"policy must be a pymonitor.Policy, not {type(policy).__name__}")
         destinations = Destinations.from_arguments(log_dir, name, sinks)
-        self._monitor = Monitor(Guard(optimizer, model, policy), destinations)
-        self._monitor.open()
+        self._monitor = Monitor(Guard(optimizer, model, policy, process_group), destinations)
+        self._monitor.start()
         super().__init__(optimizer)
+        self._reserve_checkpoint_key()
 
     @delegates_hooks
     def step(
@@ -68,16 +79,20 @@ class MonitoredOptimizer(DelegatingOptimizer):
         Raises:
             TrainingDiverged: The policy allows no further skip.
         """
-        captured = None if loss is None else capture_loss(loss)
-        result = None
-        if closure is not None:
-            if not callable(closure):
-                raise TypeError("closure must be callable: give a loss as step(loss=loss)")
-            with torch.enable_grad():
-                result = closure()
+        if is_initializing_state(self._inner):
+            with self._monitor.guard.team.stepping():
+                return self._inner.step()
+        try:
+            captured = None if loss is None else capture_loss(loss)
+            result = None if closure is None else _evaluate(closure)
             if captured is None and self._monitor.guard.pending.loss is None and is_loss(result):
                 captured = capture_loss(result)
-        self._monitor.step(captured)
+            self._monitor.step(captured, self._scaling())
+        except BaseException:
+            # The scaler would not get to remove these, and would multiply its next scale by this.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
         return result
 
     def observe(self, loss: Tensor | float, *, tokens: Tensor | float | None = None) -> None:
@@ -94,7 +109,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
 
     def summary(self) -> dict[str, Any]:
         """Counts of steps and statistics of the finite losses. Waits for the device."""
-        state = self._monitor.guard.state()
+        state = _native.GuardState(self._monitor.guard.read_state())
         return {
             "steps": state.steps,
             "applied": state.applied,
@@ -128,4 +143,63 @@ class MonitoredOptimizer(DelegatingOptimizer):
         self._monitor.close(DEFAULT_TIMEOUT, may_raise=error_type is None)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._monitor.guard.fused.as_if_never_switched(super().state_dict())
+        """The inner optimizer's, with the monitor's history added. Waits for the device."""
+        inner = self._monitor.guard.fused.as_if_never_switched(super().state_dict())
+        return checkpoint.attach(inner, self._monitor.save())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a wrapper's state, or a bare optimizer's, which leaves the history as it is.
+
+        Raises:
+            ValueError: The monitor's state is corrupt or from a newer release.
+        """
+        text = checkpoint.text_in(state_dict)
+        saved = None if isinstance(text, str) and not text else checkpoint.decode(text)
+        super().load_state_dict(state_dict)
+        self._reserve_checkpoint_key()
+        self._monitor.load(saved)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the history and `log_dir`, but not the sinks."""
+        guard = self._monitor.guard
+        guard.roster.refresh()
+        params = list(zip(guard.roster.names, guard.roster.params, strict=True))
+        return {
+            "optimizer": self._inner,
+            "model": Outline(params, guard.statistics.named_layers()),
+            "policy": guard.policy,
+            "folder": self._monitor.destinations.folder,
+            "name": self._monitor.destinations.name,
+            "group": guard.team.portable_choice(),
+            "state": self._monitor.save(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = checkpoint.decode(state["state"])
+        group = restore_choice(state["group"])
+        guard = Guard(state["optimizer"], state["model"], state["policy"], group)
+        # Not started, so that a copy that never steps does not compete for the folder.
+        self._monitor = Monitor(guard, Destinations(state["folder"], state["name"], ()))
+        self._monitor.load(saved)
+        super().__init__(state["optimizer"])
+
+    def _scaling(self) -> Scaling:
+        scale, overflowed = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if scale is None and overflowed is None:
+            return _UNSCALED
+        return Scaling(
+            1.0 if scale is None else capture_scalar(scale, "grad_scale"),
+            0.0 if overflowed is None else capture_scalar(overflowed, "found_inf"),
+        )
+
+    def _reserve_checkpoint_key(self) -> None:
+        # torch.distributed.checkpoint unflattens only the keys that the live group has.
+        for group in self.param_groups[:1]:
+            group[checkpoint.KEY] = ""
+
+
+def _evaluate(closure: Callable[[], Any]) -> Any:
+    if not callable(closure):
+        raise TypeError("closure must be callable: give a loss as step(loss=loss)")
+    with torch.enable_grad():
+        return closure()

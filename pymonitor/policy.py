@@ -8,7 +8,7 @@ from typing import Literal
 from pymonitor import _native
 
 _ON_NONFINITE = ("skip", "raise")
-_ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/decide.h
+_ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/verdict.h
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,20 +3,23 @@
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from pymonitor import _native
+from pymonitor.activity import Activity
 
-# In the order of Action and Reason in csrc/core/decide.h.
+# In the order of Action and Reason in csrc/core/verdict.h.
 ACTIONS = ("apply", "clip", "skip")
 REASONS = (
     None,
     "halted",
     "nonfinite_loss",
+    "running_stats",
+    "overflow",
     "nonfinite_grad",
     "grad_spike",
     "loss_spike",
@@ -25,7 +28,7 @@ REASONS = (
 )
 SPIKES = ("grad_spike", "loss_spike")
 
-_HEADER = struct.Struct("=qqdqqqqdddqq")  # Record in csrc/core/record.h
+_HEADER = struct.Struct("=qqdqqqqdddqqqq")  # Record in csrc/core/record.h
 
 _Value = TypeVar("_Value")
 
@@ -64,6 +67,9 @@ class StepRecord:
         metrics: What was passed to `log` for this step.
         tokens: The sum of the `tokens` passed to `observe`, or `None`.
         time: When `step` was called, in seconds since the epoch.
+        layer: The first normalisation layer whose running statistics were corrupt, or `None`.
+        ranks: On a skip or spike over several ranks, those that saw its cause. Empty if that
+            cannot be known, as when the gradients were already averaged.
     """
 
     step: int
@@ -77,6 +83,10 @@ class StepRecord:
     metrics: Mapping[str, float]
     tokens: float | None
     time: float
+    layer: str | None
+    ranks: tuple[int, ...]
+    _activity: Activity | None = field(repr=False, compare=False)
+    _clock: int = field(repr=False, compare=False)
 
     def scalars(self) -> dict[str, float]:
         """A flat dict for W&B or MLflow. Its keys are the TensorBoard tags."""
@@ -111,32 +121,47 @@ def describe_nonfinite(name: str, elements: int, tensors: int) -> str:
     return f"{values} in the gradient of {name}{others}"
 
 
+def describe_ranks(ranks: Sequence[int]) -> str:
+    others = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{others}"
+
+
+class Labels(NamedTuple):
+    """What the positions in a record stand for."""
+
+    params: Sequence[str]
+    layers: Sequence[str] = ()
+    ranks: Sequence[int] = ()
+
+
 class Note(NamedTuple):
     """What the host knows about a step. It waits on the host until the step's record arrives."""
 
-    names: Sequence[str]
-    metrics: Mapping[str, float]
-    tokens: float | None
+    labels: Labels
+    activity: Activity | None = None
+    metrics: Mapping[str, float] = EMPTY
+    tokens: float | None = None
     # The metrics whose values come from the device, in the record. `None` is the count of tokens.
     deferred: Sequence[str | None] = ()
 
     @classmethod
     def of(
         cls,
-        names: Sequence[str],
+        labels: Labels,
         metric_names: Iterable[str],
         values: Sequence[Any],
         tokens: float | Tensor | None,
+        activity: Activity | None,
     ) -> tuple["Note", Tensor | None]:
         """The note, and the deferred values as one tensor."""
         if not values and tokens is None:
-            return cls(names, EMPTY, None), None
+            return cls(labels, activity), None
         known: dict[Any, Any] = {None: tokens, **dict(zip(metric_names, values, strict=True))}
         deferred = {name: value for name, value in known.items() if isinstance(value, Tensor)}
         known.update(dict.fromkeys(deferred))
         host_tokens = known.pop(None)
-        note = cls(names, FrozenDict(known), host_tokens, tuple(deferred))
-        return note, torch.stack(list(deferred.values())) if deferred else None
+        note = cls(labels, activity, FrozenDict(known), host_tokens, tuple(deferred))
+        return note, torch.stack(list(deferred.values())).double() if deferred else None
 
 
 def decode(words: bytes, find_note: Callable[[int], Note]) -> Iterator[StepRecord]:
@@ -145,34 +170,32 @@ def decode(words: bytes, find_note: Callable[[int], Note]) -> Iterator[StepRecor
     while offset < len(words):
         header = _HEADER.unpack_from(words, offset)
         offset += _HEADER.size
-        metrics, tensors = header[-2:]
-        if not metrics and not tensors:
-            yield _assemble(header, find_note(header[1]), (), (), ())
+        metrics, masks, tensors = header[-3:]
+        if not (metrics or masks or tensors):
+            yield _assemble(header, find_note(header[1]), (), (), (), ())
             continue
-        floats = metrics + tensors
-        body = struct.unpack_from(f"={floats}d{tensors}q", words, offset)
+        norms, counts = metrics + masks, metrics + masks + tensors
+        body = struct.unpack_from(f"={counts}d{tensors}q", words, offset)
         offset += 8 * len(body)
-        yield _assemble(
-            header, find_note(header[1]), body[:metrics], body[metrics:floats], body[floats:]
-        )
+        parts = body[:metrics], body[metrics:norms], body[norms:counts], body[counts:]
+        yield _assemble(header, find_note(header[1]), *parts)
 
 
-def decode_latest(
-    header: bytes, note: Note, values: list[float], norms: list[float], counts: list[int]
-) -> StepRecord:
-    return _assemble(_HEADER.unpack(header), note, values, norms, counts)
+def decode_latest(header: bytes, note: Note, *parts: list[Any]) -> StepRecord:
+    return _assemble(_HEADER.unpack(header), note, *parts)
 
 
 def _assemble(
     header: tuple[Any, ...],
     note: Note,
     values: Sequence[float],
+    masks: Sequence[float],
     norms: Sequence[float],
     counts: Sequence[int],
 ) -> StepRecord:
-    step, _, began, _, action, reason, has_loss, loss, grad_norm, clip_coef, _, _ = header
-    param_norms, nonfinite = _by_name(note.names, norms, counts) if norms else (EMPTY, EMPTY)
-    metrics, tokens = note.metrics, note.tokens
+    step, _, began, clock, action, reason, has_loss, loss, norm, coef, layer, _, masked, _ = header
+    labels, metrics, tokens = note.labels, note.metrics, note.tokens
+    param_norms, nonfinite = _by_name(labels.params, norms, counts) if norms else (EMPTY, EMPTY)
     if values:
         arrived: dict[Any, float] = dict(zip(note.deferred, values, strict=True))
         tokens = arrived.pop(None, tokens)
@@ -182,14 +205,40 @@ def _assemble(
         ACTIONS[action],
         REASONS[reason],
         loss if has_loss else None,
-        grad_norm,
-        clip_coef,
+        norm,
+        coef,
         param_norms,
         nonfinite,
         metrics,
         tokens,
         began or time.time(),
+        labels.layers[layer] if layer >= 0 else None,
+        _ranks_at_fault(REASONS[reason], masks, labels.ranks) if masked else (),
+        note.activity,
+        clock,
     )
+
+
+def _ranks_at_fault(
+    reason: str | None, masks: Sequence[float], members: Sequence[int]
+) -> tuple[int, ...]:
+    """Reads the masks that Message::fill in csrc/core/message.h writes."""
+    length, width = len(masks) // _native.RANK_MASKS, _native.RANKS_PER_WORD
+    bad_forward, bad_gradient, high_loss = (
+        tuple(
+            members[index * width + bit]
+            for index, word in enumerate(masks[start : start + length])
+            for bit in range(int(word).bit_length())
+            if int(word) >> bit & 1
+        )
+        for start in range(0, len(masks), length)
+    )
+    if reason in ("nonfinite_loss", "running_stats"):
+        return bad_forward
+    # Once gradients are averaged, every rank has the NaN.
+    if reason in ("overflow", "nonfinite_grad") and len(bad_gradient) < len(members):
+        return bad_gradient
+    return high_loss
 
 
 def _by_name(

@@ -7,7 +7,7 @@ import torch
 
 from pymonitor import _native, cuda_backend, devices
 from pymonitor.policy import Policy, native_policy
-from pymonitor.records import EMPTY, Note, decode
+from pymonitor.records import Labels, Note, decode
 from pymonitor.step import Step
 from pymonitor.tensors import view_all
 
@@ -79,11 +79,11 @@ def _gives_known_answers(device: torch.device) -> bool:
 
     cuda_backend.measure(views, norms, nonfinite)
     loss = filled(1, 2.5, torch.float64)
-    step = Step(native_policy(Policy()), norms, nonfinite, loss, None, 0, 0)
+    step = Step(native_policy(Policy()), norms, nonfinite, len(names), loss=loss)
     cuda_backend.judge(state, step, ring, flags, [])
     if flags.view(torch.float32).tolist() != [1, 1] or ring.finished != 1:
         return False
-    records = list(decode(ring.take(), lambda _: Note(names, EMPTY, None)))
+    records = list(decode(ring.take(), lambda _: Note(Labels(names))))
     return [(r.reason, r.loss, r.param_norms, r.nonfinite) for r in records] == [
         (
             "nonfinite_grad",

@@ -40,6 +40,10 @@ def step_line(record: StepRecord) -> str:
         fields["tokens"] = record.tokens
     if record.metrics:
         fields["metrics"] = record.metrics
+    if record.layer is not None:
+        fields["layer"] = record.layer
+    if record.ranks:
+        fields["ranks"] = record.ranks
     if record.nonfinite:
         fields["nonfinite"] = record.nonfinite
     if record.param_norms:

@@ -2,11 +2,12 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from pymonitor import _native, devices
+from pymonitor import _native, devices, shards
 
 _MEASURABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -62,6 +63,8 @@ def capture_scalar(value: object, what: str) -> Scalar:
             f"{what} must be a single number, but has shape {tuple(value.shape)}: "
             "reduce it with mean() or sum()"
         )
+    if type(value) is not Tensor and shards.is_dtensor(value):
+        value = cast(Tensor, cast(Any, value.detach()).full_tensor())
     if value.is_complex():
         raise TypeError(f"{what} must be real, but has dtype {value.dtype}")
     if devices.is_host(value.device):

@@ -5,6 +5,7 @@
 #include "bindings/tensor_list.h"
 #include "cuda/judge.h"
 #include "cuda/measure.h"
+#include "cuda/settle.h"
 
 namespace pymonitor::bindings {
 namespace {
@@ -37,6 +38,13 @@ void measure(const TensorList& tensors, py::handle workspace_tensor, py::handle 
   if (total) cuda::total_norm(norms.as<double>(), tensors.size(), total, stream_of(stream));
 }
 
+void pack(py::handle state_tensor, const py::tuple& step, StreamId stream) {
+  const GuardState* state = guard_state_in(state_tensor, device_of(stream));
+  const StepInputs inputs = shared_inputs_from(step, device_of(stream));
+  const py::gil_scoped_release unlocked;
+  cuda::pack(state, inputs, stream_of(stream));
+}
+
 void judge(py::handle state_tensor, const py::tuple& step, HostRing& host, py::handle flags_out,
            StreamId stream, bool is_capturing) {
   const DLDevice device = device_of(stream);
@@ -60,6 +68,32 @@ void judge(py::handle state_tensor, const py::tuple& step, HostRing& host, py::h
   }
 }
 
+// The address and size of a statistic that the kernel can copy.
+std::pair<void*, int64_t> block_of(py::handle tensor, DLDevice device) {
+  DLTensor view;
+  bool fits = try_view(tensor, view) && view.device == device && view.dtype.bits % 16 == 0;
+  int64_t elements = 1;
+  for (int dim = fits ? view.ndim - 1 : -1; dim >= 0; elements *= view.shape[dim--]) {
+    fits &= view.shape[dim] <= 1 || view.strides[dim] == elements;
+  }
+  if (!fits) throw py::value_error("a running statistic must be contiguous and on that device");
+  return {data_of(view), elements * (view.dtype.bits / 8)};
+}
+
+void settle(const py::list& live, const py::list& saved, py::handle flags_tensor, StreamId stream) {
+  const DLDevice device = device_of(stream);
+  std::vector<cuda::Saved> pairs;
+  for (size_t index = 0; index < live.size(); ++index) {
+    const auto [data, bytes] = block_of(live[index], device);
+    const auto [copy, copy_bytes] = block_of(saved[index], device);
+    if (bytes != copy_bytes) throw py::value_error("a running statistic differs from its copy");
+    pairs.push_back({data, copy, bytes});
+  }
+  const auto* flags = Buffer(flags_tensor, "flags", device, 1).as<cuda::FusedFlags>();
+  const py::gil_scoped_release unlocked;
+  cuda::settle(pairs, flags, stream_of(stream));
+}
+
 void add_loss(py::handle state, py::handle loss, StreamId stream) {
   const DLDevice device = device_of(stream);
   cuda::add_loss(Buffer(state, "state", device, kWordsIn<LossStats>).as<LossStats>(),
@@ -74,7 +108,9 @@ void bind_device(py::module_& module) {
   module.def("workspace_words",
              [](const TensorList& tensors) { return cuda::workspace_words(tensors.spans()); });
   module.def("measure_on_device", &measure);
+  module.def("pack_on_device", &pack);
   module.def("judge_on_device", &judge);
+  module.def("settle_on_device", &settle);
   module.def("add_loss_on_device", &add_loss);
 }
 

@@ -1,6 +1,7 @@
 // Measuring and judging on the host.
 #include <pybind11/stl.h>
 
+#include <numeric>
 #include <optional>
 
 #include "bindings/parts.h"
@@ -12,12 +13,6 @@
 
 namespace pymonitor::bindings {
 namespace {
-
-Survey survey_of(const double* norms, int64_t count) {
-  Survey survey{};
-  for (int64_t tensor = 0; tensor < count; ++tensor) survey.add(tensor, norms[tensor]);
-  return survey;
-}
 
 void measure(const TensorList& tensors, int threads, py::handle norms_out, py::handle nonfinite_out,
              py::handle total_out) {
@@ -31,22 +26,45 @@ void measure(const TensorList& tensors, int threads, py::handle norms_out, py::h
     cpu::measure(tensors.spans(), threads, norms.as<double>(), nonfinite.as<int64_t>());
   }
   if (!total_out.is_none()) {
+    const double* begin = norms.as<double>();
     *Buffer(total_out, "total", kHost, 1).as<double>() =
-        sqrt(survey_of(norms.as<double>(), tensors.size()).sum_squares);
+        sqrt(std::inner_product(begin, begin + tensors.size(), begin, 0.0));
   }
 }
 
-std::tuple<bool, double, bool> judge(py::handle state_tensor, const py::tuple& arguments,
-                                     const HostRing& host) {
+void pack(py::handle state, const py::tuple& arguments) {
+  const StepInputs step = shared_inputs_from(arguments, kHost);
+  Message(step).fill(guard_state_in(state, kHost)->baseline, survey_share(step, 0, 1), 0, 1);
+}
+
+auto judge(py::handle state_tensor, const py::tuple& arguments, const HostRing& host) {
   GuardState& state = *guard_state_in(state_tensor, kHost);
   const StepInputs step = inputs_from(arguments, kHost);
-  const Record record = conclude_step(state, step, survey_of(step.norms, step.tensors));
+  const Record record = conclude_step(state, step, final_survey_share(step, 0, 1));
   const Ring ring = host.ring();
   if (const int64_t start = ring.reserve(record); start != Ring::kNoRoom) {
     ring.fill(start, record, step, 0, 1);
     ring.publish(start, record);
   }
   return verdict_in(state);
+}
+
+// What a new guard would have made of a logged run. Each row of `steps` is a norm, a loss, and 1 if
+// there is a loss; each row of `verdicts` gets an action and a reason.
+void replay(const Policy& policy, py::handle steps_in, py::handle verdicts_out) {
+  const Buffer steps(steps_in, "steps", kHost, 0);
+  const int64_t count = steps.words() / 3;
+  const Buffer verdicts(verdicts_out, "verdicts", kHost, 2 * count);
+  const py::gil_scoped_release unlocked;
+  Baseline usual{};
+  for (int64_t step = 0; step < count; ++step) {
+    const double* row = steps.as<double>() + 3 * step;
+    const Measurement now{fabs(row[0]),       row[1], row[2] != 0, false,
+                          Statistics::kSound, false,  0,           0};
+    const Verdict verdict = decide(usual, policy, now);
+    verdicts.as<Action>()[2 * step] = verdict.action;
+    verdicts.as<Reason>()[2 * step + 1] = verdict.reason;
+  }
 }
 
 std::vector<std::string> instruction_set_names() {
@@ -59,7 +77,9 @@ std::vector<std::string> instruction_set_names() {
 
 void bind_host(py::module_& module) {
   module.def("measure_on_host", &measure);
+  module.def("pack_on_host", &pack);
   module.def("judge_on_host", &judge);
+  module.def("replay", &replay);
   module.def("instruction_sets", &instruction_set_names);
   module.def("active_instruction_set", [] { return cpu::active_instruction_set().name; });
   module.def("use_instruction_set", &cpu::use_instruction_set);

@@ -1,6 +1,7 @@
 // The structs of core/, as Python reads them.
 #include "bindings/parts.h"
 #include "bindings/step.h"
+#include "core/tensor_span.h"
 
 namespace pymonitor::bindings {
 namespace {
@@ -10,6 +11,52 @@ State& state_in(py::handle tensor) {
   return *Buffer(tensor, "state", kHost, kWordsIn<State>).as<State>();
 }
 
+// The name, position and type of each word that a checkpoint keeps.
+py::list saved_fields() {
+  py::list fields;
+  const GuardState state{};
+#define FIELD(name)                                                              \
+  fields.append(py::make_tuple(#name, offsetof(GuardState, name) / sizeof(Word), \
+                               std::is_floating_point_v<decltype(state.name)>))
+  FIELD(applied);
+  FIELD(clipped);
+  FIELD(skipped);
+  FIELD(halted);
+  FIELD(streak.length);
+  FIELD(streak.first_step);
+  FIELD(streak.reason);
+  FIELD(streak.nonfinite_tensors);
+  FIELD(streak.tensor);
+  FIELD(streak.nonfinite_elements);
+  FIELD(streak.layer);
+  FIELD(losses.count);
+  FIELD(losses.mean);
+  FIELD(losses.squared_deviations);
+  FIELD(losses.min);
+  FIELD(losses.max);
+  FIELD(losses.ema);
+  FIELD(baseline.steps);
+  FIELD(baseline.log_norm.count);
+  FIELD(baseline.log_norm.mean);
+  FIELD(baseline.log_norm.deviation);
+  FIELD(baseline.loss.count);
+  FIELD(baseline.loss.mean);
+  FIELD(baseline.loss.deviation);
+  FIELD(baseline.highest_loss);
+  FIELD(baseline.spikes);
+  FIELD(baseline.high_norms);
+  FIELD(baseline.statistic_jumps);
+  FIELD(baseline.first_weight_norm);
+  FIELD(baseline.weight_norm);
+  FIELD(baseline.peak_rate);
+  FIELD(baseline.is_uncapped);
+#undef FIELD
+  if (fields.size() != offsetof(GuardState, latest) / sizeof(Word)) {
+    throw std::logic_error("a field of GuardState is missing from saved_fields()");
+  }
+  return fields;
+}
+
 }  // namespace
 
 void bind_state(py::module_& module) {
@@ -17,6 +64,11 @@ void bind_state(py::module_& module) {
   module.attr("GUARD_STATE_WORDS") = kWordsIn<GuardState>;
   module.attr("LOSS_STATS_WORDS") = kWordsIn<LossStats>;
   module.attr("RECORD_WORDS") = kWordsIn<Record>;
+  module.attr("SAVED_FIELDS") = saved_fields();
+  module.attr("RANK_MASKS") = Message::kMasks;
+  module.attr("RANKS_PER_WORD") = Message::kRanksPerWord;
+  module.def("mask_words", &Message::mask_words);
+  module.def("message_words", &Message::words);
 
   py::class_<Policy>(module, "Policy")
       .def(py::init([](double max_norm, int on_spike, bool raise_on_nonfinite, int64_t max_skips) {
@@ -39,7 +91,8 @@ void bind_state(py::module_& module) {
                              [](const Streak& streak) { return static_cast<Word>(streak.reason); })
       .def_readonly("nonfinite_tensors", &Streak::nonfinite_tensors)
       .def_readonly("tensor", &Streak::tensor)
-      .def_readonly("nonfinite_elements", &Streak::nonfinite_elements);
+      .def_readonly("nonfinite_elements", &Streak::nonfinite_elements)
+      .def_readonly("layer", &Streak::layer);
 
   py::class_<GuardState>(module, "GuardState")
       .def(py::init([](py::handle tensor) { return state_in<GuardState>(tensor); }))

@@ -1,12 +1,36 @@
 #include "bindings/step.h"
 
+#include <algorithm>
 #include <string>
 
 namespace pymonitor::bindings {
 namespace {
 
 // In the order of `Step`. Positions, because looking up names costs more than the verdict does.
-enum Field { kPolicy, kNorms, kNonfinite, kLoss, kMetrics, kNote, kTime };
+enum Field {
+  kPolicy,
+  kNorms,
+  kNonfinite,
+  kTensors,
+  kLayers,
+  kWeights,
+  kLoss,
+  kLossScale,
+  kOverflowed,
+  kSgdRate,
+  kExchange,
+  kMetrics,
+  kNote,
+  kTime,
+};
+
+Exchange exchange_from(const py::tuple& fields, const StepInputs& step, DLDevice device) {
+  const int64_t rank = fields[2].cast<uint32_t>(), ranks = fields[3].cast<uint32_t>();
+  const Buffer message(fields[0], "message", device,
+                       Message::words(step.tensors, step.layers, ranks));
+  const Buffer replicas(fields[1], "replicas", device, std::max(step.tensors, step.weights));
+  return {message.as<double>(), replicas.as<double>(), rank, ranks};
+}
 
 }  // namespace
 
@@ -29,13 +53,23 @@ StepInputs inputs_from(const py::tuple& step, DLDevice device) {
   inputs.note = field(kNote).cast<int64_t>();
   inputs.time = field(kTime).cast<double>();
 
-  const Buffer norms(field(kNorms), "norms", device, 0);
-  inputs.tensors = norms.words();
-  inputs.norms = norms.as<double>();
-  inputs.nonfinite = Buffer(field(kNonfinite), "nonfinite", device, norms.words()).as<int64_t>();
+  inputs.is_sgd = !field(kSgdRate).is_none();
+  if (inputs.is_sgd) inputs.sgd_rate = field(kSgdRate).cast<double>();
+
+  inputs.tensors = field(kTensors).cast<uint32_t>();
+  inputs.layers = field(kLayers).cast<uint32_t>();
+  inputs.weights = field(kWeights).cast<uint32_t>();
+  const int64_t count = inputs.tensors + inputs.layers * kWordsIn<LayerNorms> + inputs.weights;
+  inputs.norms = Buffer(field(kNorms), "norms", device, count).as<double>();
+  inputs.nonfinite = Buffer(field(kNonfinite), "nonfinite", device, count).as<int64_t>();
+
+  if (!field(kExchange).is_none())
+    inputs.exchange = exchange_from(field(kExchange), inputs, device);
 
   inputs.has_loss = !field(kLoss).is_none();
   if (inputs.has_loss) inputs.loss = operand_from(field(kLoss), "loss", device);
+  inputs.overflowed = operand_from(field(kOverflowed), "found_inf", device);
+  inputs.loss_scale = operand_from(field(kLossScale), "grad_scale", device);
   if (!field(kMetrics).is_none()) {
     const Buffer metrics(field(kMetrics), "metrics", device, 0);
     inputs.metrics = metrics.words();

@@ -11,13 +11,22 @@ Operand operand_from(py::handle number, const char* name, DLDevice device);
 // Checks a `Step` of pymonitor/step.py, which must outlive the use of the result.
 StepInputs inputs_from(const py::tuple& step, DLDevice device);
 
+// The same, for a step that must have an exchange.
+inline StepInputs shared_inputs_from(const py::tuple& step, DLDevice device) {
+  const StepInputs inputs = inputs_from(step, device);
+  if (!inputs.exchange.message) throw py::value_error("the step has no message");
+  return inputs;
+}
+
 inline GuardState* guard_state_in(py::handle tensor, DLDevice device) {
   return Buffer(tensor, "state", device, kWordsIn<GuardState>).as<GuardState>();
 }
 
-// Whether to skip the latest step, its clip coefficient, and whether the run must halt.
-inline std::tuple<bool, double, bool> verdict_in(const GuardState& state) {
-  return {state.latest.action == Action::kSkip, state.latest.clip_coef, state.halted};
+// Whether to skip the latest step, what to divide its gradients by, whether the run must halt, and
+// whether its record is notable.
+inline std::tuple<bool, double, bool, bool> verdict_in(const GuardState& state) {
+  return {state.latest.action == Action::kSkip, state.divisor, state.halted,
+          state.latest.is_notable()};
 }
 
 }  // namespace pymonitor::bindings

@@ -3,31 +3,10 @@
 
 #include "core/decide.h"
 #include "core/loss_stats.h"
-#include "core/operand.h"
+#include "core/message.h"
 #include "core/record.h"
-#include "core/tensor_span.h"
 
 namespace pymonitor {
-
-// The per-tensor results, folded into what a verdict needs. All zeros is the empty survey.
-struct Survey {
-  double sum_squares;
-  int64_t nonfinite_tensors;
-  int64_t first_nonfinite;  // its index; meaningless while there is none
-
-  PM_HOST_DEVICE void merge(const Survey& other) {
-    sum_squares += other.sum_squares;
-    if (other.nonfinite_tensors == 0) return;
-    if (nonfinite_tensors == 0 || other.first_nonfinite < first_nonfinite) {
-      first_nonfinite = other.first_nonfinite;
-    }
-    nonfinite_tensors += other.nonfinite_tensors;
-  }
-
-  PM_HOST_DEVICE void add(int64_t tensor, double norm) {
-    merge({norm * norm, !is_finite(norm), tensor});
-  }
-};
 
 // The current run of skipped steps and what began it.
 struct Streak {
@@ -37,6 +16,7 @@ struct Streak {
   int64_t nonfinite_tensors;
   int64_t tensor;
   int64_t nonfinite_elements;
+  int64_t layer;
 };
 
 // See Note [State is plain words].
@@ -48,48 +28,44 @@ struct GuardState {
   Streak streak;
   LossStats losses;
   Baseline baseline;
+  // The rest is of the latest step, and is not saved.
   Record latest;
+  double divisor;  // of the gradients, to unscale and clip them
 
   PM_HOST_DEVICE int64_t steps() const { return applied + clipped + skipped; }
-};
-
-// What the host knows about a step before anything is measured.
-struct StepInputs {
-  Policy policy;
-  Operand loss;
-  bool has_loss;
-  int64_t note;
-  double time;
-  int64_t tensors;
-  const double* norms;
-  const int64_t* nonfinite;
-  int64_t metrics;
-  const double* metric_values;
 };
 
 // Ordinary records carry per-tensor norms this often: on every step they would outweigh the rest.
 constexpr int64_t kNormInterval = 100;
 
 PM_HOST_DEVICE void extend_streak(GuardState& state, const StepInputs& step, const Survey& survey,
-                                  Reason reason) {
-  const bool is_fatal = step.policy.raise_on_nonfinite &&
-                        (reason == Reason::kNonfiniteLoss || reason == Reason::kNonfiniteGrad);
+                                  const Record& record) {
+  const Reason reason = record.reason;
+  const bool is_nonfinite =
+      reason == Reason::kNonfiniteLoss || reason == Reason::kNonfiniteGrad ||
+      (reason == Reason::kRunningStats && survey.statistics == Statistics::kNonfinite);
+  const bool is_fatal = step.policy.raise_on_nonfinite && is_nonfinite;
   if (state.streak.length == 0 || is_fatal) {
     const int64_t tensor = survey.first_nonfinite;
     const int64_t elements = survey.nonfinite_tensors > 0 ? step.nonfinite[tensor] : 0;
-    state.streak = {0, state.steps(), reason, survey.nonfinite_tensors, tensor, elements};
+    state.streak = {0,      record.step, reason,      survey.nonfinite_tensors,
+                    tensor, elements,    record.layer};
   }
   ++state.streak.length;
-  state.halted = is_fatal || state.streak.length == step.policy.max_consecutive_skips;
+  const int64_t limit = step.policy.max_consecutive_skips;
+  state.halted = is_fatal || (limit > 0 && state.streak.length >= limit);
 }
 
 // Judges one step and returns its record, which is also left in `state.latest`.
 PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
                                     const Survey& survey) {
-  const Measurement now{sqrt(survey.sum_squares), step.loss.read(), step.has_loss};
+  Measurement now{
+      sqrt(survey.sum_squares), step.loss.read(), step.has_loss, step.overflowed.read() != 0,
+      survey.statistics,        step.is_sgd,      step.sgd_rate, sqrt(survey.weight_squares)};
+  if (step.exchange.message) Message(step).read_totals(now);
   const Verdict verdict = state.halted ? Verdict{Action::kSkip, Reason::kHalted, 1}
                                        : decide(state.baseline, step.policy, now);
-  if (step.has_loss) add_loss(state.losses, now.loss);
+  if (now.has_loss) add_loss(state.losses, now.loss);
 
   Record record{};
   record.step = state.steps();
@@ -102,11 +78,14 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
   record.loss = now.loss;
   record.grad_norm = now.grad_norm;
   record.clip_coef = verdict.clip_coef;
+  record.layer = survey.statistics == Statistics::kSound ? -1 : survey.worst_layer;
   record.metrics = step.metrics;
   if (record.is_notable() || record.step % kNormInterval == 0) record.tensors = step.tensors;
+  if (record.is_notable()) record.masks = Message::mask_words(step.exchange.ranks);
+  state.divisor = step.loss_scale.read() / verdict.clip_coef;
 
   if (verdict.action == Action::kSkip) {
-    if (!state.halted) extend_streak(state, step, survey, verdict.reason);
+    if (!state.halted) extend_streak(state, step, survey, record);
     ++state.skipped;
   } else {
     state.streak.length = 0;

@@ -1,11 +1,12 @@
 #pragma once
 
-#include "core/decide.h"
+#include "core/verdict.h"
 
 namespace pymonitor {
 
 // One judged step, as pymonitor/records.py unpacks it. In the ring it is followed by `metrics`
-// doubles, then by `tensors` norms and as many counts of non-finite elements.
+// doubles, `masks` words of the ranks' message, `tensors` norms and as many counts of non-finite
+// elements.
 struct Record {
   int64_t step;
   int64_t note;   // finds the names that the host keeps for this record
@@ -17,10 +18,12 @@ struct Record {
   double loss;
   double grad_norm;
   double clip_coef;
+  int64_t layer;  // the first whose running statistics are worst off, or -1
   int64_t metrics;
+  int64_t masks;
   int64_t tensors;
 
-  PM_HOST_DEVICE int64_t words() const { return kWordsIn<Record> + metrics + 2 * tensors; }
+  PM_HOST_DEVICE int64_t words() const { return kWordsIn<Record> + metrics + masks + 2 * tensors; }
 
   // Notable records carry every tensor's norm and are the last to be dropped.
   PM_HOST_DEVICE bool is_notable() const {

@@ -63,6 +63,7 @@ class Ring {
                            int workers) const {
     start = put(start, &record, kWordsIn<Record>, rank, workers);
     start = put(start, step.metric_values, record.metrics, rank, workers);
+    start = put(start, step.exchange.message, record.masks, rank, workers);
     start = put(start, step.norms, record.tensors, rank, workers);
     put(start, step.nonfinite, record.tensors, rank, workers);
   }

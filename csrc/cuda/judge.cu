@@ -7,12 +7,10 @@
 namespace pymonitor::cuda {
 namespace {
 
-__device__ __forceinline__ Survey survey_over_block(const double* norms, int64_t count) {
-  Survey survey{};
-  for (int64_t tensor = threadIdx.x; tensor < count; tensor += kThreads) {
-    survey.add(tensor, norms[tensor]);
-  }
-  return merge_over_block(survey);
+__global__ void __launch_bounds__(kThreads)
+    fill_message(const GuardState* state, const __grid_constant__ StepInputs step) {
+  const Survey survey = merge_over_block(survey_share(step, threadIdx.x, kThreads));
+  Message(step).fill(state->baseline, survey, threadIdx.x, kThreads);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -21,11 +19,11 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Record record;
   __shared__ int64_t start;
 
-  const Survey survey = survey_over_block(step.norms, step.tensors);
+  const Survey survey = merge_over_block(final_survey_share(step, threadIdx.x, kThreads));
   if (threadIdx.x == 0) {
     record = conclude_step(*state, step, survey);
     flags->found_inf = record.action == Action::kSkip ? 1 : 0;
-    flags->grad_scale = static_cast<float>(fmin(1 / record.clip_coef, double{FLT_MAX}));
+    flags->grad_scale = static_cast<float>(fmin(state->divisor, double{FLT_MAX}));
     start = ring.reserve(record);
   }
   __syncthreads();
@@ -46,7 +44,11 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     add_norms(const double* norms, int64_t count, double* total) {
-  const Survey survey = survey_over_block(norms, count);
+  Survey survey{};
+  for (int64_t tensor = threadIdx.x; tensor < count; tensor += kThreads) {
+    survey.sum_squares += norms[tensor] * norms[tensor];
+  }
+  survey = merge_over_block(survey);
   if (threadIdx.x == 0) *total = sqrt(survey.sum_squares);
 }
 
@@ -59,6 +61,10 @@ __global__ void __launch_bounds__(kThreads) update_loss_stats(LossStats* stats, 
 void judge(GuardState* state, const StepInputs& step, Ring ring, int64_t ticket, FusedFlags* flags,
            Stream stream) {
   launch(judge_step, "launch judge_step", 1, stream, state, step, ring, ticket, flags);
+}
+
+void pack(const GuardState* state, const StepInputs& step, Stream stream) {
+  launch(fill_message, "launch fill_message", 1, stream, state, step);
 }
 
 void total_norm(const double* norms, int64_t count, double* total, Stream stream) {

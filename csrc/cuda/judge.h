@@ -16,6 +16,9 @@ struct FusedFlags {
 void judge(GuardState* state, const StepInputs& step, Ring ring, int64_t ticket, FusedFlags* flags,
            Stream stream);
 
+// Fills this rank's message, to be added up over the ranks before judge().
+void pack(const GuardState* state, const StepInputs& step, Stream stream);
+
 void total_norm(const double* norms, int64_t count, double* total, Stream stream);
 
 void add_loss(LossStats* stats, Operand loss, Stream stream);

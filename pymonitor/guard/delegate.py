@@ -1,5 +1,7 @@
 """Makes a wrapper behave as the optimizer inside it, for schedulers, trainers and hooks."""
 
+import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -61,8 +63,12 @@ class DelegatingOptimizer(Optimizer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._inner!r})"
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._inner.zero_grad(*args, **kwargs)
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        # Accelerate looks for this parameter by name, and Horovod's method takes none.
+        if set_to_none is None or not _takes_set_to_none(type(self._inner).zero_grad):
+            self._inner.zero_grad()
+        else:
+            self._inner.zero_grad(set_to_none=set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)
@@ -72,3 +78,8 @@ class DelegatingOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._inner.load_state_dict(state_dict)
+
+
+@functools.lru_cache(maxsize=16)
+def _takes_set_to_none(zero_grad: Callable[..., None]) -> bool:
+    return len(inspect.signature(zero_grad).parameters) > 1

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pymonitor import _native, cuda_backend, devices
 from pymonitor.guard.judge import Judge, Verdict
+from pymonitor.guard.running_stats import RunningStats
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar
 
@@ -39,17 +40,25 @@ class DeviceJudge(Judge):
     def measure(
         self, views: _native.TensorList, scalars: Sequence[Scalar | None]
     ) -> Sequence[Scalar | None]:
-        self.resize(len(views))
+        self.make_room(len(views))
         if self._ever_used[-1] is not self.norms:
             self._ever_used += self.nonfinite, self.norms
         cuda_backend.measure(views, self.norms, self.nonfinite)
-        return [s.to(self.device, torch.float64) if isinstance(s, Tensor) else s for s in scalars]
+        return [s.to(self.device) if isinstance(s, Tensor) else s for s in scalars]
+
+    def pack(self, step: Step) -> None:
+        _native.pack_on_device(self.state, step, cuda_backend.stream_id(self.device))
 
     def decide(self, step: Step, ring: _native.Ring) -> None:
         if ring is not self._ring:
             ring.clear_halt()  # an earlier judge's
         cuda_backend.judge(self.state, step, ring, self._flags, self._ever_used)
         self._ring, self._stream = ring, devices.current_stream(self.device)
+
+    def settle(self, statistics: RunningStats) -> None:
+        if statistics.live:
+            stream = cuda_backend.stream_id(self.device)
+            _native.settle_on_device(statistics.live, statistics.saved, self._flags, stream)
 
     def read_verdict(self) -> Verdict:
         return Verdict(*_native.GuardState(self.state.cpu()).verdict)
@@ -78,9 +87,8 @@ class DeviceJudge(Judge):
         self.wait(math.inf)
         return self.state.cpu()
 
-    def clear_halt(self) -> None:
-        state = self.read_state()
-        _native.clear_halt(state)
-        self.state.copy_(state)
+    def write_state(self, state: Tensor) -> None:
+        self.wait(math.inf)
+        super().write_state(state)
         if self._ring is not None:
             self._ring.clear_halt()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from pymonitor import _native, devices
+from pymonitor import _native, devices, shards
 from pymonitor.guard.fused_rules import is_unchosen, optimizer_obstacle, tensor_obstacle
 from pymonitor.guard.roster import Roster
 
@@ -35,8 +35,11 @@ class FusedStep:
             return obstacle
         optimizer = self._optimizer
         held = [value for state in optimizer.state.values() for value in state.values()]
+        tensors: list[Any] = [*self._roster.params, *gradients, *held]
+        if self._roster.has_dtensors:
+            tensors = list(map(shards.local, tensors))
         layouts = (
-            _native.layout_signature([*self._roster.params, *gradients, *held]),
+            _native.layout_signature(tensors),
             [(not g.get("momentum"), not g.get("dampening")) for g in optimizer.param_groups],
         )
         if layouts != self._checked:

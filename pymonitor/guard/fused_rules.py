@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from pymonitor import devices
+from pymonitor import devices, shards
 from pymonitor.guard import torch_internals
 from pymonitor.guard.roster import Roster
 from pymonitor.tensors import view_all
@@ -52,15 +52,28 @@ def optimizer_obstacle(optimizer: Optimizer, device: torch.device) -> str | None
 def tensor_obstacle(optimizer: Optimizer, roster: Roster) -> str | None:
     names = dict(zip(roster.params, roster.names, strict=True))
     for group in optimizer.param_groups:
+        if roster.has_dtensors and (obstacle := _dtensor_obstacle(optimizer, group["params"])):
+            return obstacle
         for param in group["params"]:
             if param.grad is None:
                 continue
             state = optimizer.state.get(param, {})
-            if obstacle := _layout_obstacle(param, param.grad, state):
+            held = {key: shards.local(value) for key, value in state.items()}
+            if obstacle := _layout_obstacle(shards.local(param), shards.local(param.grad), held):
                 return f"{names[param]} {obstacle}"
             is_first_sgd_step = group.get("momentum") and state.get("momentum_buffer") is None
             if is_first_sgd_step and group["dampening"]:
                 return "SGD with dampening treats its first step apart. Later steps do not wait"
+    return None
+
+
+def _dtensor_obstacle(optimizer: Optimizer, params: list[Tensor]) -> str | None:
+    if not (meshes := shards.meshes_of(params)):
+        return None
+    if type(optimizer) not in (Adam, AdamW):
+        return f"torch has no fused {type(optimizer).__name__} for DTensors. Use Adam or AdamW"
+    if len(meshes) > 1 or not all(map(shards.is_dtensor, params)):
+        return "a parameter group mixes meshes, or DTensors and plain tensors. Split it"
     return None
 
 

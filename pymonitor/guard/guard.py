@@ -1,15 +1,15 @@
-"""One step: measure, decide, enforce."""
+"""One step: measure, exchange, decide, enforce."""
 
 import logging
 import time
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from pymonitor import _native, devices
+from pymonitor import _native, devices, shards
 from pymonitor.guard.device_judge import DeviceJudge
 from pymonitor.guard.enforce import enforce_on_host
 from pymonitor.guard.fused import FusedStep
@@ -17,10 +17,13 @@ from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.host_judge import HostJudge
 from pymonitor.guard.judge import Judge
 from pymonitor.guard.pending import Pending
-from pymonitor.guard.roster import Roster
+from pymonitor.guard.roster import Model, Roster
+from pymonitor.guard.running_stats import RunningStats
+from pymonitor.guard.sgd import measures_weights, sgd_rate
+from pymonitor.guard.team import GroupChoice, Team
 from pymonitor.guard.torch_internals import never_compiled, note_step_call
 from pymonitor.policy import Policy, native_policy
-from pymonitor.records import Note, StepRecord, decode_latest
+from pymonitor.records import Labels, Note, StepRecord, decode_latest
 from pymonitor.self_check import kernel_obstacle
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar, view_all
@@ -29,141 +32,224 @@ _logger = logging.getLogger("pymonitor")
 
 
 class Outbox(Protocol):
-    def reserve(self, tensors: int, metrics: int, pinned: bool) -> _native.Ring:
+    def reserve(self, tensors: int, extra_words: int, pinned: bool) -> _native.Ring:
         """A ring with room for records of this size."""
 
     def post(self, note: Note, captured: bool) -> int:
         """Keeps the note until its record arrives, or for good if captured, and returns its id."""
 
 
+class Scaling(NamedTuple):
+    """What a `GradScaler` says about the gradients."""
+
+    scale: Scalar = 1.0
+    overflowed: Scalar = 0.0
+
+
 class Guard:
-    def __init__(self, optimizer: Optimizer, model: nn.Module | None, policy: Policy) -> None:
-        self._optimizer = optimizer
-        self._policy = native_policy(policy)
-        self._roster = Roster(optimizer, model)
-        self._roster.refresh()
+    def __init__(
+        self, optimizer: Optimizer, model: Model | None, policy: Policy, group: GroupChoice
+    ) -> None:
+        self.optimizer, self.policy = optimizer, policy
+        self._native_policy = native_policy(policy)
+        self.team = Team(optimizer, model, group)
+        self.roster = Roster(optimizer, model)
+        self.roster.refresh()
+        self.statistics = RunningStats(model)
         state = torch.zeros(_native.GUARD_STATE_WORDS, dtype=torch.int64, device=devices.HOST)
         self._judge: Judge = HostJudge(state)
+        self._labels = Labels(())
         self._latest: dict[int, tuple[Note, Tensor | None]] = {}
         self._captured: dict[int, tuple[Note, Tensor | None]] = {}
         self._has_warned = False
-        self.fused = FusedStep(optimizer, self._roster)
+        self._has_stepped = False
+        self.steps = 0  # as the host counts them, which leaves out replays of a graph
+        self.fused = FusedStep(optimizer, self.roster)
         self.pending = Pending()
         self.sync_free = True
 
-    def prepare(self, outbox: Outbox) -> None:
+    def prepare(self, outbox: Outbox | None) -> None:
         """Does now what a first step could not do inside a graph capture."""
-        places = {param.device for param in self._roster.params}
+        places = {param.device for param in self.roster.params}
         obstacle = self._choose_judge(places.pop() if len(places) == 1 else None)
         if isinstance(judge := self._judge, DeviceJudge):
             obstacle = self.fused.obstacle(judge.device)
-            with judge.make_current():
-                outbox.reserve(len(self._roster.params), 0, True)
+            if outbox:
+                with judge.make_current():
+                    outbox.reserve(len(self.roster.params), 0, True)
         self.sync_free = obstacle is None
 
     @never_compiled
-    def step(self, loss: Scalar | None, outbox: Outbox) -> None:
-        roster = self._roster
-        roster.refresh()
-        gradients = [param.grad for param in roster.params]
-        views = view_all(gradients, roster.describe_gradient)
+    def take_roll(self) -> None:
+        """Follows whatever was added to or swapped in the model since the last step."""
+        if self.roster.refresh() or not self._has_stepped:
+            self._has_stepped = False
+            self.statistics.find_layers()
+            self.team.join(self.roster)
+            self._has_stepped = True
+
+    @never_compiled
+    def step(self, loss: Scalar | None, scaling: Scaling, outbox: Outbox) -> bool | None:
+        """Call `take_roll` first. Returns whether the step was notable, if the host knows."""
+        gradients = self.team.gradients(self.roster)
+        rate = sgd_rate(self.optimizer)
+        views = self._view(gradients, with_weights=rate is not None)
         obstacle = self._choose_judge(self._device_of(views))
         judge = self._judge
         with judge.make_current():
             if isinstance(judge, DeviceJudge):
-                obstacle = self.fused.prepare(judge.device, gradients)
+                obstacle = self.team.obstacle(judge.device) or self.fused.prepare(
+                    judge.device, gradients
+                )
             if obstacle and judge.is_capturing():
                 raise RuntimeError(f"this step cannot be captured in a graph, because {obstacle}")
 
-            self._measure_and_decide(views, loss, outbox)
+            self._measure_and_decide(views, loss, scaling, rate, outbox)
+            judge.settle(self.statistics)
 
+            is_notable = None
             if isinstance(judge, DeviceJudge) and not obstacle:
                 self.sync_free = True
-                self.fused.step(judge.found_inf, judge.grad_scale)
+                with self.team.stepping():
+                    self.fused.step(judge.found_inf, judge.grad_scale)
                 halted = not judge.is_capturing() and judge.halted_earlier()
             else:
                 self._report_waiting(obstacle)
-                skip, clip_coef, halted = judge.read_verdict()
+                skip, divisor, halted, is_notable = judge.read_verdict()
                 if skip:
-                    note_step_call(self._optimizer)
+                    note_step_call(self.optimizer)
                 else:
-                    enforce_on_host(self._optimizer, self.fused, roster.params, views, clip_coef)
+                    with self.team.stepping():
+                        enforce_on_host(self.optimizer, self.fused, self.roster, views, divisor)
+                if isinstance(judge, DeviceJudge) and self.team.ranks:
+                    # Another rank may have no obstacle, and all must raise on the same step.
+                    halted = judge.halted_earlier()
         if halted:
-            self.raise_if_halted()
+            self.raise_if_halted(may_communicate=True)
+        return is_notable
 
     def wait(self, deadline: float) -> bool:
         return self._judge.wait(deadline)
 
-    def state(self) -> _native.GuardState:
-        return _native.GuardState(self._judge.read_state())
+    def read_state(self) -> Tensor:
+        return self._judge.read_state()
+
+    def write_state(self, state: Tensor) -> None:
+        self._judge.write_state(state)
+        self.steps = _native.GuardState(state).steps
+        self.pending.clear()
 
     def last_step(self) -> StepRecord | None:
-        state = self.state()
-        kept = {**self._captured, **self._latest}.get(state.latest_note) if state.steps else None
+        state, judge = _native.GuardState(self.read_state()), self._judge
+        kept = {**self._captured, **self._latest}.get(state.latest_note)
         if kept is None:
             return None
         note, metrics = kept
-        judge = self._judge
-        values = [] if metrics is None else metrics.tolist()
+        tensors = len(note.labels.params)
         return decode_latest(
-            state.latest, note, values, judge.norms.tolist(), judge.nonfinite.tolist()
+            state.latest,
+            note,
+            [] if metrics is None else metrics.tolist(),
+            self.team.masks(),
+            judge.norms[:tensors].tolist(),
+            judge.nonfinite[:tensors].tolist(),
         )
 
-    def raise_if_halted(self) -> None:
-        if not (state := self.state()).halted:
+    def raise_if_halted(self, may_communicate: bool = False) -> None:
+        if not (state := _native.GuardState(self.read_state())).halted:
             return
         self._judge.clear_halt()
-        weights = zip(self._roster.names, self._roster.params, strict=True)
-        nonfinite_weight = next((name for name, p in weights if not p.isfinite().all()), None)
-        raise explain_halt(state.streak, self._roster.names, nonfinite_weight)
+        broken = [not shards.local(param).isfinite().all() for param in self.roster.params]
+        if may_communicate:
+            broken = self.team.on_any_rank(broken)
+        weight = self.roster.names[broken.index(True)] if any(broken) else None
+        raise explain_halt(state.streak, self.roster.names, self.statistics.names, weight)
+
+    def _view(self, gradients: list[Tensor | None], with_weights: bool) -> _native.TensorList:
+        """Everything that one pass measures, in the order of StepInputs in csrc/core/survey.h."""
+        self.statistics.gather()
+        tensors = [*gradients, *self.statistics.measured]
+        if with_weights and measures_weights(self.steps) and self.policy.on_spike != "log":
+            pairs = zip(self.roster.params, gradients, strict=True)
+            tensors += [None if gradient is None else shards.local(p) for p, gradient in pairs]
+        return view_all(tensors, self._describe)
+
+    def _describe(self, index: int) -> str:
+        names = self.roster.names
+        if index < len(names):
+            return f"the gradient of {names[index]}"
+        index -= len(names)
+        statistics = len(self.statistics.measured)
+        return self.statistics.describe(index) if index < statistics else names[index - statistics]
 
     def _measure_and_decide(
-        self, views: _native.TensorList, loss: Scalar | None, outbox: Outbox
+        self,
+        views: _native.TensorList,
+        loss: Scalar | None,
+        scaling: Scaling,
+        rate: float | None,
+        outbox: Outbox,
     ) -> None:
-        judge, pending = self._judge, self.pending
-        scalars = (
-            pending.loss if loss is None else loss,
-            pending.tokens,
-            *pending.metrics.values(),
-        )
-        loss, tokens, *values = judge.measure(views, scalars)
-        note, metrics = Note.of(self._roster.names, pending.metrics, values, tokens)
+        judge, pending, labels = self._judge, self.pending, self._current_labels()
+        tensors, layers = len(labels.params), len(labels.layers)
+        exchange = self.team.exchange(self.roster, layers, judge.device)
+        loss = pending.loss if loss is None else loss
+        scalars = (loss, *scaling, pending.tokens, *pending.metrics.values())
+        loss, scale, overflowed, tokens, *values = judge.measure(views, scalars)
+        note, metrics = Note.of(labels, pending.metrics, values, tokens, pending.activity)
 
         is_captured = judge.is_capturing()
-        ring = outbox.reserve(len(views), len(note.deferred), isinstance(judge, DeviceJudge))
+        extra_words = len(note.deferred) + self.team.mask_words
+        ring = outbox.reserve(tensors, extra_words, isinstance(judge, DeviceJudge))
         note_id = outbox.post(note, is_captured)
+        weights = len(views) - tensors - len(self.statistics.measured)
         # A replayed step has no time of its own: the reader stamps it.
         now = 0 if is_captured else time.time()
-        judge.decide(
-            Step(self._policy, judge.norms, judge.nonfinite, loss, metrics, note_id, now), ring
+        step = Step(
+            *(self._native_policy, judge.norms, judge.nonfinite, tensors, layers, weights),
+            *(loss, scale, overflowed, rate, exchange, metrics, note_id, now),  # type: ignore[arg-type]
         )
+        if exchange:
+            judge.pack(step)
+            self.team.add_up(exchange.message)
+        judge.decide(step, ring)
+
         if is_captured:
             self._captured[note_id] = note, metrics
         else:
             self._latest = {note_id: (note, metrics)}
+        self.steps += 1
         pending.clear()
+
+    def _current_labels(self) -> Labels:
+        labels, params, layers = self._labels, self.roster.names, self.statistics.names
+        if labels.params is not params or labels.layers is not layers:
+            self._labels = labels = Labels(params, layers, self.team.members)
+        return labels
 
     def _device_of(self, views: _native.TensorList) -> torch.device | None:
         """`None` for several."""
         if views.is_mixed:
             return None
-        tensors: Sequence[Tensor] = self._roster.params if views.first is None else (views.first,)
+        tensors: Sequence[Tensor] = self.roster.params if views.first is None else (views.first,)
         return tensors[0].device if tensors else devices.HOST
 
     def _choose_judge(self, device: torch.device | None) -> str | None:
         """Moves the state to where the gradients are judged, and returns why that takes a wait."""
         obstacle = None
         if device is None:
-            obstacle = "the gradients are on several devices. Give each device its own optimizer"
+            obstacle = "the model is on several devices. Give each device its own optimizer"
         elif not devices.is_host(device) and not (obstacle := kernel_obstacle(device)):
             if not isinstance(self._judge, DeviceJudge) or self._judge.device != device:
                 with devices.make_current(device):
                     if devices.is_capturing():
                         raise RuntimeError("the parameters moved: take one step before capturing")
                     self._judge = DeviceJudge(self._judge.read_state(), device)
+                    self._latest = {}
             return None
         if not isinstance(self._judge, HostJudge):
             self._judge = HostJudge(self._judge.read_state())
+            self._latest = {}
         return obstacle
 
     def _report_waiting(self, obstacle: str | None) -> None:

@@ -7,6 +7,8 @@ from pymonitor.records import REASONS, describe_nonfinite
 
 _CAUSES = {
     "nonfinite_loss": "the loss was not finite",
+    "running_stats": "a corrupt batch",
+    "overflow": "the scaled gradients overflowed",
     "nonfinite_grad": "the gradient norm overflowed",
     "grad_spike": "a spike in the gradient norm",
     "loss_spike": "a spike in the loss",
@@ -23,7 +25,10 @@ class TrainingDiverged(RuntimeError):
 
 
 def explain_halt(
-    streak: _native.Streak, names: Sequence[str], nonfinite_weight: str | None
+    streak: _native.Streak,
+    names: Sequence[str],
+    layers: Sequence[str],
+    nonfinite_weight: str | None,
 ) -> TrainingDiverged:
     reason = REASONS[streak.reason]
     assert reason is not None
@@ -33,6 +38,8 @@ def explain_halt(
             names[streak.tensor], streak.nonfinite_elements, streak.nonfinite_tensors
         )
         causes = [tensor] if reason == "nonfinite_grad" else [*causes, tensor]
+    if 0 <= streak.layer < len(layers):
+        causes.append(f"corrupt running statistics in {layers[streak.layer]}")
 
     if streak.length == 1:
         skipped = f"step {streak.first_step} was skipped. Cause"

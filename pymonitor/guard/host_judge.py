@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pymonitor import _native, devices, torch_backend
 from pymonitor.guard.judge import Judge, Verdict
+from pymonitor.guard.running_stats import RunningStats
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar, are_on_host
 
@@ -17,7 +18,7 @@ class HostJudge(Judge):
     def measure(
         self, views: _native.TensorList, scalars: Sequence[Scalar | None]
     ) -> Sequence[Scalar | None]:
-        self.resize(len(views))
+        self.make_room(len(views))
         unread = [scalar for scalar in scalars if isinstance(scalar, Tensor)]
         if are_on_host(views):
             threads = torch.get_num_threads()
@@ -29,13 +30,18 @@ class HostJudge(Judge):
         else:
             self.has_read_a_device = True
             norms, counts, values = torch_backend.measure(views.tensors, unread)
-            with torch.inference_mode(False):
-                self.norms = torch.tensor(norms, dtype=torch.float64, device=devices.HOST)
-                self.nonfinite = torch.tensor(counts, dtype=torch.int64, device=devices.HOST)
+            self.norms[: len(norms)] = torch.tensor(norms, dtype=torch.float64, device=devices.HOST)
+            self.nonfinite[: len(counts)] = torch.tensor(counts, device=devices.HOST)
         return [values.pop(0) if isinstance(scalar, Tensor) else scalar for scalar in scalars]
+
+    def pack(self, step: Step) -> None:
+        _native.pack_on_host(self.state, step)
 
     def decide(self, step: Step, ring: _native.Ring) -> None:
         self._verdict = Verdict(*_native.judge_on_host(self.state, step, ring))
+
+    def settle(self, statistics: RunningStats) -> None:
+        statistics.settle_on_host(restore=self._verdict.skip)
 
     def read_verdict(self) -> Verdict:
         return self._verdict

@@ -8,26 +8,28 @@ import torch
 from torch import Tensor
 
 from pymonitor import _native
+from pymonitor.guard.running_stats import RunningStats
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar
 
 
 class Verdict(NamedTuple):
     skip: bool
-    clip_coef: float
+    divisor: float
     halted: bool
+    is_notable: bool
 
 
 class Judge:
     def __init__(self, state: Tensor) -> None:
         self.state = state
         self.device = state.device
-        self._size = -1
-        self.resize(0)
+        self._capacity = -1
+        self.make_room(0)
 
-    def resize(self, tensors: int) -> None:
-        if tensors != self._size:
-            self._size = tensors
+    def make_room(self, tensors: int) -> None:
+        if tensors > self._capacity:
+            self._capacity = tensors
             with torch.inference_mode(False):
                 self.norms = torch.empty(tensors, dtype=torch.float64, device=self.device)
                 self.nonfinite = torch.empty(tensors, dtype=torch.int64, device=self.device)
@@ -44,7 +46,15 @@ class Judge:
         """Fills `norms` and `nonfinite`, and returns `scalars` in a form that `decide` can read."""
         raise NotImplementedError
 
+    def pack(self, step: Step) -> None:
+        """Fills the step's message from what was measured."""
+        raise NotImplementedError
+
     def decide(self, step: Step, ring: _native.Ring) -> None:
+        raise NotImplementedError
+
+    def settle(self, statistics: RunningStats) -> None:
+        """Restores the statistics after a skip, and saves them otherwise."""
         raise NotImplementedError
 
     def read_verdict(self) -> Verdict:
@@ -57,5 +67,11 @@ class Judge:
     def read_state(self) -> Tensor:
         return self.state
 
+    def write_state(self, state: Tensor) -> None:
+        # In place, since a captured graph holds its address.
+        self.state.copy_(state)
+
     def clear_halt(self) -> None:
-        _native.clear_halt(self.state)
+        state = self.read_state()
+        _native.clear_halt(state)
+        self.write_state(state)

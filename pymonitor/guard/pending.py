@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from pymonitor.activity import Activity
 from pymonitor.tensors import Scalar, capture_loss, capture_scalar
 
 
@@ -13,6 +14,7 @@ class Pending:
         self.loss: Scalar | None = None
         self.tokens: Scalar | None = None
         self.metrics: dict[str, Scalar] = {}
+        self.activity: Activity | None = None
 
     def observe(self, loss: object, tokens: object) -> None:
         value = capture_loss(loss)

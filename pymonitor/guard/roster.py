@@ -1,19 +1,29 @@
 """The parameters that an optimizer holds, and their names."""
 
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
+
+from pymonitor import shards
+
+
+class Model(Protocol):
+    def named_parameters(self) -> Iterable[tuple[str, Tensor]]: ...
+    def named_modules(self) -> Iterable[tuple[str, nn.Module]]: ...
 
 
 class Roster:
-    def __init__(self, optimizer: Optimizer, model: nn.Module | None) -> None:
+    def __init__(self, optimizer: Optimizer, model: Model | None) -> None:
         self._optimizer = optimizer
         self._model = model
         self._listed: list[Tensor] = []
         self.params: list[Tensor] = []
         self.names: tuple[str, ...] = ()
+        self.has_dtensors = False
 
     def refresh(self) -> bool:
         """Follows groups that were added and parameters that were swapped. True on a change."""
@@ -26,14 +36,23 @@ class Roster:
         # A parameter listed twice has one gradient, to be counted and clipped once.
         names = _name_params(groups, self._model)
         self._listed, self.params, self.names = listed, list(names), tuple(names.values())
+        self.has_dtensors = any(map(shards.is_dtensor, listed))
         return True
 
     @property
     def has_duplicates(self) -> bool:
         return len(self._listed) != len(self.params)
 
-    def describe_gradient(self, index: int) -> str:
-        return f"the gradient of {self.names[index]}"
+    def gradients(self) -> list[Tensor | None]:
+        if self.has_dtensors:
+            return list(map(shards.local_gradient, self.params))
+        return [param.grad for param in self.params]
+
+
+def unwrapped(model: Model) -> Model:
+    """Without the replicating wrapper, so that names are the same on one device and on many."""
+    inner = getattr(model, "_orig_mod", model)
+    return inner.module if isinstance(inner, DataParallel | DistributedDataParallel) else model
 
 
 def clean_name(name: str) -> str:
@@ -44,8 +63,9 @@ def clean_name(name: str) -> str:
 _WRAPPER_PARTS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-def _name_params(groups: list[dict[str, Any]], model: nn.Module | None) -> dict[Tensor, str]:
-    in_model = {} if model is None else {p: clean_name(n) for n, p in model.named_parameters()}
+def _name_params(groups: list[dict[str, Any]], model: Model | None) -> dict[Tensor, str]:
+    named = () if model is None else unwrapped(model).named_parameters()
+    in_model = {param: clean_name(name) for name, param in named}
     names: dict[Tensor, str] = {}
     taken: set[str] = set()
     for group_index, group in enumerate(groups):

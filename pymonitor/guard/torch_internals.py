@@ -1,9 +1,12 @@
-"""Every use of a private attribute of torch's optimizers, so that one test file can watch them."""
+"""Every use of a private attribute of torch. The tests of each feature fail if one changes."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import nn
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -53,3 +56,51 @@ def has_patched_step(optimizer: Optimizer) -> bool:
 def has_fused_adagrad(device: torch.device) -> bool:
     key = device.type.upper()
     return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adagrad_", key)
+
+
+def buffers_of(layer: nn.Module) -> Any:
+    """The live table. Going through `Module.__getattr__` would cost ten times as much."""
+    return layer._buffers
+
+
+def load_hooks_of(layer: nn.Module) -> dict[int, Any]:
+    """Scripted modules run these hooks, but refuse the public way of adding one."""
+    return layer._load_state_dict_post_hooks
+
+
+def is_fsdp1_shard(param: torch.Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+def is_deepspeed_shard(param: torch.Tensor) -> bool:
+    return hasattr(param, "ds_id")
+
+
+def overlaps_with_ddp(zero: Any) -> bool:
+    return bool(zero._overlap_with_ddp)
+
+
+def is_joining(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+# Each makes a step with zero gradients, only to have the optimizer create its state.
+_STATE_INITIALIZERS = {
+    "_init_optim_state": "torch.distributed.checkpoint.state_dict",
+    "broadcast_optimizer_state": "horovod.torch.functions",
+}
+
+
+def is_initializing_state(optimizer: Optimizer) -> bool:
+    """Nothing but the caller tells such a step from a real one at the start of a warm-up."""
+    if optimizer.state or sys.modules.keys().isdisjoint(_STATE_INITIALIZERS.values()):
+        return False
+    frame = inspect.currentframe()
+    # Deep enough for the wrappers of a scheduler and a trainer.
+    for _ in range(10):
+        if not (frame := frame and frame.f_back):
+            break
+        module = _STATE_INITIALIZERS.get(frame.f_code.co_name)
+        if module and module == frame.f_globals.get("__name__"):
+            return True
+    return False

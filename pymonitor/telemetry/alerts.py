@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pymonitor.records import StepRecord, describe_nonfinite, is_notable
+from pymonitor.records import StepRecord, describe_nonfinite, describe_ranks, is_notable
 from pymonitor.telemetry.output import Output, logger
 
 # Each reason is reported this many times in full, and after that once in an interval.
@@ -51,7 +51,9 @@ class Alerts(Output):
             message += (
                 f" {topic.held_back - 1} more were {verb} for this reason since the last message."
             )
-        logger.log(logging.WARNING if record.action == "skip" else logging.INFO, "%s", message)
+        # A loss scaler finds its scale by overflowing, so that is no cause for alarm.
+        is_alarming = record.action == "skip" and record.reason != "overflow"
+        logger.log(logging.WARNING if is_alarming else logging.INFO, "%s", message)
         topic.reported += 1
         topic.reported_at, topic.held_back, topic.latest = record.time, 0, None
 
@@ -62,10 +64,13 @@ def _cause(record: StepRecord) -> str:
     facts = []
     if record.reason in ("nonfinite_loss", "loss_spike"):
         facts.append(f"the loss is {record.loss:.4g}")
+    if record.layer is not None:
+        facts.append(f"corrupt running statistics in {record.layer}")
     if record.nonfinite:
         name, elements = next(iter(record.nonfinite.items()))
         facts.append(describe_nonfinite(name, elements, len(record.nonfinite)))
     elif record.param_norms:
         largest = max(record.param_norms, key=record.param_norms.__getitem__)
         facts.append(f"a gradient norm of {record.grad_norm:.4g}, largest in {largest}")
-    return ", with ".join(facts)
+    where = f", on {describe_ranks(record.ranks)}" if record.ranks else ""
+    return ", with ".join(facts) + where

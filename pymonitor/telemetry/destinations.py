@@ -38,11 +38,15 @@ class Destinations:
         folder = None if log_dir is None else Path(log_dir, name or "").expanduser().absolute()
         return cls(folder, name, listed)
 
-    def open(self) -> Writer:
+    def open(self, is_leader: bool, job_rank: int) -> Writer:
+        """Every rank feeds its sinks, but only the first of a group logs and writes files."""
         complaints = Complaints()
-        outputs: list[Output] = [Alerts(self.name), *map(Sink, self.sinks)]
-        if self.folder is not None:
-            outputs += _open_files(self.folder, complaints)
+        outputs: list[Output] = [*map(Sink, self.sinks)]
+        if is_leader:
+            outputs.append(Alerts(self.name))
+        if is_leader and self.folder is not None:
+            folder = self.folder / f"rank-{job_rank}" if job_rank else self.folder
+            outputs += _open_files(folder, complaints)
         return Writer(outputs, complaints)
 
 

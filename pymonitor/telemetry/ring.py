@@ -21,8 +21,8 @@ class RingReader:
         self._words = 0
         self._is_pinned = False
         self._notes: deque[Note] = deque()
-        self._first_note = 0
-        self._next_note = 0
+        # From 1, since 0 is the note of a state that has judged nothing.
+        self._first_note = self._next_note = 1
         self._captured_notes: list[Note] = []
         self._dropped_by_old_rings = 0
 
@@ -36,8 +36,8 @@ class RingReader:
     def awaits_device(self) -> bool:
         return any(ring.finished < ring.issued for ring in self._rings)
 
-    def reserve(self, tensors: int, metrics: int, pinned: bool) -> _native.Ring:
-        words = _FULL_RECORDS * (_native.RECORD_WORDS + 2 * tensors + metrics)
+    def reserve(self, tensors: int, extra_words: int, pinned: bool) -> _native.Ring:
+        words = _FULL_RECORDS * (_native.RECORD_WORDS + 2 * tensors + extra_words)
         if self._newest is None or words > self._words or pinned > self._is_pinned:
             if pinned and devices.is_capturing():
                 raise RuntimeError("pymonitor needs more memory: take one step before capturing")

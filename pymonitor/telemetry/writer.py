@@ -36,11 +36,11 @@ class Writer:
     def dropped(self) -> int:
         return self._reader.dropped + sum(lane.dropped for lane in self._lanes)
 
-    def reserve(self, tensors: int, metrics: int, pinned: bool) -> _native.Ring:
+    def reserve(self, tensors: int, extra_words: int, pinned: bool) -> _native.Ring:
         if self._reader.is_filling_up():
             # Steps can outrun the timer. This waits for decoding alone, never for an output.
             self._drain_now(time.monotonic() + 1)
-        return self._reader.reserve(tensors, metrics, pinned)
+        return self._reader.reserve(tensors, extra_words, pinned)
 
     def post(self, note: Note, captured: bool) -> int:
         return self._reader.post(note, captured)

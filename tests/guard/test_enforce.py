@@ -92,7 +92,8 @@ def test_sparse_complex_and_expanded_gradients_are_clipped_together():
     embedding(torch.tensor([1, 1])).sum().backward()
     params[1].grad = torch.tensor([1 + 2j])
     params[2].grad = torch.tensor([2.0]).expand(4)
-    optimizer = MonitoredOptimizer(optim.SGD(params, lr=1), policy=Policy(max_norm=1))
+    policy = Policy(max_norm=1, on_spike="log")
+    optimizer = MonitoredOptimizer(optim.SGD(params, lr=1), policy=policy)
     optimizer.step()
     assert optimizer.last_step().grad_norm == pytest.approx(5)
     moves = [(new - old).norm().item() for new, old in zip(params, before, strict=True)]

@@ -50,6 +50,7 @@ struct Step {
     cuda::measure(tensors, workspace.data(), norms.data(), nonfinite.data(), kStream);
     StepInputs inputs{};
     inputs.policy.max_norm = HUGE_VAL;
+    inputs.loss_scale.value = 1;
     inputs.tensors = static_cast<int64_t>(tensors.size());
     inputs.norms = norms.data();
     inputs.nonfinite = nonfinite.data();

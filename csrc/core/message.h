@@ -1,0 +1,119 @@
+// The one message of a step. Each rank fills its own, the ranks add them up element by element, and
+// every rank judges the same sum. Only sums are safe: a maximum may lose a NaN.
+#pragma once
+
+#include "core/decide.h"
+#include "core/survey.h"
+#include "core/tensor_span.h"
+
+namespace pymonitor {
+
+class Message {
+ public:
+  // A rank says what it saw by a bit of its own in each of three masks, so a sum is a union.
+  // pymonitor/records.py reads them.
+  static constexpr int64_t kMasks = 3;
+  static constexpr int64_t kRanksPerWord = 52;
+
+  PM_HOST_DEVICE static int64_t mask_words(int64_t ranks) {
+    return kMasks * ((ranks + kRanksPerWord - 1) / kRanksPerWord);
+  }
+  PM_HOST_DEVICE static int64_t words(int64_t tensors, int64_t layers, int64_t ranks) {
+    return mask_words(ranks) + kWordsIn<Totals> + tensors * kWordsIn<Gradient> + layers;
+  }
+
+  PM_HOST_DEVICE explicit Message(const StepInputs& step)
+      : step_(step),
+        masks_(step.exchange.message),
+        totals_(reinterpret_cast<Totals*>(masks_ + mask_words(step.exchange.ranks))),
+        gradients_(reinterpret_cast<Gradient*>(totals_ + 1)),
+        layers_(reinterpret_cast<double*>(gradients_ + step.tensors)) {}
+
+  // Writes the share of worker `rank` of `workers`, who has surveyed the same share. `local` is all
+  // the workers' surveys together.
+  PM_HOST_DEVICE void fill(const Baseline& usual, const Survey& local, int rank,
+                           int workers) const {
+    const double loss = step_.loss.read();
+    const bool seen[kMasks] = {
+        !is_finite(loss) || local.statistics != Statistics::kSound,
+        local.nonfinite_tensors > 0,
+        step_.has_loss && rule::is_loss_spike(usual, loss),
+    };
+    const int64_t own_word = step_.exchange.rank / kRanksPerWord;
+    const auto own_bit = static_cast<double>(int64_t{1} << step_.exchange.rank % kRanksPerWord);
+    const int64_t length = mask_words(step_.exchange.ranks) / kMasks;
+    for (int mask = 0; mask < kMasks; ++mask) {
+      for (int64_t word = rank; word < length; word += workers) {
+        masks_[mask * length + word] = seen[mask] && word == own_word ? own_bit : 0;
+      }
+    }
+    if (rank == 0) {
+      *totals_ = {loss, step_.has_loss ? 1.0 : 0.0, step_.overflowed.read(), local.weight_squares};
+    }
+    for (int64_t tensor = rank; tensor < step_.tensors; tensor += workers) {
+      const double norm = step_.norms[tensor];
+      const int64_t count = step_.nonfinite[tensor];
+      gradients_[tensor] =
+          count == kAbsent ? Gradient{} : Gradient{norm * norm, static_cast<double>(count), 1};
+    }
+    for (int64_t layer = rank; layer < step_.layers; layer += workers) {
+      const Statistics found = step_.layer_norms()[layer].condition();
+      layers_[layer] = found == Statistics::kNonfinite ? HUGE_VAL : found == Statistics::kJumped;
+    }
+  }
+
+  // Like survey_share(), but of the sum, whose norms and counts take the place of this rank's.
+  PM_HOST_DEVICE Survey survey_share(int rank, int workers) const {
+    Survey survey{};
+    if (rank == 0) survey.weight_squares = totals_->weight_squares;
+    for (int64_t tensor = rank; tensor < step_.tensors; tensor += workers) {
+      const Gradient& sum = gradients_[tensor];
+      const double share_present = sum.holders / static_cast<double>(step_.exchange.ranks);
+      const double copies = fmax(1.0, round(step_.exchange.replicas[tensor] * share_present));
+      const double norm = step_.norms[tensor] = sqrt(sum.squares / copies);
+      step_.nonfinite[tensor] =
+          sum.holders == 0 ? kAbsent : static_cast<int64_t>(ceil(sum.nonfinite / copies));
+      survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
+    }
+    for (int64_t layer = rank; layer < step_.layers; layer += workers) {
+      const Statistics found = layers_[layer] == 0         ? Statistics::kSound
+                               : is_finite(layers_[layer]) ? Statistics::kJumped
+                                                           : Statistics::kNonfinite;
+      survey.merge({0, 0, 0, 0, found, layer});
+    }
+    return survey;
+  }
+
+  PM_HOST_DEVICE void read_totals(Measurement& now) const {
+    now.has_loss = totals_->losses > 0;
+    now.loss = now.has_loss ? totals_->loss / totals_->losses : 0;
+    now.overflowed = totals_->overflows != 0;
+  }
+
+ private:
+  struct Totals {
+    double loss;
+    double losses;
+    double overflows;
+    double weight_squares;
+  };
+  struct Gradient {
+    double squares;
+    double nonfinite;
+    double holders;
+  };
+
+  const StepInputs& step_;
+  double* masks_;
+  Totals* totals_;
+  Gradient* gradients_;
+  double* layers_;
+};
+
+// The survey that a verdict rests on.
+PM_HOST_DEVICE Survey final_survey_share(const StepInputs& step, int rank, int workers) {
+  return step.exchange.message ? Message(step).survey_share(rank, workers)
+                               : survey_share(step, rank, workers);
+}
+
+}  // namespace pymonitor

@@ -1,0 +1,113 @@
+// Folds the per-tensor results into what a verdict needs.
+#pragma once
+
+#include "core/operand.h"
+#include "core/verdict.h"
+
+namespace pymonitor {
+
+// The norms that are measured for a normalisation layer: of its statistics now, and as saved.
+struct LayerNorms {
+  double mean;
+  double variance;
+  double saved_mean;
+  double saved_variance;
+
+  PM_HOST_DEVICE Statistics condition() const {
+    // Restoring cannot mend what was broken when it was saved.
+    if (!is_finite(saved_mean + saved_variance)) return Statistics::kSound;
+    if (!is_finite(mean + variance)) return Statistics::kNonfinite;
+    // A layer that has seen no data yet moves to the data's scale in its first step.
+    const double limit = saved_mean == 0 ? 1e4 : 10;
+    const bool jumped =
+        mean + 1 > limit * (saved_mean + 1) || variance + 1 > limit * (saved_variance + 1);
+    return jumped ? Statistics::kJumped : Statistics::kSound;
+  }
+};
+
+// Where several ranks add up what they measured. See core/message.h.
+struct Exchange {
+  double* message;         // null for a process that judges alone
+  const double* replicas;  // for each tensor, how many ranks hold each of its elements
+  int64_t rank;
+  int64_t ranks;
+};
+
+// What the host knows about a step before anything is measured.
+struct StepInputs {
+  Policy policy;
+  int64_t note;
+  double time;
+  bool is_sgd;
+  double sgd_rate;
+
+  Operand loss;
+  bool has_loss;
+  Operand overflowed;
+  Operand loss_scale;  // what the gradients are still multiplied by
+  Exchange exchange;
+
+  // `norms` holds the gradients' norms, then LayerNorms for each layer, then no weights' norms or
+  // one for each gradient.
+  int64_t tensors;
+  int64_t layers;
+  int64_t weights;
+  double* norms;
+  int64_t* nonfinite;
+
+  int64_t metrics;
+  const double* metric_values;
+
+  PM_HOST_DEVICE LayerNorms* layer_norms() const {
+    return reinterpret_cast<LayerNorms*>(norms + tensors);
+  }
+  PM_HOST_DEVICE double* weight_norms() const {
+    return norms + tensors + layers * kWordsIn<LayerNorms>;
+  }
+};
+
+// All zeros is the empty survey. An index means nothing while there is no such tensor or layer.
+struct Survey {
+  double sum_squares;
+  double weight_squares;
+  int64_t nonfinite_tensors;
+  int64_t first_nonfinite;
+  Statistics statistics;
+  int64_t worst_layer;
+
+  PM_HOST_DEVICE void merge(const Survey& other) {
+    sum_squares += other.sum_squares;
+    weight_squares += other.weight_squares;
+    if (other.nonfinite_tensors > 0 &&
+        (nonfinite_tensors == 0 || other.first_nonfinite < first_nonfinite)) {
+      first_nonfinite = other.first_nonfinite;
+    }
+    nonfinite_tensors += other.nonfinite_tensors;
+    if (other.statistics > statistics ||
+        (other.statistics == statistics && other.worst_layer < worst_layer)) {
+      statistics = other.statistics;
+      worst_layer = other.worst_layer;
+    }
+  }
+};
+
+// Surveys the share of worker `rank` of `workers`, and leaves its gradient norms unscaled.
+PM_HOST_DEVICE Survey survey_share(const StepInputs& step, int rank, int workers) {
+  Survey survey{};
+  const double scale = step.loss_scale.read();
+  for (int64_t tensor = rank; tensor < step.tensors; tensor += workers) {
+    const double norm = step.norms[tensor] /= scale;
+    survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
+  }
+  for (int64_t layer = rank; layer < step.layers; layer += workers) {
+    survey.merge({0, 0, 0, 0, step.layer_norms()[layer].condition(), layer});
+  }
+  for (int64_t weight = rank; weight < step.weights; weight += workers) {
+    const double norm = step.weight_norms()[weight];
+    const double replicas = step.exchange.message ? step.exchange.replicas[weight] : 1;
+    survey.weight_squares += norm * norm / replicas;
+  }
+  return survey;
+}
+
+}  // namespace pymonitor

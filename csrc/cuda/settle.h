@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/judge.h"
+
+namespace pymonitor::cuda {
+
+// A running statistic and its saved copy. Both are aligned to 2 bytes, and `bytes` is even.
+struct Saved {
+  void* live;
+  void* copy;
+  int64_t bytes;
+};
+
+// Queues the copies: back into the live tensors if `flags` say skip, else out of them.
+void settle(const std::vector<Saved>& pairs, const FusedFlags* flags, Stream stream);
+
+}  // namespace pymonitor::cuda

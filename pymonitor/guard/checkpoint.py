@@ -1,0 +1,125 @@
+"""The guard's state as one string in `param_groups[0]`. docs/formats.md describes it.
+
+That is the only place and type that survives `weights_only=True`, a bare optimizer and every mode
+of torch.distributed.checkpoint.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native, devices
+from pymonitor.records import REASONS
+from pymonitor.steps_format import spell_nonfinite
+
+KEY = "pymonitor"
+FORMAT = "pymonitor.state"
+VERSION = 1
+RULE_VERSION = 1  # of the fields that start with "baseline."
+
+_MAX_CHARACTERS = 100_000
+_LAYOUT = struct.Struct("=" + "".join("qd"[is_float] for _, _, is_float in _native.SAVED_FIELDS))
+_NAMES = [name for name, _, _ in _native.SAVED_FIELDS]
+# Far enough below 2**63 that no sum of counts can overflow.
+_ANY_COUNT = range(2**60)
+_RANGES = {
+    "halted": range(2),
+    "streak.reason": range(len(REASONS)),
+    "streak.layer": range(-1, 2**32),
+    "baseline.is_uncapped": range(2),
+}
+
+
+class Saved(NamedTuple):
+    state: Tensor
+    dropped: int
+
+
+def encode(saved: Saved) -> str:
+    values = _LAYOUT.unpack_from(saved.state.numpy().tobytes())
+    fields = {
+        "format": FORMAT,
+        "version": VERSION,
+        "rule_version": RULE_VERSION,
+        "dropped": saved.dropped,
+        **dict(zip(_NAMES, values, strict=True)),
+    }
+    return json.dumps(spell_nonfinite(fields), separators=(",", ":"))
+
+
+def decode(text: object) -> Saved:
+    try:
+        fields = _parse(text)
+        values = {
+            name: _number(fields, name) if is_float else _count(fields, name)
+            for name, _, is_float in _native.SAVED_FIELDS
+        }
+        dropped = _count(fields, "dropped")
+        if values["halted"] or values["streak.length"]:
+            _require(0 < values["streak.reason"] <= REASONS.index("loss_spike"), "streak.reason")
+        _require(not values["losses.squared_deviations"] < 0, "losses.squared_deviations")
+    except ValueError as error:
+        raise ValueError(
+            f"pymonitor cannot load its state from this checkpoint: {error}. Nothing was changed. "
+            f'To load the optimizer alone, first delete param_groups[0]["{KEY}"]'
+        ) from None
+    words = _LAYOUT.pack(*values.values()).ljust(8 * _native.GUARD_STATE_WORDS, b"\0")
+    return Saved(torch.frombuffer(bytearray(words), dtype=torch.int64).to(devices.HOST), dropped)
+
+
+def attach(state_dict: Mapping[str, Any], text: str) -> dict[str, Any]:
+    if not state_dict.get("param_groups"):
+        return dict(state_dict)
+    first, *others = state_dict["param_groups"]
+    return {**state_dict, "param_groups": [{**first, KEY: text}, *others]}
+
+
+def text_in(state_dict: object) -> object:
+    """The empty string for a bare optimizer's. What else is wrong is for torch to say."""
+    groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+    if isinstance(groups, list | tuple) and groups and isinstance(groups[0], Mapping):
+        return groups[0].get(KEY, "")
+    return ""
+
+
+def _parse(text: object) -> dict[str, Any]:
+    if not isinstance(text, str) or len(text) > _MAX_CHARACTERS:
+        raise ValueError("it is corrupt (not a short string)")
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is corrupt ({error})") from None
+    _require(isinstance(fields, dict) and fields.get("format") == FORMAT, "format")
+    for name, known in (("version", VERSION), ("rule_version", RULE_VERSION)):
+        _require((version := _count(fields, name)) > 0, name)
+        if version > known:
+            raise ValueError(
+                f"it is from a newer release ({name} {version}, and this one reads up to {known}), "
+                "so upgrade pymonitor"
+            )
+    return fields  # type: ignore[no-any-return]
+
+
+def _count(fields: dict[str, Any], name: str) -> int:
+    value = fields.get(name)
+    _require(type(value) is int and value in _RANGES.get(name, _ANY_COUNT), name)
+    return value  # type: ignore[return-value]
+
+
+def _number(fields: dict[str, Any], name: str) -> float:
+    value = fields.get(name)
+    # Finite losses near the largest double can overflow their own variance.
+    if value in ("NaN", "Infinity", "-Infinity") and name.startswith("losses."):
+        return float(value)
+    _require(isinstance(value, float) and math.isfinite(value), name)
+    return value  # type: ignore[return-value]
+
+
+def _require(holds: bool, name: str) -> None:
+    if not holds:
+        raise ValueError(f"it is corrupt ({name} is missing or out of range)")

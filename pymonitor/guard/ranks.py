@@ -1,0 +1,80 @@
+"""The processes that judge a step together, and the one thing they do: add up a tensor."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.optim import Optimizer
+
+from pymonitor import devices
+
+
+class Ranks:
+    rank: int
+    members: Sequence[int]  # the job's own number for each rank
+
+    def add_up(self, tensor: Tensor) -> None:
+        raise NotImplementedError
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why adding up a tensor on this device makes the host wait."""
+        raise NotImplementedError
+
+
+class TorchRanks(Ranks):
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        self._group = group
+        self.rank = dist.get_rank(group)
+        self.members = dist.get_process_group_ranks(group)
+        pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
+        self._backends = {device: backend for device, backend in pairs}  # noqa: C416
+
+    def add_up(self, tensor: Tensor) -> None:
+        kind = tensor.device.type
+        carried = tensor if kind in self._backends else tensor.to(next(iter(self._backends)))
+        dist.all_reduce(carried, group=self._group)
+        if carried is not tensor:
+            tensor.copy_(carried)
+
+    def obstacle(self, device: torch.device) -> str | None:
+        if device.type == "cpu" or self._backends.get(device.type, "gloo") != "gloo":
+            return None
+        return "the process group goes through the host. Use the nccl backend"
+
+
+class HorovodRanks(Ranks):
+    def __init__(self, optimizer: Any) -> None:
+        self._horovod = sys.modules["horovod.torch"]
+        self._set = optimizer.process_set
+        self.rank = self._set.rank()
+        self.members = list(self._set.ranks or range(self._set.size()))
+
+    def add_up(self, tensor: Tensor) -> None:
+        # On the host, which every build of Horovod can do.
+        on_host = tensor.to(devices.HOST)
+        tensor.copy_(self._horovod.allreduce(on_host, op=self._horovod.Sum, process_set=self._set))
+
+    def obstacle(self, device: torch.device) -> str | None:
+        return "Horovod waits for its collectives on the host"
+
+
+def is_horovod(optimizer: Optimizer) -> bool:
+    return "horovod.torch" in sys.modules and hasattr(optimizer, "skip_synchronize")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def job_rank(optimizer: Optimizer) -> int:
+    """This process's number in the job, which the launcher knows before any group exists."""
+    if is_horovod(optimizer):
+        return int(sys.modules["horovod.torch"].rank())
+    if world_size() > 1:
+        return dist.get_rank()
+    given = os.environ.get("RANK", "")
+    return int(given) if given.isdecimal() and "WORLD_SIZE" in os.environ else 0
