@@ -6,13 +6,18 @@ export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo bench test test-full test-gpu lint format clean
+.PHONY: build demo bench compare test test-full test-gpu lint format clean
 
 demo: build
 	$(BIN)/pymonitor demo
 
 bench: build
 	$(BIN)/pymonitor bench
+
+compare:
+	$(PYTHON) -m venv build/peers
+	PYMONITOR_CUDA=0 build/peers/bin/pip install --quiet -r benchmarks/guards/requirements.txt .
+	build/peers/bin/python -m benchmarks.guards
 
 test: build
 	$(BIN)/pytest -m "not slow"
@@ -52,7 +57,7 @@ clean:
 
 $(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt --editable .
+	$(BIN)/pip install --quiet -r requirements-dev.txt --editable '.[report]'
 	touch $@ $(VENV)/built
 
 # After the first install, a change to the C++ rebuilds only what it touches.

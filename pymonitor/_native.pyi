@@ -9,6 +9,7 @@ GUARD_STATE_WORDS: int
 LOSS_STATS_WORDS: int
 RECORD_WORDS: int
 SAVED_FIELDS: list[tuple[str, int, bool]]
+NORM_INTERVAL: int
 RANK_MASKS: int
 RANKS_PER_WORD: int
 HAS_OPENMP: bool

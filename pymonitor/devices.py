@@ -30,6 +30,10 @@ def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
+def allocated_bytes(device: torch.device) -> int | None:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else None
+
+
 def pinned_zeros(words: int) -> Tensor:
     """Call it with the right device current, since pinning creates a context there."""
     return torch.zeros(words, dtype=torch.int64, device=HOST, pin_memory=True)

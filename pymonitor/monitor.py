@@ -1,6 +1,7 @@
 """Joins a guard to its writer, and sees the writer through exit, fork and garbage collection."""
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import threading
@@ -8,11 +9,20 @@ import time
 import weakref
 from collections.abc import Mapping
 
+from torch import nn
+
 from pymonitor import torch_backend
+from pymonitor.diagnosis.finding import Finding
+from pymonitor.diagnosis.live import LiveDiagnosis
 from pymonitor.guard import checkpoint
 from pymonitor.guard.guard import Guard, Scaling
 from pymonitor.guard.pending import Pending
+from pymonitor.records import Facts
+from pymonitor.telemetry import vitals
 from pymonitor.telemetry.destinations import Destinations
+from pymonitor.telemetry.feed import Feed
+from pymonitor.telemetry.output import Complaints
+from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.writer import (
     DEFAULT_TIMEOUT,
     Writer,
@@ -20,6 +30,7 @@ from pymonitor.telemetry.writer import (
     wait_for_closing_writers,
 )
 from pymonitor.tensors import Scalar
+from pymonitor.torch_internals import never_compiled
 
 _open_monitors: weakref.WeakSet["Monitor"] = weakref.WeakSet()
 _exit_hook_pid: int | None = None
@@ -33,6 +44,9 @@ class Monitor:
         self.destinations = destinations
         self._writer: Writer | None = None
         self._dropped_earlier = 0
+        self._modules: dict[str, nn.Module] | None = None
+        self.tally = Tally()
+        self._begin_diagnosis()
 
     @property
     def dropped(self) -> int:
@@ -48,7 +62,10 @@ class Monitor:
     def open(self) -> Writer:
         if self._writer is None:
             team = self.guard.team
-            self._writer = self.destinations.open(team.is_leader, team.job_rank)
+            complaints = Complaints()
+            outputs, folder = self.destinations.open(team.is_leader, team.job_rank, complaints)
+            self.diagnosis.settle_in(folder, team.is_leader, team.job_rank)
+            self._writer = Writer([*outputs, self.diagnosis], complaints, self.tally)
             self._finalizer = weakref.finalize(self, _abandon, self._writer, self.guard.pending)
             self._finalizer.atexit = False
             _open_monitors.add(self)
@@ -56,12 +73,35 @@ class Monitor:
             self.guard.prepare(self._writer)
         return self._writer
 
+    @never_compiled
     def step(self, loss: Scalar | None, scaling: Scaling) -> None:
-        self.guard.take_roll()
-        self.guard.step(loss, scaling, self._writer or self.open())
+        guard = self.guard
+        if guard.take_roll():
+            self._modules = None
+        writer = self._writer or self.open()
+        facts, batches = self.feed.deliver(guard.optimizer.param_groups)
+        if guard.steps % vitals.INTERVAL == 0:
+            facts = facts or {}
+            facts.update(self._take_vitals())
+        guard.pending.facts = facts
+        is_notable = guard.step(loss, scaling, writer)
+        if batches:
+            self.feed.settle(batches, is_notable)
+
+    def catch_up(self) -> None:
+        """Brings the tally up to the steps that are judged, waiting for no device or output."""
+        if self._writer:
+            self._writer.flush(_deadline_after(1), outputs=())
+
+    def findings(self, reread: bool) -> list[Finding]:
+        self.guard.wait(math.inf)
+        if self._writer:
+            self._writer.flush(_deadline_after(DEFAULT_TIMEOUT), [self.diagnosis])
+        return self.diagnosis.findings(reread)
 
     def save(self) -> str:
-        return checkpoint.encode(checkpoint.Saved(self.guard.read_state(), self.dropped))
+        state = self.guard.read_state()
+        return checkpoint.encode(checkpoint.Saved(state, self.dropped, self.feed.epochs))
 
     def load(self, saved: checkpoint.Saved | None) -> None:
         # Whatever resumed the optimizer has loaded the model too, and perhaps in place.
@@ -70,6 +110,7 @@ class Monitor:
         if saved and checkpoint.encode(saved) != self.save():
             self.guard.write_state(saved.state)
             self._dropped_earlier += saved.dropped - self.dropped
+            self.feed.epochs = saved.epochs
 
     def flush(self, timeout: float | None) -> bool:
         deadline = _deadline_after(timeout)
@@ -100,6 +141,16 @@ class Monitor:
         metrics.clear()
         self._forget_writer()
         return writer
+
+    def _begin_diagnosis(self) -> None:
+        self.diagnosis = LiveDiagnosis(self.destinations.name)
+        self.feed = Feed(self.diagnosis.deliveries)
+
+    def _take_vitals(self) -> Facts:
+        roster = self.guard.roster
+        if self._modules is None:
+            self._modules = dict(roster.named_modules())
+        return vitals.take_vitals(roster.names, roster.params, self._modules)
 
     def _forget_writer(self) -> None:
         self._finalizer.detach()
@@ -146,6 +197,7 @@ def _forget_parent() -> None:
     forget_writers()
     for monitor in tuple(_open_monitors):
         monitor._forget_writer()
+        monitor._begin_diagnosis()  # the parent's thread may have held its lock
 
 
 os.register_at_fork(after_in_child=_forget_parent)

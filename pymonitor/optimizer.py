@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pymonitor import _native
+from pymonitor.diagnosis.finding import Finding
 from pymonitor.guard import checkpoint
 from pymonitor.guard.delegate import DelegatingOptimizer
 from pymonitor.guard.eligibility import check_wrappable
 from pymonitor.guard.guard import Guard, Scaling
 from pymonitor.guard.layouts import GroupChoice, restore_choice
 from pymonitor.guard.outline import Outline
-from pymonitor.guard.torch_internals import delegates_hooks, is_initializing_state
 from pymonitor.monitor import Monitor
 from pymonitor.ops import summarize_losses
 from pymonitor.policy import Policy
@@ -23,6 +23,7 @@ from pymonitor.records import StepRecord
 from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
 from pymonitor.tensors import capture_loss, capture_scalar, is_loss
+from pymonitor.torch_internals import delegates_hooks, is_initializing_state
 
 _UNSCALED = Scaling()
 
@@ -119,6 +120,15 @@ class MonitoredOptimizer(DelegatingOptimizer):
             **summarize_losses(state.losses),
         }
 
+    def findings(self, *, reread: bool = False) -> list[Finding]:
+        """What diagnosis has found so far. Waits for the device.
+
+        Args:
+            reread: Whether to fetch the samples that came non-finite from a worker once more, in
+                this process, to tell a flaky loader from corrupt data. Random state is restored.
+        """
+        return self._monitor.findings(reread)
+
     @property
     def sync_free(self) -> bool:
         """Whether `step` runs with no wait for an accelerator. It can change between steps."""
@@ -162,11 +172,9 @@ class MonitoredOptimizer(DelegatingOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the history and `log_dir`, but not the sinks."""
         guard = self._monitor.guard
-        guard.roster.refresh()
-        params = list(zip(guard.roster.names, guard.roster.params, strict=True))
         return {
             "optimizer": self._inner,
-            "model": Outline(params, guard.statistics.named_layers()),
+            "model": Outline(guard.roster.named_parameters(), guard.statistics.named_layers()),
             "policy": guard.policy,
             "folder": self._monitor.destinations.folder,
             "name": self._monitor.destinations.name,

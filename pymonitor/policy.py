@@ -41,9 +41,9 @@ class Policy:
         )
 
 
-def native_policy(policy: Policy) -> _native.Policy:
+def native_policy(policy: Policy, max_norm: float = math.inf) -> _native.Policy:
     return _native.Policy(
-        float(policy.max_norm or math.inf),
+        min(float(policy.max_norm or math.inf), max_norm),
         _ON_SPIKE.index(policy.on_spike),
         policy.on_nonfinite == "raise",
         min(int(policy.max_consecutive_skips or 0), 2**63 - 1),

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pymonitor import _native
-from pymonitor.activity import Activity
 
 # In the order of Action and Reason in csrc/core/verdict.h.
 ACTIONS = ("apply", "clip", "skip")
@@ -29,6 +28,15 @@ REASONS = (
 SPIKES = ("grad_spike", "loss_spike")
 
 _HEADER = struct.Struct("=qqdqqqqdddqqqq")  # Record in csrc/core/record.h
+
+# What the host saw around a step, under the names of docs/formats.md.
+Facts = dict[str, Any]
+_FACT_TAGS = {
+    "seconds": "pymonitor/step_seconds",
+    "wait": "pymonitor/data_wait_seconds",
+    "memory": "pymonitor/memory_bytes",
+    "device_memory": "pymonitor/device_memory_bytes",
+}
 
 _Value = TypeVar("_Value")
 
@@ -85,8 +93,7 @@ class StepRecord:
     time: float
     layer: str | None
     ranks: tuple[int, ...]
-    _activity: Activity | None = field(repr=False, compare=False)
-    _clock: int = field(repr=False, compare=False)
+    _facts: Facts | None = field(repr=False, compare=False)
 
     def scalars(self) -> dict[str, float]:
         """A flat dict for W&B or MLflow. Its keys are the TensorBoard tags."""
@@ -103,7 +110,23 @@ class StepRecord:
             scalars[f"grad_norm/{name}"] = norm
         if self.metrics:
             scalars.update(metric_scalars(self.metrics))
+        if self._facts:
+            _add_facts(scalars, self._facts, self.tokens)
         return scalars
+
+
+def _add_facts(scalars: dict[str, float], facts: Facts, tokens: float | None) -> None:
+    for name, tag in _FACT_TAGS.items():
+        if name in facts:
+            scalars[tag] = float(facts[name])
+    for group, rate in enumerate(facts.get("lr", ())):
+        if rate is not None:
+            scalars[f"pymonitor/lr/group{group}" if group else "pymonitor/lr"] = rate
+    if seconds := facts.get("seconds"):
+        if "samples" in facts:
+            scalars["pymonitor/samples_per_second"] = facts["samples"] / seconds
+        if tokens is not None:
+            scalars["pymonitor/tokens_per_second"] = tokens / seconds
 
 
 def metric_scalars(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -138,7 +161,7 @@ class Note(NamedTuple):
     """What the host knows about a step. It waits on the host until the step's record arrives."""
 
     labels: Labels
-    activity: Activity | None = None
+    facts: Facts | None = None
     metrics: Mapping[str, float] = EMPTY
     tokens: float | None = None
     # The metrics whose values come from the device, in the record. `None` is the count of tokens.
@@ -151,34 +174,34 @@ class Note(NamedTuple):
         metric_names: Iterable[str],
         values: Sequence[Any],
         tokens: float | Tensor | None,
-        activity: Activity | None,
+        facts: Facts | None,
     ) -> tuple["Note", Tensor | None]:
         """The note, and the deferred values as one tensor."""
         if not values and tokens is None:
-            return cls(labels, activity), None
+            return cls(labels, facts), None
         known: dict[Any, Any] = {None: tokens, **dict(zip(metric_names, values, strict=True))}
         deferred = {name: value for name, value in known.items() if isinstance(value, Tensor)}
         known.update(dict.fromkeys(deferred))
         host_tokens = known.pop(None)
-        note = cls(labels, activity, FrozenDict(known), host_tokens, tuple(deferred))
+        note = cls(labels, facts, FrozenDict(known), host_tokens, tuple(deferred))
         return note, torch.stack(list(deferred.values())).double() if deferred else None
 
 
-def decode(words: bytes, find_note: Callable[[int], Note]) -> Iterator[StepRecord]:
-    """Reads records as the ring holds them."""
+def decode(words: bytes, find_note: Callable[[int, int], Note]) -> Iterator[StepRecord]:
+    """Reads records as the ring holds them. `find_note` gets each one's note id and clock."""
     offset = 0
     while offset < len(words):
         header = _HEADER.unpack_from(words, offset)
         offset += _HEADER.size
         metrics, masks, tensors = header[-3:]
         if not (metrics or masks or tensors):
-            yield _assemble(header, find_note(header[1]), (), (), (), ())
+            yield _assemble(header, find_note(header[1], header[3]), (), (), (), ())
             continue
         norms, counts = metrics + masks, metrics + masks + tensors
         body = struct.unpack_from(f"={counts}d{tensors}q", words, offset)
         offset += 8 * len(body)
         parts = body[:metrics], body[metrics:norms], body[norms:counts], body[counts:]
-        yield _assemble(header, find_note(header[1]), *parts)
+        yield _assemble(header, find_note(header[1], header[3]), *parts)
 
 
 def decode_latest(header: bytes, note: Note, *parts: list[Any]) -> StepRecord:
@@ -193,7 +216,7 @@ def _assemble(
     norms: Sequence[float],
     counts: Sequence[int],
 ) -> StepRecord:
-    step, _, began, clock, action, reason, has_loss, loss, norm, coef, layer, _, masked, _ = header
+    step, _, began, _, action, reason, has_loss, loss, norm, coef, layer, _, masked, _ = header
     labels, metrics, tokens = note.labels, note.metrics, note.tokens
     param_norms, nonfinite = _by_name(labels.params, norms, counts) if norms else (EMPTY, EMPTY)
     if values:
@@ -214,8 +237,7 @@ def _assemble(
         began or time.time(),
         labels.layers[layer] if layer >= 0 else None,
         _ranks_at_fault(REASONS[reason], masks, labels.ranks) if masked else (),
-        note.activity,
-        clock,
+        note.facts,
     )
 
 

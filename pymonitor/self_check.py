@@ -83,7 +83,7 @@ def _gives_known_answers(device: torch.device) -> bool:
     cuda_backend.judge(state, step, ring, flags, [])
     if flags.view(torch.float32).tolist() != [1, 1] or ring.finished != 1:
         return False
-    records = list(decode(ring.take(), lambda _: Note(Labels(names))))
+    records = list(decode(ring.take(), lambda *_: Note(Labels(names))))
     return [(r.reason, r.loss, r.param_norms, r.nonfinite) for r in records] == [
         (
             "nonfinite_grad",

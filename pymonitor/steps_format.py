@@ -7,6 +7,7 @@ from typing import Any
 
 from pymonitor.records import StepRecord
 
+FILE_NAME = "steps.jsonl"
 FORMAT = "pymonitor.steps"
 VERSION = 1
 
@@ -26,6 +27,10 @@ def leftovers_line(step: int, metrics: Mapping[str, float]) -> str:
 
 
 def step_line(record: StepRecord) -> str:
+    return _line(step_fields(record))
+
+
+def step_fields(record: StepRecord) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "step": record.step,
         "action": record.action,
@@ -48,14 +53,16 @@ def step_line(record: StepRecord) -> str:
         fields["nonfinite"] = record.nonfinite
     if record.param_norms:
         fields["param_norms"] = record.param_norms
-    return _line(fields)
+    if record._facts:
+        fields.update(record._facts)
+    return fields
 
 
 def version_in(first_line: bytes) -> int | None:
     """`None` if the line is not this format's header."""
     try:
         header = json.loads(first_line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     is_ours = isinstance(header, dict) and header.get("format") == FORMAT
     return header["version"] if is_ours and isinstance(header.get("version"), int) else None

@@ -50,11 +50,11 @@ auto judge(py::handle state_tensor, const py::tuple& arguments, const HostRing& 
 }
 
 // What a new guard would have made of a logged run. Each row of `steps` is a norm, a loss, and 1 if
-// there is a loss; each row of `verdicts` gets an action and a reason.
+// there is a loss; each row of `verdicts` gets an action, a reason and a coefficient.
 void replay(const Policy& policy, py::handle steps_in, py::handle verdicts_out) {
   const Buffer steps(steps_in, "steps", kHost, 0);
   const int64_t count = steps.words() / 3;
-  const Buffer verdicts(verdicts_out, "verdicts", kHost, 2 * count);
+  const Buffer verdicts(verdicts_out, "verdicts", kHost, 3 * count);
   const py::gil_scoped_release unlocked;
   Baseline usual{};
   for (int64_t step = 0; step < count; ++step) {
@@ -62,8 +62,10 @@ void replay(const Policy& policy, py::handle steps_in, py::handle verdicts_out) 
     const Measurement now{fabs(row[0]),       row[1], row[2] != 0, false,
                           Statistics::kSound, false,  0,           0};
     const Verdict verdict = decide(usual, policy, now);
-    verdicts.as<Action>()[2 * step] = verdict.action;
-    verdicts.as<Reason>()[2 * step + 1] = verdict.reason;
+    double* result = verdicts.as<double>() + 3 * step;
+    result[0] = static_cast<double>(verdict.action);
+    result[1] = static_cast<double>(verdict.reason);
+    result[2] = verdict.clip_coef;
   }
 }
 

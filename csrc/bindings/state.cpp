@@ -65,6 +65,7 @@ void bind_state(py::module_& module) {
   module.attr("LOSS_STATS_WORDS") = kWordsIn<LossStats>;
   module.attr("RECORD_WORDS") = kWordsIn<Record>;
   module.attr("SAVED_FIELDS") = saved_fields();
+  module.attr("NORM_INTERVAL") = kNormInterval;
   module.attr("RANK_MASKS") = Message::kMasks;
   module.attr("RANKS_PER_WORD") = Message::kRanksPerWord;
   module.def("mask_words", &Message::mask_words);

@@ -144,8 +144,9 @@ PM_HOST_DEVICE Verdict adapt(Baseline& usual, const Measurement& now) {
 
   Reason spike = spike_in(usual, now, log_norm - usual.log_norm.mean);
   if (has_lasted(usual.spikes, spike != Reason::kNone, kLastingSpikes)) spike = Reason::kNone;
+  // A spike's direction is suspect too, so it gets less weight than an ordinary step.
   const double ceiling =
-      spike == Reason::kNone ? follow(usual, now, log_norm) : usual.log_norm.mean;
+      spike == Reason::kNone ? follow(usual, now, log_norm) : usual.log_norm.mean - kLn1_5;
   return {Action::kClip, spike, fmin(1.0, fmin(exp(ceiling - log_norm), cap / now.grad_norm))};
 }
 

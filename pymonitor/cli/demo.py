@@ -5,18 +5,18 @@ import contextlib
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from pymonitor import MonitoredOptimizer, StepRecord
+from pymonitor import MonitoredOptimizer, track
+from pymonitor.cli import report
 from pymonitor.cli.demo_task import Batch, Transformer, load, loss_on
 from pymonitor.cli.options import at_least
-from pymonitor.records import is_notable
+from pymonitor.diagnosis.offline import make_report
+from pymonitor.diagnosis.readers.names import Keys
 
 _LEARNING_RATE = 6e-3
 
@@ -36,19 +36,25 @@ def run(options: argparse.Namespace) -> int:
         print(f"  step {step}: {fault}")
     print(flush=True)
 
-    records: list[StepRecord] = []
     with logging_redirect_tqdm(tqdm_class=tqdm):
-        plain = _train_plain(batches, log_dir)
-        guarded = _train_guarded(batches, log_dir, records.append)
+        plain = _train_plain(batches, log_dir / "plain")
+        guarded = _train_guarded(batches, log_dir / "guarded")
 
     print(f"\nHeld-out loss, in nats a character (guessing scores {math.log(128):.2f}):")
     with torch.no_grad():
         print(f"  plain    {loss_on(plain, held_out):.3f}")
         print(f"  guarded  {loss_on(guarded, held_out):.3f}")
-    print("\nWhat the guard did:")
-    for line in _describe(records):
-        print(f"  {line}")
-    print(f"\nSee both runs' curves:\n  tensorboard --logdir {shlex.quote(str(log_dir))}")
+    guarded_run = make_report(log_dir / "guarded", Keys())
+    print(
+        f"\nThe report, as `pymonitor report {shlex.quote(str(log_dir / 'guarded'))}` gives it:\n"
+    )
+    report.print_text(guarded_run)
+    if report.can_write_pages():
+        report.write_page(guarded_run, "The demo's guarded run", log_dir / "report.html")
+        print(f"\nThe same with charts:\n  {(log_dir / 'report.html').absolute().as_uri()}")
+    else:
+        print(f"\nFor a page with charts, {report.INSTALL_EXTRA}.")
+    print(f"Both runs' curves:\n  tensorboard --logdir {shlex.quote(str(log_dir))}")
     return 0
 
 
@@ -56,20 +62,23 @@ def _train_plain(batches: list[Batch], log_dir: Path) -> Transformer:
     from torch.utils.tensorboard import SummaryWriter
 
     model, optimizer = _start()
-    with contextlib.closing(SummaryWriter(log_dir / "plain")) as writer:
-        for step, loss in enumerate(_backward_passes(model, batches, "plain  ")):
+    with contextlib.closing(SummaryWriter(log_dir)) as writer:
+        for step, batch in enumerate(bar := tqdm(batches, "plain", unit="batch", mininterval=0.5)):
+            loss = loss_on(model, batch)
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             writer.add_scalar("pymonitor/loss", loss.item(), step)
+            bar.set_postfix_str(f"loss {loss.item():.4g}", refresh=False)
     return model
 
 
-def _train_guarded(
-    batches: list[Batch], log_dir: Path, sink: Callable[[StepRecord], None]
-) -> Transformer:
+def _train_guarded(batches: list[Batch], log_dir: Path) -> Transformer:
     model, inner = _start()
-    with MonitoredOptimizer(inner, model, log_dir=log_dir / "guarded", sinks=[sink]) as optimizer:
-        for loss in _backward_passes(model, batches, "guarded"):
+    with MonitoredOptimizer(inner, model, log_dir=log_dir) as optimizer:
+        for batch in track(batches, optimizer, save_incidents=True):
+            loss = loss_on(model, batch)
+            loss.backward()
             optimizer.step(loss=loss)
             optimizer.zero_grad()
     return model
@@ -79,24 +88,3 @@ def _start() -> tuple[Transformer, torch.optim.Optimizer]:
     torch.manual_seed(0)
     model = Transformer()
     return model, torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
-
-
-def _backward_passes(model: Transformer, batches: list[Batch], label: str) -> Iterator[Tensor]:
-    with tqdm(batches, desc=label, unit="step", mininterval=0.5) as bar:
-        for batch in bar:
-            loss = loss_on(model, batch)
-            loss.backward()
-            bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
-            yield loss
-
-
-def _describe(records: list[StepRecord]) -> Iterator[str]:
-    for record in filter(is_notable, records):
-        facts = f"loss {record.loss:.4g}, gradient norm {record.grad_norm:.4g}"
-        verb = "skipped" if record.action == "skip" else "clipped"
-        yield f"step {record.step}: {verb}, {record.reason} ({facts})"
-    trimmed = sum(record.action == "clip" and not is_notable(record) for record in records)
-    applied = sum(record.action == "apply" for record in records)
-    if trimmed:
-        yield f"{trimmed} steps with a norm a little above the usual were clipped"
-    yield f"{applied} steps were left alone"

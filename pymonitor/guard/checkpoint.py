@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pymonitor import _native, devices
+from pymonitor import _native
 from pymonitor.records import REASONS
 from pymonitor.steps_format import spell_nonfinite
 
@@ -38,6 +38,7 @@ _RANGES = {
 class Saved(NamedTuple):
     state: Tensor
     dropped: int
+    epochs: int
 
 
 def encode(saved: Saved) -> str:
@@ -47,6 +48,7 @@ def encode(saved: Saved) -> str:
         "version": VERSION,
         "rule_version": RULE_VERSION,
         "dropped": saved.dropped,
+        "epochs": saved.epochs,
         **dict(zip(_NAMES, values, strict=True)),
     }
     return json.dumps(spell_nonfinite(fields), separators=(",", ":"))
@@ -59,7 +61,7 @@ def decode(text: object) -> Saved:
             name: _number(fields, name) if is_float else _count(fields, name)
             for name, _, is_float in _native.SAVED_FIELDS
         }
-        dropped = _count(fields, "dropped")
+        dropped, epochs = _count(fields, "dropped"), _count(fields, "epochs")
         if values["halted"] or values["streak.length"]:
             _require(0 < values["streak.reason"] <= REASONS.index("loss_spike"), "streak.reason")
         _require(not values["losses.squared_deviations"] < 0, "losses.squared_deviations")
@@ -69,7 +71,7 @@ def decode(text: object) -> Saved:
             f'To load the optimizer alone, first delete param_groups[0]["{KEY}"]'
         ) from None
     words = _LAYOUT.pack(*values.values()).ljust(8 * _native.GUARD_STATE_WORDS, b"\0")
-    return Saved(torch.frombuffer(bytearray(words), dtype=torch.int64).to(devices.HOST), dropped)
+    return Saved(torch.frombuffer(bytearray(words), dtype=torch.int64), dropped, epochs)
 
 
 def attach(state_dict: Mapping[str, Any], text: str) -> dict[str, Any]:

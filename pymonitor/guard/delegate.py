@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from pymonitor.guard.torch_internals import initialize_base
+from pymonitor.torch_internals import initialize_base
 
 
 def _inner_attribute(name: str) -> Any:

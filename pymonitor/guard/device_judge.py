@@ -83,6 +83,9 @@ class DeviceJudge(Judge):
                     time.sleep(_POLL_SECONDS)
         return True
 
+    def is_behind(self) -> bool:
+        return self._ring is not None and self._ring.finished < self._ring.issued
+
     def read_state(self) -> Tensor:
         self.wait(math.inf)
         return self.state.cpu()

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from pymonitor import devices, shards
-from pymonitor.guard import torch_internals
+from pymonitor import devices, shards, torch_internals
 from pymonitor.guard.roster import Roster
 from pymonitor.tensors import view_all
 

@@ -1,6 +1,7 @@
 """One step: measure, exchange, decide, enforce."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -17,16 +18,17 @@ from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.host_judge import HostJudge
 from pymonitor.guard.judge import Judge
 from pymonitor.guard.pending import Pending
-from pymonitor.guard.roster import Model, Roster
+from pymonitor.guard.roster import Roster
 from pymonitor.guard.running_stats import RunningStats
 from pymonitor.guard.sgd import measures_weights, sgd_rate
 from pymonitor.guard.team import GroupChoice, Team
-from pymonitor.guard.torch_internals import never_compiled, note_step_call
+from pymonitor.naming import Model
 from pymonitor.policy import Policy, native_policy
 from pymonitor.records import Labels, Note, StepRecord, decode_latest
 from pymonitor.self_check import kernel_obstacle
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar, view_all
+from pymonitor.torch_internals import note_step_call
 
 _logger = logging.getLogger("pymonitor")
 
@@ -55,14 +57,13 @@ class Guard:
         self.team = Team(optimizer, model, group)
         self.roster = Roster(optimizer, model)
         self.roster.refresh()
-        self.statistics = RunningStats(model)
+        self.statistics = RunningStats(self.roster)
         state = torch.zeros(_native.GUARD_STATE_WORDS, dtype=torch.int64, device=devices.HOST)
         self._judge: Judge = HostJudge(state)
         self._labels = Labels(())
         self._latest: dict[int, tuple[Note, Tensor | None]] = {}
         self._captured: dict[int, tuple[Note, Tensor | None]] = {}
         self._has_warned = False
-        self._has_stepped = False
         self.steps = 0  # as the host counts them, which leaves out replays of a graph
         self.fused = FusedStep(optimizer, self.roster)
         self.pending = Pending()
@@ -79,16 +80,16 @@ class Guard:
                     outbox.reserve(len(self.roster.params), 0, True)
         self.sync_free = obstacle is None
 
-    @never_compiled
-    def take_roll(self) -> None:
-        """Follows whatever was added to or swapped in the model since the last step."""
-        if self.roster.refresh() or not self._has_stepped:
-            self._has_stepped = False
-            self.statistics.find_layers()
-            self.team.join(self.roster)
-            self._has_stepped = True
+    def take_roll(self) -> bool:
+        """Follows what was added to the model, or swapped in it. True on a change."""
+        if self.roster.refresh():
+            self.team.has_joined = False
+        if self.team.has_joined:
+            return False
+        self.statistics.find_layers()
+        self.team.join(self.roster)
+        return True
 
-    @never_compiled
     def step(self, loss: Scalar | None, scaling: Scaling, outbox: Outbox) -> bool | None:
         """Call `take_roll` first. Returns whether the step was notable, if the host knows."""
         gradients = self.team.gradients(self.roster)
@@ -130,6 +131,9 @@ class Guard:
 
     def wait(self, deadline: float) -> bool:
         return self._judge.wait(deadline)
+
+    def is_device_busy(self) -> bool:
+        return self._judge.is_behind()
 
     def read_state(self) -> Tensor:
         return self._judge.read_state()
@@ -196,17 +200,21 @@ class Guard:
         loss = pending.loss if loss is None else loss
         scalars = (loss, *scaling, pending.tokens, *pending.metrics.values())
         loss, scale, overflowed, tokens, *values = judge.measure(views, scalars)
-        note, metrics = Note.of(labels, pending.metrics, values, tokens, pending.activity)
-
         is_captured = judge.is_capturing()
+        facts = None if is_captured else pending.facts
+        note, metrics = Note.of(labels, pending.metrics, values, tokens, facts)
+
         extra_words = len(note.deferred) + self.team.mask_words
         ring = outbox.reserve(tensors, extra_words, isinstance(judge, DeviceJudge))
         note_id = outbox.post(note, is_captured)
         weights = len(views) - tensors - len(self.statistics.measured)
         # A replayed step has no time of its own: the reader stamps it.
         now = 0 if is_captured else time.time()
+        policy = self._native_policy
+        if pending.max_norm < math.inf:
+            policy = native_policy(self.policy, pending.max_norm)
         step = Step(
-            *(self._native_policy, judge.norms, judge.nonfinite, tensors, layers, weights),
+            *(policy, judge.norms, judge.nonfinite, tensors, layers, weights),
             *(loss, scale, overflowed, rate, exchange, metrics, note_id, now),  # type: ignore[arg-type]
         )
         if exchange:

@@ -64,6 +64,10 @@ class Judge:
         """Waits until every step so far is judged. False if the deadline came first."""
         return True
 
+    def is_behind(self) -> bool:
+        """Whether a step is still queued. It makes no call to the device."""
+        return False
+
     def read_state(self) -> Tensor:
         return self.state
 

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from pymonitor import shards
-from pymonitor.guard import torch_internals
+from pymonitor import shards, torch_internals
 from pymonitor.guard.ranks import world_size
-from pymonitor.guard.roster import Model, Roster
+from pymonitor.guard.roster import Roster
+from pymonitor.naming import Model
 
 # A Union, because a torch built without torch.distributed has no such class.
 GroupChoice = Union["dist.ProcessGroup", Literal["local"], None]

@@ -1,8 +1,9 @@
 """What the user has said about the coming step."""
 
+import math
 from collections.abc import Mapping
 
-from pymonitor.activity import Activity
+from pymonitor.records import Facts
 from pymonitor.tensors import Scalar, capture_loss, capture_scalar
 
 
@@ -14,7 +15,8 @@ class Pending:
         self.loss: Scalar | None = None
         self.tokens: Scalar | None = None
         self.metrics: dict[str, Scalar] = {}
-        self.activity: Activity | None = None
+        self.facts: Facts | None = None
+        self.max_norm = math.inf  # a trainer's, beside the policy's
 
     def observe(self, loss: object, tokens: object) -> None:
         value = capture_loss(loss)

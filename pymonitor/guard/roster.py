@@ -1,19 +1,13 @@
 """The parameters that an optimizer holds, and their names."""
 
 import operator
-from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
 from pymonitor import shards
-
-
-class Model(Protocol):
-    def named_parameters(self) -> Iterable[tuple[str, Tensor]]: ...
-    def named_modules(self) -> Iterable[tuple[str, nn.Module]]: ...
+from pymonitor.naming import Model, clean_name, named_modules, unwrapped
 
 
 class Roster:
@@ -43,24 +37,17 @@ class Roster:
     def has_duplicates(self) -> bool:
         return len(self._listed) != len(self.params)
 
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        names = _name_params(self._optimizer.param_groups, self._model)
+        return [(name, param) for param, name in names.items()]
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        return [] if self._model is None else named_modules(self._model)
+
     def gradients(self) -> list[Tensor | None]:
         if self.has_dtensors:
             return list(map(shards.local_gradient, self.params))
         return [param.grad for param in self.params]
-
-
-def unwrapped(model: Model) -> Model:
-    """Without the replicating wrapper, so that names are the same on one device and on many."""
-    inner = getattr(model, "_orig_mod", model)
-    return inner.module if isinstance(inner, DataParallel | DistributedDataParallel) else model
-
-
-def clean_name(name: str) -> str:
-    """Drops the parts of a path that wrappers add, so that logs do not depend on them."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
-
-
-_WRAPPER_PARTS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _name_params(groups: list[dict[str, Any]], model: Model | None) -> dict[Tensor, str]:

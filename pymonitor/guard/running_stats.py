@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pymonitor import _native
-from pymonitor.guard import torch_internals
-from pymonitor.guard.roster import Model, clean_name, unwrapped
+from pymonitor import _native, torch_internals
+from pymonitor.guard.roster import Roster
 
 # Each buffer, and its value in a new layer.
 _INITIAL = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
@@ -51,8 +50,8 @@ class RunningStats:
     """After `gather`: `live` and `saved` pair up, and `measured` has the four tensors of each of
     the layers in `names`, in the order of LayerNorms in csrc/core/survey.h."""
 
-    def __init__(self, model: Model | None) -> None:
-        self._model = model
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._layers: dict[nn.Module, tuple[str, _Snapshot]] = {}
         self._layouts: int | None = None
         self._sources: list[tuple[Any, dict[str, Tensor], str]] = []
@@ -65,10 +64,10 @@ class RunningStats:
 
     def find_layers(self) -> None:
         known, self._layers, self._layouts = self._layers, {}, None
-        for name, layer in () if self._model is None else unwrapped(self._model).named_modules():
+        for name, layer in self._roster.named_modules():
             buffers = torch_internals.buffers_of(layer)
             if "running_mean" in buffers and "running_var" in buffers:
-                self._layers[layer] = known.get(layer) or (clean_name(name), _attach(layer))
+                self._layers[layer] = known.get(layer) or (name, _attach(layer))
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         return [(name, layer) for layer, (name, _) in self._layers.items()]

@@ -13,7 +13,8 @@ from pymonitor import _native, devices, shards
 from pymonitor.guard import layouts
 from pymonitor.guard.layouts import GroupChoice as GroupChoice
 from pymonitor.guard.ranks import HorovodRanks, Ranks, TorchRanks, is_horovod, job_rank
-from pymonitor.guard.roster import Model, Roster
+from pymonitor.guard.roster import Roster
+from pymonitor.naming import Model
 from pymonitor.step import Exchange
 
 _NOTHING = contextlib.nullcontext()

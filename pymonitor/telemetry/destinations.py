@@ -9,7 +9,7 @@ from pymonitor.records import StepRecord
 from pymonitor.telemetry.alerts import Alerts
 from pymonitor.telemetry.output import Complaints, Output, Sink
 from pymonitor.telemetry.steps_file import StepsFile
-from pymonitor.telemetry.writer import Writer, wait_for_closing_writers
+from pymonitor.telemetry.writer import wait_for_closing_writers
 
 SinkFunction = Callable[[StepRecord], object]
 
@@ -38,19 +38,23 @@ class Destinations:
         folder = None if log_dir is None else Path(log_dir, name or "").expanduser().absolute()
         return cls(folder, name, listed)
 
-    def open(self, is_leader: bool, job_rank: int) -> Writer:
-        """Every rank feeds its sinks, but only the first of a group logs and writes files."""
-        complaints = Complaints()
+    def open(
+        self, is_leader: bool, job_rank: int, complaints: Complaints
+    ) -> tuple[list[Output], Path | None]:
+        """The outputs, and the run's folder. Every rank feeds its sinks, but only the first of a
+        group logs and writes files."""
         outputs: list[Output] = [*map(Sink, self.sinks)]
-        if is_leader:
-            outputs.append(Alerts(self.name))
-        if is_leader and self.folder is not None:
-            folder = self.folder / f"rank-{job_rank}" if job_rank else self.folder
-            outputs += _open_files(folder, complaints)
-        return Writer(outputs, complaints)
+        if not is_leader:
+            return outputs, self.folder
+        outputs.append(Alerts(self.name))
+        if self.folder is None:
+            return outputs, None
+        folder = self.folder / f"rank-{job_rank}" if job_rank else self.folder
+        steps, events = _open_files(folder, complaints)
+        return [*outputs, steps, events], steps.folder
 
 
-def _open_files(folder: Path, complaints: Complaints) -> list[Output]:
+def _open_files(folder: Path, complaints: Complaints) -> tuple[StepsFile, Output]:
     # Imported here because protobuf is slow to load, and only runs with a log_dir need it.
     from pymonitor.telemetry.tensorboard import EventFile
 
@@ -60,4 +64,4 @@ def _open_files(folder: Path, complaints: Complaints) -> list[Output]:
         steps = StepsFile(folder, complaints)
     except OSError as error:
         raise type(error)(f"cannot write to log_dir {folder}: {error}") from error
-    return [steps, EventFile(steps.folder)]
+    return steps, EventFile(steps.folder)

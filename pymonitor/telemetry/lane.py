@@ -17,7 +17,7 @@ _COUNTED = 'Training goes on, and summary()["dropped"] counts the records missed
 class Lane:
     def __init__(self, output: Output, complaints: Complaints) -> None:
         self.dropped = 0
-        self._output = output
+        self.output = output
         self._complaints = complaints
         self._changed = threading.Condition()
         self._queue: deque[StepRecord] = deque()
@@ -44,7 +44,7 @@ class Lane:
                 self._may_hold_ordinary = True
             self._changed.notify_all()
         if overflows and self.dropped:
-            self._complain("slow", f"pymonitor: {self._output.name} cannot keep up. {_COUNTED}")
+            self._complain("slow", f"pymonitor: {self.output.name} cannot keep up. {_COUNTED}")
 
     def wait_until_idle(self, deadline: float) -> bool:
         with self._changed:
@@ -70,7 +70,7 @@ class Lane:
         if missed:
             self._complain(
                 "slow",
-                f"pymonitor: {self._output.name} ran out of time and missed {missed} records.",
+                f"pymonitor: {self.output.name} ran out of time and missed {missed} records.",
             )
         return False
 
@@ -94,7 +94,7 @@ class Lane:
     def _run(self) -> None:
         while batch := self._next_batch():
             try:
-                self._output.write(batch)
+                self.output.write(batch)
             except BaseException as error:  # even sys.exit() in a sink must not end this thread
                 self._report(error)
                 with self._changed:
@@ -103,9 +103,9 @@ class Lane:
         try:
             try:
                 if self._leftovers:
-                    self._output.write_leftovers(*self._leftovers)
+                    self.output.write_leftovers(*self._leftovers)
             finally:
-                self._output.close()
+                self.output.close()
         except Exception as error:
             self._report(error)
 
@@ -117,21 +117,21 @@ class Lane:
                 if self._is_closing:
                     return []
                 self._changed.wait()
-            if len(self._queue) <= self._output.batch_size:
+            if len(self._queue) <= self.output.batch_size:
                 batch, self._load = list(self._queue), 0
                 self._queue.clear()
             else:
-                batch = [self._queue.popleft() for _ in range(self._output.batch_size)]
+                batch = [self._queue.popleft() for _ in range(self.output.batch_size)]
                 self._load -= sum(map(weight, batch))
             self._in_flight = len(batch)
             return batch
 
     def _report(self, error: BaseException) -> None:
         message = (
-            f"pymonitor could not write to {self._output.name} "
+            f"pymonitor could not write to {self.output.name} "
             f"({type(error).__name__}: {error}). {_COUNTED}"
         )
-        if isinstance(error, OSError) and not isinstance(self._output, Sink):
+        if isinstance(error, OSError) and not isinstance(self.output, Sink):
             # The files share a disk, and so its trouble.
             self._complaints.warn_once(error.errno, message)
         else:

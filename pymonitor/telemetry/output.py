@@ -3,27 +3,29 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Protocol
 
 from pymonitor.records import StepRecord
 
 logger = logging.getLogger("pymonitor")
 
 
-class Output:
+class Output(Protocol):
     """A destination. Once it is set up, only its own thread calls it."""
 
     name: str
     # How many records one call of `write` may be given. If it raises, all of them count as missed.
-    batch_size = 1024
+    batch_size: int = 1024
 
     def write(self, records: Sequence[StepRecord]) -> None:
         raise NotImplementedError
 
     def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
         """Takes metrics that were logged after the last step."""
+        return
 
     def close(self) -> None:
-        pass
+        return
 
 
 class Sink(Output):

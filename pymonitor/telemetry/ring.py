@@ -9,6 +9,8 @@ from pymonitor.records import Note, StepRecord, decode
 
 _MIN_WORDS = 1 << 17
 _FULL_RECORDS = 128
+# In nanoseconds. A longer gap means that the judge moved to a device with another clock.
+_LONGEST_STEP = 10**14
 
 
 class RingReader:
@@ -23,6 +25,7 @@ class RingReader:
         self._notes: deque[Note] = deque()
         # From 1, since 0 is the note of a state that has judged nothing.
         self._first_note = self._next_note = 1
+        self._clock = 0
         self._captured_notes: list[Note] = []
         self._dropped_by_old_rings = 0
 
@@ -72,10 +75,16 @@ class RingReader:
                 self._dropped_by_old_rings += ring.dropped
         return records
 
-    def _find_note(self, note_id: int) -> Note:
+    def _find_note(self, note_id: int, clock: int) -> Note:
+        # The judge's clock, since on a device the host's would time only the launch.
+        nanoseconds, self._clock = clock - self._clock, clock
         if note_id < 0:
             return self._captured_notes[-note_id - 1]
+        follows = note_id == self._first_note + 1
         while self._first_note < note_id:
             self._notes.popleft()
             self._first_note += 1
-        return self._notes[0]
+        note = self._notes[0]
+        if note.facts and follows and 0 < nanoseconds < _LONGEST_STEP:
+            note.facts["seconds"] = round(nanoseconds / 1000) / 1e6
+        return note

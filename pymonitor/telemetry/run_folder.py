@@ -7,9 +7,8 @@ import os
 import weakref
 from pathlib import Path
 
+from pymonitor.steps_format import FILE_NAME
 from pymonitor.telemetry.output import logger
-
-STEPS_FILE = "steps.jsonl"
 
 _open_files: weakref.WeakSet["AppendFile"] = weakref.WeakSet()
 
@@ -52,7 +51,7 @@ class AppendFile:
 def claim(folder: Path) -> AppendFile:
     """Locks the steps file of `folder`, or of a numbered subfolder if a live writer has that."""
     for number in itertools.count():
-        steps = AppendFile((folder / str(number) if number else folder) / STEPS_FILE)
+        steps = AppendFile((folder / str(number) if number else folder) / FILE_NAME)
         if steps.try_lock():
             break
         steps.close()

@@ -6,15 +6,14 @@ thread for milliseconds a step, and they lose every later event after one failed
 
 import os
 import socket
-import struct
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
+from pymonitor import event_framing
 from pymonitor.records import StepRecord, metric_scalars
 from pymonitor.telemetry.output import Output
 from pymonitor.telemetry.run_folder import AppendFile
@@ -90,11 +89,4 @@ class EventFile(Output):
 
 
 def _frame(event: Any) -> bytes:
-    data: bytes = event.SerializeToString()
-    length = struct.pack("<Q", len(data))
-    return b"".join((length, _masked_checksum(length), data, _masked_checksum(data)))
-
-
-def _masked_checksum(data: bytes) -> bytes:
-    crc: int = google_crc32c.value(data)
-    return ((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+    return event_framing.frame(event.SerializeToString())

@@ -3,13 +3,15 @@
 import queue
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from pymonitor import _native
 from pymonitor.records import Note
 from pymonitor.telemetry.lane import Lane, weight
 from pymonitor.telemetry.output import Complaints, Output
 from pymonitor.telemetry.ring import RingReader
+from pymonitor.telemetry.tally import Tally
+from pymonitor.telemetry.vitals import add_memory
 
 # Each wake-up takes the GIL from the training thread, so records go in batches.
 _SECONDS_BETWEEN_DRAINS = 0.1
@@ -19,7 +21,8 @@ _running: set["Writer"] = set()
 
 
 class Writer:
-    def __init__(self, outputs: Sequence[Output], complaints: Complaints) -> None:
+    def __init__(self, outputs: Sequence[Output], complaints: Complaints, tally: Tally) -> None:
+        self._tally = tally
         self._reader = RingReader()
         self._lanes = [Lane(output, complaints) for output in outputs]
         # SimpleQueue, because a finalizer may put into it from any point of any thread.
@@ -45,10 +48,10 @@ class Writer:
     def post(self, note: Note, captured: bool) -> int:
         return self._reader.post(note, captured)
 
-    def flush(self, deadline: float) -> bool:
-        return self._drain_now(deadline) and all(
-            lane.wait_until_idle(deadline) for lane in self._lanes
-        )
+    def flush(self, deadline: float, outputs: Container[Output] | None = None) -> bool:
+        """Waits for these outputs, or for all."""
+        lanes = [lane for lane in self._lanes if outputs is None or lane.output in outputs]
+        return self._drain_now(deadline) and all(lane.wait_until_idle(deadline) for lane in lanes)
 
     def begin_close(self, deadline: float, leftovers: Mapping[str, float]) -> None:
         """Returns at once and takes no lock, so a finalizer may call it."""
@@ -94,6 +97,8 @@ class Writer:
     def _drain(self) -> None:
         if records := self._reader.take():
             self._next_step = records[-1].step + 1
+            add_memory(records)
+            self._tally.add(records)
             load = sum(map(weight, records))
             for lane in self._lanes:
                 lane.offer(records, load)

@@ -1,8 +1,9 @@
 """Every use of a private attribute of torch. The tests of each feature fail if one changes."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -42,6 +43,10 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
     )
+
+
+def compiled_original(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
 
 
 def has_patched_step(optimizer: Optimizer) -> bool:
@@ -104,3 +109,30 @@ def is_initializing_state(optimizer: Optimizer) -> bool:
         if module and module == frame.f_globals.get("__name__"):
             return True
     return False
+
+
+def count_hooks(params: Iterable[Any], modules: Iterable[nn.Module]) -> list[int]:
+    return [
+        *(len(p._backward_hooks or ()) + len(p._post_accumulate_grad_hooks or ()) for p in params),
+        *(
+            len(m._forward_hooks) + len(m._forward_pre_hooks) + len(m._backward_hooks)
+            for m in modules
+        ),
+    ]
+
+
+@contextlib.contextmanager
+def index_sampler_replaced(loader: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """An iterator made inside draws its indices through `wrap`. The loader is left as it was."""
+    if (persistent := loader._iterator) is not None:
+        # It starts over with the sampler that it was made with.
+        persistent._index_sampler = wrap(loader._index_sampler)
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    original = vars(loader)[name]
+    vars(loader)[name] = wrap(original)
+    try:
+        yield
+    finally:
+        vars(loader)[name] = original
+        if loader._iterator is not None:
+            loader._iterator._index_sampler = original

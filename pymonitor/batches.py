@@ -1,0 +1,106 @@
+"""The batches behind a step, as `track` hands them to diagnosis."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Tensor | np.ndarray[Any, Any]
+# Past this a batch is not worth walking on the training thread.
+_MAX_ITEMS = 256
+_PLAIN = (str, int, float, type(None))
+
+
+class Contents:
+    """A batch's arrays by reference, in containers of our own, since programs edit theirs."""
+
+    __slots__ = ("_detaches", "arrays", "bytes", "is_on_host", "tree")
+
+    def __init__(self, batch: object, detach: bool = True) -> None:
+        self._detaches = detach
+        self.arrays: list[Array] = []
+        self.bytes = 0
+        self.is_on_host = True
+        self.tree = self._copy(batch, depth=0)
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(array.shape) for array in self.arrays]
+
+    def _copy(self, item: Any, depth: int) -> Any:
+        if isinstance(item, Tensor):
+            if item.is_nested or item.layout is not torch.strided:
+                return None
+            self.is_on_host &= item.is_cpu
+            item = item.detach() if item.requires_grad and self._detaches else item
+        elif not isinstance(item, np.ndarray):
+            return self._copy_container(item, depth + 1)
+        self.arrays.append(item)
+        self.bytes += item.nbytes
+        return item
+
+    def _copy_container(self, item: Any, depth: int) -> Any:
+        """Objects of other kinds are left out, since their size is unknown."""
+        if isinstance(item, _PLAIN):
+            return item
+        if depth > 8 or len(self.arrays) > _MAX_ITEMS:
+            return None
+        if isinstance(item, list | tuple):
+            if hasattr(item, "_fields"):
+                return Fields(self._copy_container(dict(zip(item._fields, item)), depth))  # noqa: B905
+            # Such as file names or captions.
+            if item and isinstance(item[0], _PLAIN) and len(item) > 8:
+                return list(item) if len(item) <= 16 * _MAX_ITEMS else None
+            values = [self._copy(value, depth) for value in item[:_MAX_ITEMS]]
+            return values if isinstance(item, list) else tuple(values)
+        if isinstance(item, Mapping):
+            return {key: self._copy(value, depth) for key, value in item.items()}
+        if is_dataclass(item):
+            return Fields({f.name: self._copy(getattr(item, f.name), depth) for f in fields(item)})
+        return None
+
+
+class Fields(dict[str, Any]):
+    """Stands for a named tuple or a dataclass."""
+
+
+class Source(NamedTuple):
+    """A map-style data set, and whether workers read it."""
+
+    dataset: Any
+    has_workers: bool
+
+
+@dataclass(slots=True)
+class Batch:
+    contents: Contents | None  # until it is no longer needed, or there is no room
+    indices: Sequence[Any] | None
+    source: Source | None
+    is_one_sample: bool = False  # the loader does no batching
+
+
+def named_arrays(tree: Any, path: str = "batch") -> dict[str, Array]:
+    if isinstance(tree, Tensor | np.ndarray):
+        return {path: tree}
+    if isinstance(tree, Fields):
+        parts = {f"{path}.{name}": value for name, value in tree.items()}
+    elif isinstance(tree, dict | list | tuple):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        parts = {f"{path}[{key!r}]": value for key, value in items}
+    else:
+        return {}
+    return {k: v for name, part in parts.items() for k, v in named_arrays(part, name).items()}
+
+
+class Delivery(NamedTuple):
+    """Waits in a queue until the step's record has reached diagnosis."""
+
+    facts: dict[str, Any]  # the very dict that the record carries
+    batches: list[Batch]
+    saves_incidents: bool
+
+
+# The batches of this many steps show what ordinary inputs look like.
+SAMPLED_STEPS = 8

@@ -1,0 +1,98 @@
+"""A run as columns, which is all that the detectors see of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pymonitor.records import ACTIONS, REASONS
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Rows = NDArray[np.intp]
+
+# The fields of steps.jsonl that are numbers.
+_NUMBERS = (
+    *("step", "loss", "grad_norm", "time", "tokens", "epoch", "batches", "samples", "length"),
+    *("wait", "seconds", "clip_coef", "hooks", "anomaly", "memory", "device_memory"),
+)
+_DETAILS = ("nonfinite", "layer", "ranks", "hooked", "param_norms")
+_CODES: dict[str, dict[Any, int]] = {
+    "action": {name: code for code, name in enumerate(ACTIONS)},
+    "reason": {name: code for code, name in enumerate(REASONS)},
+}
+
+
+@dataclass
+class Curve:
+    """A missing value is NaN, so `has_loss` and `has_grad_norm` tell it from a NaN that was logged.
+
+    Attributes:
+        details: By step, what does not fit in a column.
+        is_guarded: Whether pymonitor wrote the log.
+    """
+
+    columns: dict[str, Floats]
+    details: dict[int, dict[str, Any]] = field(default_factory=dict)
+    is_guarded: bool = False
+
+    def __len__(self) -> int:
+        return len(self.columns.get("step", ()))
+
+    def __getitem__(self, name: str) -> Floats:
+        return self.columns[name] if name in self.columns else np.full(len(self), np.nan)
+
+    def has(self, name: str) -> Flags:
+        if name in ("loss", "grad_norm"):
+            return np.equal(self[f"has_{name}"], 1)
+        return np.isfinite(self[name])
+
+    def is_nonfinite(self, name: str) -> Flags:
+        return self.has(name) & ~np.isfinite(self[name])
+
+    def where(self, name: str, value: str) -> Flags:
+        """The rows with this action or reason."""
+        return np.equal(self[name], _CODES[name][value])
+
+    def step_at(self, row: int | np.integer[Any]) -> int:
+        return int(self.columns["step"][row])
+
+    def take(self, rows: slice | Flags | Rows) -> "Curve":
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return Curve(columns, self.details, self.is_guarded)
+
+    @classmethod
+    def join(cls, parts: Sequence["Curve"]) -> "Curve":
+        names = dict.fromkeys(name for part in parts for name in part.columns)
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
+        details = {step: detail for part in parts for step, detail in part.details.items()}
+        return cls(columns, details, is_guarded=True)
+
+    @classmethod
+    def of_steps(cls, rows: Sequence[Mapping[str, Any]]) -> "Curve":
+        """From the objects of steps.jsonl."""
+        present = set().union(*rows)
+        columns = {}
+        for name in present.intersection(_NUMBERS):
+            values = [row.get(name) for row in rows]
+            columns[name] = np.array(values, dtype=np.float64).reshape(len(rows))
+            if name in ("loss", "grad_norm"):
+                columns[f"has_{name}"] = np.array([v is not None for v in values], np.float64)
+        for name, codes in _CODES.items():
+            columns[name] = np.array([codes.get(row.get(name), -1) for row in rows], np.float64)
+        details: dict[int, dict[str, Any]] = {}
+        for name in present.intersection(_DETAILS):
+            for row in rows:
+                if name in row:
+                    details.setdefault(int(row["step"]), {}).update(_summarize(name, row[name]))
+        return cls(columns, details, is_guarded=True)
+
+
+def _summarize(name: str, value: Any) -> dict[str, Any]:
+    if name == "nonfinite":
+        return {"tensor": next(iter(value)), "tensors": len(value)} if value else {}
+    if name == "param_norms":
+        return {"zero_share": list(value.values()).count(0) / max(len(value), 1)}
+    return {name: [int(rank) for rank in value] if name == "ranks" else str(value)}

@@ -1,0 +1,48 @@
+"""One detector a file. Those of curves are run here, and those of batches by the inspector."""
+
+import numpy as np
+
+from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.detectors import (
+    already_clipped,
+    anomaly_mode,
+    data_stall,
+    dead_run,
+    divergence,
+    epoch_boundary,
+    hook_leak,
+    loss_spike,
+    loss_tracks_length,
+    memory_growth,
+    nonfinite,
+    slowdown,
+)
+from pymonitor.diagnosis.excursions import Series, find_excursions
+from pymonitor.diagnosis.finding import Finding, in_order
+
+_INDEPENDENT = (already_clipped, anomaly_mode, data_stall, hook_leak, memory_growth, slowdown)
+
+
+def analyse(curve: Curve) -> list[Finding]:
+    if not len(curve):
+        return []
+    with np.errstate(all="ignore"):
+        findings = [finding for module in _INDEPENDENT for finding in module.detect(curve)]
+        return in_order([*findings, *_analyse_loss(curve)])
+
+
+def _analyse_loss(curve: Curve) -> list[Finding]:
+    """What one detector explains, the next does not see."""
+    series = Series.of(curve)
+    at_edges, explained = epoch_boundary.detect(series)
+    by_length, series = loss_tracks_length.detect(series)
+    if not by_length:
+        series = series.without(explained)
+    excursions = find_excursions(series)
+    dead = dead_run.detect(curve, series, excursions)
+    rises, spikes = divergence.detect(series, excursions, ends_dead=bool(dead))
+    return [
+        *(*at_edges, *by_length, *dead, *rises),
+        *loss_spike.detect(series, spikes),
+        *nonfinite.detect(curve, dead),
+    ]

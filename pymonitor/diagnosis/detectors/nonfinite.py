@@ -1,0 +1,59 @@
+"""A NaN or an infinity, and where it began."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pymonitor.diagnosis.curve import Curve, Rows
+from pymonitor.diagnosis.finding import Finding, Severity, counted, found
+from pymonitor.records import describe_ranks
+
+_DETAILS = ("input", "tensor", "layer", "ranks", "batch_is_gone")
+
+
+def detect(curve: Curve, dead: list[Finding]) -> Iterator[Finding]:
+    """One finding for the forward pass and one for the backward, each at its first step."""
+    fatal_from = dead[0].step if dead and dead[0].evidence["kind"] == "nonfinite" else np.inf
+    in_loss = curve.is_nonfinite("loss")
+    routine = curve.where("reason", "overflow") | curve.where("reason", "halted")
+    in_gradient = curve.is_nonfinite("grad_norm") & ~in_loss & ~routine
+    for origin, flags in (("loss", in_loss), ("gradient", in_gradient)):
+        if (rows := np.flatnonzero(flags)).size:
+            yield _describe(curve, rows, origin, curve.step_at(rows[0]) >= fatal_from)
+
+
+def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
+    step = curve.step_at(rows[0])
+    detail = curve.details.get(step, {})
+    evidence = {key: detail[key] for key in _DETAILS if key in detail}
+    severity: Severity = "error" if is_fatal else "warning"
+    if "input" in detail:
+        what = f"The input {detail['input']} was not finite"
+        advice = "Fix the data or the loader."
+    elif origin == "loss":
+        what = f"The loss was {curve['loss'][rows[0]]}"
+        advice = "Look for a division by zero, a log of zero, a fully masked batch or a bad input."
+    else:
+        tensor = f"of {detail['tensor']}" if "tensor" in detail else "norm"
+        others = detail.get("tensors", 1) - 1
+        what = f"The gradient {tensor} was not finite"
+        what += f", nor were those of {counted(others, 'more tensor')}" if others else ""
+        what += ", though the loss was" if curve.has("loss")[rows[0]] else ""
+        advice = "Look for a root, a logarithm or a norm taken at zero, or an overflow in float16."
+        if not (curve.is_guarded or is_fatal):
+            severity, advice = "info", "The run went on: under float16 that is a routine overflow."
+    where = f", on {describe_ranks(detail['ranks'])}" if detail.get("ranks") else ""
+    message = f"{what}{where}. It happened on {counted(len(rows), 'step')}"
+    message += f", which the guard skipped. {advice}" if curve.is_guarded else f". {advice}"
+    if detail.get("batch_is_gone"):
+        message += " The batch was no longer held, so its inputs were not checked."
+    return found(
+        "nonfinite",
+        severity,
+        step,
+        message,
+        origin="input" if "input" in detail else origin,
+        count=len(rows),
+        steps=curve["step"][rows[:100]].astype(int),
+        **evidence,
+    )

@@ -1,0 +1,54 @@
+"""Steps are getting slower."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.detectors import hook_leak, memory_growth
+from pymonitor.diagnosis.finding import Finding, found
+
+_STAGES = 6
+
+
+def detect(curve: Curve) -> Iterator[Finding]:
+    on_host = np.diff(curve["time"], prepend=np.nan)
+    seconds = np.where(curve.has("seconds"), curve["seconds"], on_host)
+    rows = np.flatnonzero((seconds > 0) & ~curve.where("action", "skip"))
+    if len(rows) < 10 * _STAGES:
+        return
+    stages = np.array_split(rows, _STAGES)
+    # The fastest steps, since a busy machine or an evaluation only ever adds time.
+    times = np.array([np.quantile(seconds[stage], 0.1) for stage in stages])
+    ratio, lost = times[-1] / times[:2].min(), seconds[rows].sum() - len(rows) * times.min()
+    is_creeping = ratio > 1.5 and (times[1:] > 1.04 * times[:-1]).sum() >= _STAGES - 1
+    has_dropped = times[-2:].min() > 1.5 * times[:2].max() and lost > 30
+    if not (is_creeping or has_dropped or (ratio > 3 and (np.diff(times) > 0).sum() >= 4)):
+        return
+    cause, advice = _cause(curve, stages[0], stages[-1])
+    yield found(
+        "slowdown",
+        "warning" if cause or ratio > 3 or lost > 30 else "info",
+        curve.step_at(stages[int((times > 1.2 * times[:2].min()).argmax())][0]),
+        f"A step took {1000 * times[:2].min():.3g} ms at first and takes {1000 * times[-1]:.3g} ms "
+        f"now. {advice}",
+        first_seconds=times[:2].min(),
+        last_seconds=times[-1],
+        ratio=ratio,
+        cause=cause,
+    )
+
+
+def _cause(curve: Curve, first: np.ndarray, last: np.ndarray) -> tuple[str | None, str]:
+    def has_grown(values: np.ndarray) -> bool:
+        return bool(values[last].mean() > 1.5 * values[first].mean())
+
+    if any(hook_leak.detect(curve)):
+        return "hook_leak", "Hooks are piling up: see the hook_leak finding."
+    if has_grown(curve["wait"]) and curve["wait"][last].sum() > curve["seconds"][last].sum() / 3:
+        return "data_stall", "The time goes into waiting for the loader."
+    if has_grown(curve["samples"] * np.fmax(curve["length"], 1)):
+        return "batch_size", "The batches have grown too, which may be all there is to it."
+    if any(memory_growth.detect(curve)):
+        return "memory_growth", "Memory is growing too: see the memory_growth finding."
+    return None, "Look for something that grows with each step, or for a busy machine."

@@ -1,0 +1,93 @@
+"""A run's findings so far: kept as they are revised, logged once, and saved."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Hashable
+from pathlib import Path
+
+from pymonitor.diagnosis import findings_file
+from pymonitor.diagnosis.finding import FROM_BATCHES, Finding, in_order
+
+_logger = logging.getLogger("pymonitor")
+_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+_EVENTS = ("loss_spike", "divergence")
+_MAX_SPIKES = 1000
+_MAX_LOGGED_A_KIND = 10
+
+
+class Ledger:
+    def __init__(self, speaker: str) -> None:
+        self.speaker = speaker
+        self.folder: Path | None = None
+        self.is_leader = True
+        self._open_from = 0  # spikes and rises before this step are no longer revised
+        self._settled: dict[Hashable, Finding] = {}
+        self._current: dict[Hashable, Finding] = {}
+        self._saved: list[Finding] | None = None
+        self._logged: set[Hashable] = set()
+        self._logged_counts: Counter[Hashable] = Counter()
+
+    def take_over(self, step: int) -> None:
+        """Carries on the findings of the run that is resumed, which have been logged already."""
+        if step and self.folder:
+            with contextlib.suppress(ValueError, OSError):
+                self._saved = findings_file.load(self.folder)
+        self._settled = {_key(finding): finding for finding in self._saved or ()}
+        self._logged.update((_key(f), f.severity) for f in self._saved or ())
+        self._open_from = step
+
+    def revise(self, findings: list[Finding]) -> None:
+        self._current = {
+            _key(f): f for f in findings if f.code not in _EVENTS or f.step >= self._open_from
+        }
+
+    def settle(self, before: float, reopen_from: int) -> None:
+        """Keeps for good what began before a step, since the records behind it are going."""
+        for key, finding in self._current.items():
+            has_room = len(self._settled) < _MAX_SPIKES or finding.code != "loss_spike"
+            if finding.step < before and finding.code not in FROM_BATCHES and has_room:
+                self._settled.setdefault(key, finding)
+        self._open_from = reopen_from
+
+    def all(self) -> list[Finding]:
+        """The first sighting stands, unless it is only being brought up to date."""
+        merged = dict(self._settled)
+        for key, finding in self._current.items():
+            if merged.setdefault(key, finding).step == finding.step:
+                merged[key] = finding
+            elif finding.code == "bad_samples":  # others than before the resume
+                merged[key, finding.step] = finding
+        return in_order(list(merged.values()))
+
+    def publish(self, spikes_before: float) -> None:
+        findings = self.all()
+        for finding in findings:
+            if finding.code != "loss_spike" or finding.step < spikes_before:
+                self._log(finding)
+        if self.folder and findings != self._saved:
+            if findings or (self.folder / findings_file.NAME).exists():
+                findings_file.save(self.folder, findings)
+            self._saved = findings
+
+    def _log(self, finding: Finding) -> None:
+        key, kind = (_key(finding), finding.severity), (finding.code, finding.severity)
+        if key in self._logged or self._logged_counts[kind] >= _MAX_LOGGED_A_KIND:
+            return
+        # Every rank has the same curve, but its own batches.
+        if self.is_leader or finding.code in FROM_BATCHES:
+            self._logged.add(key)
+            self._logged_counts[kind] += 1
+            # The guard has already warned of each step that it skipped.
+            is_repeat = finding.code == "nonfinite" and finding.evidence.get("origin") != "input"
+            level = logging.INFO if is_repeat else _LEVELS[finding.severity]
+            text = f"{self.speaker} found {finding.code} at step {finding.step}. {finding.message}"
+            _logger.log(level, "%s", text)
+
+
+def _key(finding: Finding) -> Hashable:
+    """Spikes and rises are many. Anything else is said once a run for each of its kinds."""
+    evidence = finding.evidence
+    if finding.code in _EVENTS and "count" not in evidence:
+        return finding.code, finding.step
+    return finding.code, str(evidence.get("origin")), str(evidence.get("position"))

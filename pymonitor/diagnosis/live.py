@@ -1,0 +1,167 @@
+"""Diagnosis of a run while it goes on. To the writer it is one more output."""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pymonitor.batches import Delivery
+from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.detectors import analyse, flaky_loader
+from pymonitor.diagnosis.finding import Finding
+from pymonitor.diagnosis.incidents import Incidents
+from pymonitor.diagnosis.inspector import Inspector, blames_batch
+from pymonitor.diagnosis.ledger import Ledger
+from pymonitor.records import StepRecord
+from pymonitor.steps_format import step_fields
+
+# So that memory stays flat, only this many steps are looked at again.
+WINDOW = 16_384
+# Analysis takes the GIL, so it rests this many times as long as it last took.
+_REST_FACTOR = 200
+_MIN_REST_SECONDS = 2.0
+# A spike is logged once this many more steps have shown what it is.
+_HINDSIGHT = 60
+
+
+class LiveDiagnosis:
+    name = "the diagnosis"
+    batch_size = 4096
+
+    def __init__(self, label: str | None) -> None:
+        # Indices outlast their batches here. Bounded, in case the records never come.
+        self.deliveries: deque[Delivery] = deque(maxlen=8192)
+        self._speaker = "pymonitor" if label is None else f"pymonitor ({label})"
+        self._lock = threading.Lock()
+        self._ledger = Ledger(self._speaker)
+        self._inspector = Inspector()
+        self._incidents: Incidents | None = None
+        self._job_rank = 0
+        self._parts: list[Curve] = []
+        self._rows = 0
+        self._last_step: int | None = None
+        self._is_stale = False
+        self._due = time.monotonic() + _MIN_REST_SECONDS
+        self._urgent_turns = 20
+
+    def settle_in(self, folder: Path | None, is_leader: bool, job_rank: int) -> None:
+        self._job_rank = job_rank
+        self._incidents = Incidents(folder, job_rank) if folder else None
+        self._ledger.is_leader = is_leader
+        self._ledger.folder = folder if is_leader else None
+        self._ledger.speaker = f"{self._speaker} on rank {job_rank}" if job_rank else self._speaker
+
+    def write(self, records: Sequence[StepRecord]) -> None:
+        with self._lock, np.errstate(all="ignore"):
+            may_be_urgent = self._urgent_turns > 0 and bool(self.deliveries)
+            before = self._inspector.findings() if may_be_urgent else None
+            start = 0
+            for index, record in enumerate(records):
+                if self._last_step is None or record.step <= self._last_step:
+                    self._add(records[start:index])
+                    self._resume_from(record.step)
+                    start = index
+                self._last_step = record.step
+            self._add(records[start:])
+            # What only the batches show is saved at once, since a report cannot work it out.
+            is_urgent = may_be_urgent and before != self._inspector.findings()
+            self._urgent_turns -= is_urgent
+            if is_urgent or self._rows > WINDOW or time.monotonic() > self._due:
+                self._revise()
+                self._ledger.publish(spikes_before=records[-1].step - _HINDSIGHT)
+
+    def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Metrics are not diagnosed."""
+
+    def close(self) -> None:
+        with self._lock:
+            self._conclude()
+
+    def findings(self, reread: bool) -> list[Finding]:
+        if reread:
+            with self._lock:
+                suspects = list(self._inspector.to_reread.values())
+            # Not under the lock, since it runs the user's code.
+            flaky = flaky_loader.reread(suspects)
+            with self._lock:
+                self._inspector.conclude_rereading(suspects, flaky)
+                self._is_stale |= bool(suspects)
+        with self._lock:
+            with contextlib.suppress(OSError):  # a full disk is reported by the outputs
+                self._conclude()
+            return self._ledger.all()
+
+    def _conclude(self) -> None:
+        if self._last_step is not None:
+            self._revise()
+            self._ledger.publish(spikes_before=math.inf)
+
+    def _add(self, records: Sequence[StepRecord]) -> None:
+        if not records:
+            return
+        part = Curve.of_steps(list(map(step_fields, records)))
+        self._parts.append(part)
+        self._rows += len(part)
+        self._is_stale = True
+        for record in records if self.deliveries else ():
+            if record._facts and (delivery := self._delivery_for(record)):
+                self._inspect(record, delivery, part)
+
+    def _delivery_for(self, record: StepRecord) -> Delivery | None:
+        """Those before it lost their records."""
+        if self.deliveries and self.deliveries[0].facts is record._facts:
+            return self.deliveries.popleft()
+        if any(delivery.facts is record._facts for delivery in self.deliveries.copy()):
+            while self.deliveries:
+                if (delivery := self.deliveries.popleft()).facts is record._facts:
+                    return delivery
+        return None
+
+    def _inspect(self, record: StepRecord, delivery: Delivery, part: Curve) -> None:
+        contents = [held for batch in delivery.batches if (held := batch.contents)]
+        is_ours = not record.ranks or self._job_rank in record.ranks
+        is_bad = blames_batch(record) and is_ours
+        try:
+            if details := self._inspector.look(record.step, is_bad, delivery.batches):
+                part.details.setdefault(record.step, {}).update(details)
+        finally:
+            for batch in delivery.batches:
+                batch.contents = None
+        if is_bad and delivery.saves_incidents and contents and self._incidents:
+            self._incidents.save(record, contents)
+
+    def _resume_from(self, step: int) -> None:
+        if self._last_step is None:
+            self._ledger.take_over(step)
+            return
+        self._revise()
+        self._ledger.settle(before=math.inf, reopen_from=step)
+        curve = Curve.join(self._parts)
+        self._keep(curve.take(curve["step"] < step))
+
+    def _revise(self) -> None:
+        if not self._is_stale:
+            return
+        began = time.thread_time()
+        curve = Curve.join(self._parts)
+        self._ledger.revise(analyse(curve) + self._inspector.findings())
+        if len(curve) > WINDOW:
+            curve = curve.take(slice(-WINDOW // 4, None))
+            # With enough steps before it for a detector to know what is usual.
+            first_open = curve.step_at(WINDOW // 16)
+            self._ledger.settle(before=first_open, reopen_from=first_open)
+        self._keep(curve)
+        self._is_stale = False
+        rest = max(_MIN_REST_SECONDS, _REST_FACTOR * (time.thread_time() - began))
+        self._due = time.monotonic() + rest
+
+    def _keep(self, curve: Curve) -> None:
+        first, last = (curve.step_at(0), curve.step_at(-1)) if len(curve) else (0, -1)
+        columns = {name: column.copy() for name, column in curve.columns.items()}
+        details = {step: d for step, d in curve.details.items() if first <= step <= last}
+        self._parts, self._rows = [Curve(columns, details, is_guarded=True)], len(curve)

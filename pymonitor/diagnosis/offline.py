@@ -1,0 +1,124 @@
+"""Diagnosis of a finished or foreign log."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pymonitor import _native
+from pymonitor.diagnosis import findings_file, readers
+from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.detectors import analyse
+from pymonitor.diagnosis.finding import FROM_BATCHES, Finding, in_order
+from pymonitor.diagnosis.readers.names import Keys
+from pymonitor.diagnosis.readers.table import Log
+from pymonitor.policy import Policy, native_policy
+
+_MAX_RESTARTS = 10
+_ROWS_BEFORE_A_RESTART = 5000
+
+
+@dataclass(frozen=True)
+class Report:
+    log: Log
+    curve: Curve  # each step's latest row, with a verdict
+    findings: list[Finding]
+
+    @property
+    def points(self) -> int:
+        return int(self.log.curve.has("loss").sum())
+
+
+def diagnose(
+    path: str | os.PathLike[str],
+    *,
+    loss_key: str | None = None,
+    grad_norm_key: str | None = None,
+    step_key: str | None = None,
+    pattern: str | None = None,
+) -> list[Finding]:
+    """Says what went wrong in a run, whether or not it used pymonitor.
+
+    Args:
+        path: A run's folder, or a log: TensorBoard events, JSON, JSON Lines, CSV or console output.
+        loss_key: The name of the loss's column, if the one that is picked is wrong.
+        grad_norm_key: The same for the gradient norm.
+        step_key: The same for the step.
+        pattern: A regular expression for each line, with the groups `loss`, `step`, `grad_norm`
+            and `epoch`, of which the last three are optional.
+
+    Raises:
+        ValueError: The log cannot be read, for the reason given.
+    """
+    return make_report(Path(path), choose_keys(loss_key, grad_norm_key, step_key, pattern)).findings
+
+
+def choose_keys(loss: str | None, norm: str | None, step: str | None, pattern: str | None) -> Keys:
+    try:
+        compiled = None if pattern is None else re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"the pattern is not a regular expression: {error}") from None
+    if compiled and (loss or "loss") not in compiled.groupindex:
+        raise ValueError(r"the pattern needs a group named loss, such as (?P<loss>\S+)")
+    return Keys(loss, norm, step, compiled)
+
+
+def make_report(path: Path, keys: Keys) -> Report:
+    log = readers.read(path.expanduser(), keys)
+    saved = findings_file.load(log.folder) if log.folder else []
+    curve = _surviving(log.curve)
+    for finding in saved:
+        if finding.code == "nonfinite":
+            seen = {k: v for k, v in finding.evidence.items() if k in ("input", "batch_is_gone")}
+            curve.details.setdefault(finding.step, {}).update(seen)
+    if not curve.is_guarded:
+        _add_verdicts(curve)
+    findings = analyse(curve)
+    findings += _abandoned(log.curve, findings)
+    return Report(log, curve, in_order(findings + [f for f in saved if f.code in FROM_BATCHES]))
+
+
+def _surviving(curve: Curve) -> Curve:
+    """A restart abandons every row from its step on."""
+    steps = curve["step"]
+    lowest_after = np.minimum.accumulate(np.append(steps[1:], np.inf)[::-1])[::-1]
+    return curve.take(steps < lowest_after[: len(steps)])
+
+
+def _abandoned(curve: Curve, surviving: list[Finding]) -> list[Finding]:
+    """What went wrong before each restart, which is often why there was one."""
+    findings: list[Finding] = []
+    known = {finding.step for finding in surviving}
+    for row in (np.flatnonzero(np.diff(curve["step"]) < 0) + 1)[-_MAX_RESTARTS:]:
+        restart = curve.step_at(row)
+        attempt = _surviving(curve.take(slice(max(row - _ROWS_BEFORE_A_RESTART, 0), row)))
+        for finding in analyse(attempt):
+            is_event = finding.code in ("loss_spike", "divergence", "dead_run", "nonfinite")
+            is_new = finding.step >= restart and finding.step not in known
+            if is_event and is_new and finding.severity != "info":
+                message = f"In an attempt that was restarted from step {restart}: {finding.message}"
+                evidence = {**finding.evidence, "restarted_from": restart}
+                findings.append(
+                    replace(finding, severity="warning", message=message, evidence=evidence)
+                )
+        known.update(finding.step for finding in findings)
+    return findings
+
+
+def _add_verdicts(curve: Curve) -> None:
+    """Replays the guard's own rule. A row with no norm is given the last one that was finite."""
+    norms = curve["grad_norm"]
+    latest = np.maximum.accumulate(np.isfinite(norms) * np.arange(len(curve)))
+    filled = np.where(curve.has("grad_norm"), norms, np.nan_to_num(norms[latest], nan=0, posinf=0))
+    if not curve.has("grad_norm").any():
+        filled[:] = 1
+    steps = np.stack([filled, curve["loss"], curve.has("loss")], axis=1)
+    verdicts = np.empty_like(steps)
+    if len(curve):
+        _native.replay(
+            native_policy(Policy()), *(torch.from_numpy(a.ravel()) for a in (steps, verdicts))
+        )
+    curve.columns.update(zip(("action", "reason", "clip_coef"), verdicts.T, strict=True))

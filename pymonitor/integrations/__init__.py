@@ -1,0 +1,1 @@
+"""Each module here imports the trainer that it is named for."""

@@ -1,0 +1,104 @@
+"""A Lightning callback that monitors the module's optimizers."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pymonitor import MonitoredOptimizer, Policy, StepRecord
+from pymonitor.guard.layouts import GroupChoice
+from pymonitor.integrations._shared import adopt, limit_coming_step
+from pymonitor.tensors import Scalar, capture_loss
+
+__all__ = ["MonitorCallback"]
+
+
+class MonitorCallback(Callback):  # type: ignore[misc]
+    """Wraps each optimizer, with these arguments of `MonitoredOptimizer`.
+
+    Attributes:
+        monitors: The wrappers, once fitting has begun. Several are named `optimizer0` and so on.
+    """
+
+    def __init__(
+        self,
+        *,
+        policy: Policy = Policy(),  # noqa: B008 (frozen)
+        log_dir: str | os.PathLike[str] | None = None,
+        sinks: Iterable[Callable[[StepRecord], object]] = (),
+        process_group: GroupChoice = None,
+    ) -> None:
+        self.monitors: list[MonitoredOptimizer] = []
+        self._arguments = {
+            "policy": policy,
+            "log_dir": log_dir,
+            "sinks": tuple(sinks),
+            "process_group": process_group,
+        }
+        self._loss: Scalar | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Comes after the optimizers are made, and before a checkpoint is loaded into them."""
+        if "deepspeed" in type(trainer.strategy).__name__.lower():
+            raise NotImplementedError("pymonitor cannot guard DeepSpeed, which steps by itself")
+        several = len(trainer.optimizers) > 1
+        self.monitors = [
+            adopt(inner, pl_module, name=f"optimizer{n}" if several else None, **self._arguments)
+            for n, inner in enumerate(trainer.optimizers)
+        ]
+        trainer.strategy.optimizers = list(self.monitors)
+        self._loss = None
+        # Both gradient_clip_val and the module's own clip_gradients() arrive here.
+        plugin = trainer.precision_plugin
+        plugin.clip_gradients = functools.partial(_clip_gradients, plugin)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if loss.numel() != 1:
+            return
+        loss = loss.detach()
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            loss = loss / scaler.scale(torch.ones_like(loss))
+        self._loss = capture_loss(loss) if self._loss is None else self._loss + capture_loss(loss)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        """The losses since the last step belong to whichever optimizer steps next."""
+        if self._loss is not None and isinstance(optimizer, MonitoredOptimizer):
+            optimizer.observe(self._loss)
+        self._loss = None
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        vars(trainer.precision_plugin).pop("clip_gradients", None)
+        for monitor in self.monitors:
+            monitor.close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        vars(trainer.precision_plugin).pop("clip_gradients", None)
+        for monitor in self.monitors:
+            monitor.__exit__(type(exception))
+
+
+def _clip_gradients(
+    plugin: Any, optimizer: Optimizer, clip_val: float = 0, gradient_clip_algorithm: str = "norm"
+) -> None:
+    if clip_val <= 0:
+        return
+    if not isinstance(optimizer, MonitoredOptimizer):
+        type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
+    elif gradient_clip_algorithm == "norm":
+        limit_coming_step(optimizer, clip_val)
+    else:
+        # Clamping spreads no NaN, so it may come first, but it needs the true values.
+        if scaler := getattr(plugin, "scaler", None):
+            scaler.unscale_(getattr(optimizer, "optimizer", optimizer))
+        plugin.clip_grad_by_value(optimizer, clip_val)

@@ -1,0 +1,163 @@
+"""Follows a loader, for the progress bar and for evidence about batches."""
+
+import copy
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, Generic, TypeVar
+
+from tqdm import tqdm
+
+from pymonitor.batches import Contents
+from pymonitor.monitor import Monitor
+from pymonitor.optimizer import MonitoredOptimizer
+from pymonitor.telemetry.sampling import Pass
+
+_Batch = TypeVar("_Batch")
+
+
+def track(
+    loader: Iterable[_Batch],
+    *optimizers: MonitoredOptimizer,
+    progress: bool = True,
+    save_incidents: bool = False,
+) -> "_Tracked[_Batch]":
+    """The loader's batches, unchanged. One pass is one epoch.
+
+    Args:
+        loader: Any iterable. A map-style `DataLoader` also tells which samples are in a batch.
+        optimizers: Those that step on these batches.
+        progress: Whether to show a progress bar, on the first rank.
+        save_incidents: Whether to save the first few bad batches under `log_dir`, for `replay`.
+    """
+    if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+        raise TypeError(f"loader must be iterable, not {type(loader).__name__}")
+    monitors = list(dict.fromkeys(map(_monitor_of, optimizers)))
+    if save_incidents and not any(monitor.destinations.folder for monitor in monitors):
+        raise ValueError("save_incidents=True needs an optimizer with a log_dir to save them in")
+    kind = _SizedTracked if _length_of(loader) is not None else _Tracked
+    return kind(loader, monitors, progress, save_incidents)
+
+
+class _Tracked(Generic[_Batch]):
+    def __init__(
+        self, loader: Iterable[_Batch], monitors: list[Monitor], progress: bool, saves: bool
+    ) -> None:
+        self._loader, self._monitors = loader, monitors
+        self._progress, self._saves_incidents = progress, saves
+        self._own_pass: Iterator[_Batch] | None = None
+
+    def __iter__(self) -> Iterator[_Batch]:
+        return _Epoch(self._loader, self._monitors, self._progress, self._saves_incidents)
+
+    def __next__(self) -> _Batch:
+        if self._own_pass is None:
+            self._own_pass = iter(self)
+        return next(self._own_pass)
+
+    def __getattr__(self, name: str) -> Any:
+        # Such as `dataset` and `sampler`.
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
+class _SizedTracked(_Tracked[_Batch]):
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+
+class _Epoch(Iterator[_Batch]):
+    """Not a generator, so that a program can catch the loader's error and go on."""
+
+    _bar: Any = None
+    _is_open = False
+
+    def __init__(
+        self, loader: Iterable[_Batch], monitors: list[Monitor], progress: bool, saves: bool
+    ) -> None:
+        began = time.perf_counter()
+        self._pass = Pass(loader)
+        self._start_up = time.perf_counter() - began
+        self._monitors, self._saves_incidents = monitors, saves
+        self._total = _length_of(loader)
+        self._shows_bar = progress and all(m.guard.team.job_rank == 0 for m in monitors)
+        self._next_refresh = 0.0
+
+    def __next__(self) -> _Batch:
+        if self._bar is not None:
+            self._bar.update()
+        began = time.perf_counter()
+        try:
+            batch: _Batch = next(self._pass.iterator)
+        except StopIteration:
+            if self._bar is not None:
+                for monitor in self._monitors:
+                    monitor.catch_up()
+            self._close()
+            raise
+        except BaseException:
+            self._pass.lose_track()
+            raise
+        now = time.perf_counter()
+        wait = now - began
+        if not self._is_open:
+            wait += self._start_up
+            self._open()
+        contents = Contents(batch)
+        described, shapes = self._pass.describe(contents), contents.shapes()
+        for index, monitor in enumerate(self._monitors):
+            # While the device has work queued, waiting for data costs nothing.
+            cost = 0.0 if monitor.guard.is_device_busy() else wait
+            monitor.feed.add(copy.copy(described) if index else described, shapes, cost)
+        if self._bar is not None and now > self._next_refresh:
+            self._next_refresh = now + 0.1
+            self._show_figures()
+        return batch
+
+    def __del__(self) -> None:
+        self._close()
+
+    def _open(self) -> None:
+        self._is_open = True
+        for monitor in self._monitors:
+            monitor.feed.epochs += 1
+            monitor.feed.saves_incidents = self._saves_incidents
+        if self._shows_bar:
+            self._bar = tqdm(
+                desc=f"epoch {self._monitors[0].feed.epochs - 1}" if self._monitors else None,
+                total=self._total,
+                unit="batch",
+                dynamic_ncols=True,
+                # A log file keeps every redraw.
+                mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10,
+            )
+
+    def _close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            for monitor in self._monitors:
+                monitor.feed.end_pass()
+        if self._bar is not None:
+            self._show_figures()
+            self._bar.close()
+            self._bar = None
+
+    def _show_figures(self) -> None:
+        figures = (f"{m.destinations.name or ''} {m.tally}".strip() for m in self._monitors)
+        self._bar.set_postfix_str("; ".join(figures), refresh=False)
+
+
+def _monitor_of(optimizer: Any) -> Monitor:
+    # Accelerate hands back a wrapper of its own.
+    for candidate in (optimizer, getattr(optimizer, "optimizer", None)):
+        if isinstance(candidate, MonitoredOptimizer):
+            return candidate._monitor
+    raise TypeError(f"track() takes MonitoredOptimizers, not {type(optimizer).__name__}")
+
+
+def _length_of(loader: object) -> int | None:
+    try:
+        return len(loader) if isinstance(loader, Sized) else None
+    except (TypeError, NotImplementedError):  # a DataLoader over a stream
+        return None
