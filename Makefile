@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo bench compare test test-full test-gpu lint format clean
+.PHONY: build demo bench compare test test-full test-gpu test-horovod test-compat lint format clean
 
 demo: build
 	$(BIN)/pymonitor demo
@@ -37,6 +37,12 @@ test-gpu:
 			$(PYTHON) -m pytest -q --gpu --timeout 0 -m sanitized tests/device || exit; \
 	done
 	$(PYTHON) -m pymonitor bench --device cuda
+
+test-horovod:
+	tests/horovod/run.sh $(PYTHON)
+
+test-compat: build
+	tests/install/compat.sh $(PYTHON) 2.10.0 2.14.1
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """Follows a loader, for the progress bar and for evidence about batches."""
 
 import copy
+import functools
+import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
@@ -14,6 +16,7 @@ from pymonitor.optimizer import MonitoredOptimizer
 from pymonitor.telemetry.sampling import Pass
 
 _Batch = TypeVar("_Batch")
+_LOGGERS = logging.getLogger("pymonitor"), logging.getLogger("pymonitor.findings")
 
 
 def track(
@@ -132,6 +135,9 @@ class _Epoch(Iterator[_Batch]):
                 # A log file keeps every redraw.
                 mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10,
             )
+            self._clearer = functools.partial(_clear_line, self._bar)
+            for logger in _LOGGERS:
+                logger.addFilter(self._clearer)
 
     def _close(self) -> None:
         if self._is_open:
@@ -139,6 +145,8 @@ class _Epoch(Iterator[_Batch]):
             for monitor in self._monitors:
                 monitor.feed.end_pass()
         if self._bar is not None:
+            for logger in _LOGGERS:
+                logger.removeFilter(self._clearer)
             self._show_figures()
             self._bar.close()
             self._bar = None
@@ -146,6 +154,12 @@ class _Epoch(Iterator[_Batch]):
     def _show_figures(self) -> None:
         figures = (f"{m.destinations.name or ''} {m.tally}".strip() for m in self._monitors)
         self._bar.set_postfix_str("; ".join(figures), refresh=False)
+
+
+def _clear_line(bar: Any, record: logging.LogRecord) -> bool:
+    """So that a warning does not run on from the bar. With no lock, which a step could wait on."""
+    bar.clear(nolock=True)
+    return True
 
 
 def _monitor_of(optimizer: Any) -> Monitor:

@@ -9,19 +9,27 @@ ROOT = Path(__file__).parent.parent
 _PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-def run(command, env=(), cwd=ROOT, check=True):
+def run(command, env=(), cwd=ROOT, check=True, timeout=None):
     """Runs a tool from this environment, with both of its streams in `stdout`."""
-    result = subprocess.run(
-        list(map(str, command)),
+    command = list(map(str, command))
+    with subprocess.Popen(
+        command,
         cwd=cwd,
-        env={**os.environ, "PATH": _PATH, **dict(env)},
+        env={
+            **os.environ,
+            "PATH": _PATH,
+            **{name: str(value) for name, value in dict(env).items()},
+        },
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        check=False,
-    )
-    assert not check or result.returncode == 0, result.stdout[-8000:]
-    return result
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()  # not a kill, so that a launcher ends its own children
+    assert not check or process.returncode == 0, output[-8000:]
+    return subprocess.CompletedProcess(command, process.returncode, output)
 
 
 def build(name, *options, target="_native"):

@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import sys
 
 import pytest
@@ -15,7 +16,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite(
-    "tests.builds", "tests.device.script", "tests.support", "tests.tensor_cases"
+    "tests.builds",
+    "tests.distributed.fixtures",
+    "tests.device.script",
+    "tests.support",
+    "tests.tensor_cases",
 )
 
 
@@ -47,3 +52,13 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_messages_only(request, monkeypatch):
+    """Scripted gradients look like all kinds of trouble, and a dropped optimizer reports late."""
+    from pymonitor.telemetry.writer import wait_for_closing_writers
+
+    wait_for_closing_writers(patience=1)
+    is_muted = not request.node.get_closest_marker("logs_findings")
+    monkeypatch.setattr(logging.getLogger("pymonitor.findings"), "disabled", is_muted)

@@ -115,3 +115,37 @@ def wait_until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
+
+
+def make_norm_model(device="cpu"):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 1)).to(device)
+
+
+def make_batch(seed, pixel=None, scale=1):
+    """`pixel` replaces one element."""
+    batch = scale * torch.randn(16, 4, generator=torch.Generator().manual_seed(seed))
+    if pixel is not None:
+        batch[3, 1] = pixel
+    return batch
+
+
+def loss_on(model, batch):
+    return (model(batch) - batch[:, :1].clamp(-1, 1)).square().mean()
+
+
+def train_step(model, optimizer, batch):
+    optimizer.zero_grad()
+    loss = loss_on(model, batch)
+    loss.backward()
+    optimizer.step(loss=loss)
+
+
+def codes(findings, at_least="info"):
+    order = ["info", "warning", "error"]
+    return [f.code for f in findings if order.index(f.severity) >= order.index(at_least)]
+
+
+def only(findings, code):
+    (finding,) = (finding for finding in findings if finding.code == code)
+    return finding

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from pymonitor import MonitoredOptimizer, track
 from pymonitor.cli import report
@@ -36,9 +35,10 @@ def run(options: argparse.Namespace) -> int:
         print(f"  step {step}: {fault}")
     print(flush=True)
 
-    with logging_redirect_tqdm(tqdm_class=tqdm):
-        plain = _train_plain(batches, log_dir / "plain")
-        guarded = _train_guarded(batches, log_dir / "guarded")
+    print("Plain:", flush=True)
+    plain = _train_plain(batches, log_dir / "plain")
+    print("\nGuarded:", flush=True)
+    guarded = _train_guarded(batches, log_dir / "guarded")
 
     print(f"\nHeld-out loss, in nats a character (guessing scores {math.log(128):.2f}):")
     with torch.no_grad():
@@ -63,7 +63,9 @@ def _train_plain(batches: list[Batch], log_dir: Path) -> Transformer:
 
     model, optimizer = _start()
     with contextlib.closing(SummaryWriter(log_dir)) as writer:
-        for step, batch in enumerate(bar := tqdm(batches, "plain", unit="batch", mininterval=0.5)):
+        for step, batch in enumerate(
+            bar := tqdm(batches, "epoch 0", unit="batch", mininterval=0.5)
+        ):
             loss = loss_on(model, batch)
             loss.backward()
             optimizer.step()

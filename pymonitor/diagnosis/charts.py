@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from pymonitor.diagnosis.curve import Curve, Flags, Floats
+from pymonitor.diagnosis.curve import Curve, Flags, Floats, Rows
 from pymonitor.diagnosis.offline import Report
 
 _BINS = 2000
@@ -49,8 +49,7 @@ def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
             yield title, figure
     if snapshots := {s: n for s, n in report.log.layer_norms.items() if n and s in curve["step"]}:
         yield "Gradient norm by parameter", _heat_map(dict(sorted(snapshots.items())))
-    on_host = np.diff(curve["time"], prepend=np.nan)
-    seconds = np.where(curve.has("seconds"), curve["seconds"], on_host)
+    seconds = curve.step_seconds()
     if (seconds > 0).any():
         figure, axes = _new(curve)
         _plot(axes, curve["step"], np.where(seconds > 0, 1000 * seconds, np.nan), _LINE, "step")
@@ -93,14 +92,12 @@ def _plot(axes: Axes, steps: Floats, values: Floats, colour: str, label: str | N
 def _mark_steps(axes: Axes, curve: Curve, name: str) -> None:
     steps, would = curve["step"], "" if curve.is_guarded else "would be "
 
-    def mark(flags: Flags, label: str, span: tuple[float, float], **style: Any) -> None:
-        if flags.any():
-            at = steps[flags]
+    def mark(rows: Flags | Rows, label: str, span: tuple[float, float], **style: Any) -> None:
+        if len(at := steps[rows]):
             at = at[np.unique((at - at[0]) * _BINS // (np.ptp(steps) + 1), return_index=True)[1]]
             axes.vlines(at, *span, transform=axes.get_xaxis_transform(), label=label, **style)
 
-    edges = np.abs(np.diff(np.ceil(curve["epoch"]), prepend=np.nan)) > 0
-    if edges.sum() <= 100:
+    if len(edges := curve.epoch_starts()) <= 100:
         mark(edges, "epoch edge", (0, 1), color=_FAINT, linewidth=0.6, linestyle=":", zorder=0)
     mark(curve.where("action", "clip"), f"{would}clipped", (0, 0.05), color=_CLIP, linewidth=0.8)
     mark(

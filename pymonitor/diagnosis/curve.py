@@ -56,6 +56,14 @@ class Curve:
         """The rows with this action or reason."""
         return np.equal(self[name], _CODES[name][value])
 
+    def epoch_starts(self) -> Rows:
+        """An epoch that is logged as a fraction ends where that reaches a whole number."""
+        return np.flatnonzero(np.abs(np.diff(np.ceil(self["epoch"]))) > 0) + 1
+
+    def step_seconds(self) -> Floats:
+        on_host = np.diff(self["time"], prepend=np.nan)
+        return np.where(self.has("seconds"), self["seconds"], on_host)
+
     def step_at(self, row: int | np.integer[Any]) -> int:
         return int(self.columns["step"][row])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pymonitor.diagnosis import findings_file
 from pymonitor.diagnosis.finding import FROM_BATCHES, Finding, in_order
 
-_logger = logging.getLogger("pymonitor")
+_logger = logging.getLogger("pymonitor.findings")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _EVENTS = ("loss_spike", "divergence")
 _MAX_SPIKES = 1000

@@ -70,15 +70,19 @@ def make_report(path: Path, keys: Keys) -> Report:
     log = readers.read(path.expanduser(), keys)
     saved = findings_file.load(log.folder) if log.folder else []
     curve = _surviving(log.curve)
-    for finding in saved:
-        if finding.code == "nonfinite":
-            seen = {k: v for k, v in finding.evidence.items() if k in ("input", "batch_is_gone")}
-            curve.details.setdefault(finding.step, {}).update(seen)
     if not curve.is_guarded:
         _add_verdicts(curve)
     findings = analyse(curve)
     findings += _abandoned(log.curve, findings)
-    return Report(log, curve, in_order(findings + [f for f in saved if f.code in FROM_BATCHES]))
+    return Report(log, curve, in_order(_with_saved(findings, saved)))
+
+
+def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
+    """Adds what the run itself could tell from its batches."""
+    codes = set(FROM_BATCHES)
+    if any(f.evidence.get("origin") == "input" or "batch_is_gone" in f.evidence for f in saved):
+        codes.add("nonfinite")
+    return [f for f in findings if f.code not in codes] + [f for f in saved if f.code in codes]
 
 
 def _surviving(curve: Curve) -> Curve:

@@ -35,10 +35,11 @@ def _analyse_loss(curve: Curve) -> list[Finding]:
     """What one detector explains, the next does not see."""
     series = Series.of(curve)
     at_edges, explained = epoch_boundary.detect(series)
-    by_length, series = loss_tracks_length.detect(series)
-    if not by_length:
-        series = series.without(explained)
+    by_length, series = loss_tracks_length.detect(series.without(explained))
     excursions = find_excursions(series)
+    if by_length:
+        # For each token, a batch of very few is noisy.
+        excursions = [e for e in excursions if e.height > 2 * e.level or e.end - e.start > 3]
     dead = dead_run.detect(curve, series, excursions)
     rises, spikes = divergence.detect(series, excursions, ends_dead=bool(dead))
     return [

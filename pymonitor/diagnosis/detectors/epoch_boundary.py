@@ -30,9 +30,7 @@ _CAUSES = {
 def detect(series: Series) -> tuple[list[Finding], Flags]:
     """Also returns the rows that the findings explain."""
     explained = np.zeros(len(series), dtype=bool)
-    # An epoch that is logged as a fraction ends where that reaches a whole number.
-    epochs = np.ceil(series.curve["epoch"])
-    firsts = np.flatnonzero(np.abs(np.diff(epochs)) > 0) + 1
+    firsts = series.curve.epoch_starts()
     if len(firsts) < 2 or 3 * len(firsts) > len(series):
         return [], explained
     jumps = _jumps(series.values)

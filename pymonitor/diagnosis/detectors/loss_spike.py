@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Flags
+from pymonitor.diagnosis.curve import Flags, Floats, Rows
 from pymonitor.diagnosis.excursions import NOISE_ROWS, Excursion, Series
 from pymonitor.diagnosis.finding import Finding, Severity, counted, found
 
@@ -15,16 +15,31 @@ def detect(series: Series, spikes: list[Excursion]) -> Iterator[Finding]:
         is_ordinary[spike.start : min(spike.end, spike.start + NOISE_ROWS)] = False
     starts = np.array([spike.start for spike in spikes])
     heights = np.array([spike.height for spike in spikes])
+    places = _places_in_epochs(series, starts)
     routine = []
-    for spike in spikes:
+    for spike, place in zip(spikes, places, strict=True):
         near = slice(max(spike.start - NOISE_ROWS, 0), min(spike.start + NOISE_ROWS, len(series)))
         alike = (starts >= near.start) & (starts < near.stop) & (heights > spike.height / 10)
-        if alike.sum() >= max(5, (near.stop - near.start) / 20):
+        is_frequent = alike.sum() >= max(5, (near.stop - near.start) / 20)
+        is_from_order = (abs(places - place) <= 1).sum() >= 3 and not _is_huge(series, spike)
+        if is_frequent or is_from_order:
             routine.append(spike)
         elif severity := _severity(series, spike, near, is_ordinary):
             yield _describe(series, spike, severity)
     if routine:
         yield _describe_routine(series, routine)
+
+
+def _places_in_epochs(series: Series, rows: Rows) -> Floats:
+    """How far into its epoch each row is, or NaN with too few epochs to tell."""
+    firsts = np.append(0, series.curve.epoch_starts())
+    if len(firsts) < 3:
+        return np.full(len(rows), np.nan)
+    return np.subtract(rows, firsts[firsts.searchsorted(rows, "right") - 1], dtype=np.float64)
+
+
+def _is_huge(series: Series, spike: Excursion) -> bool:
+    return spike.height > 10 * max(abs(series.first_level), abs(spike.level))
 
 
 def _severity(series: Series, spike: Excursion, near: slice, is_ordinary: Flags) -> Severity | None:
@@ -79,13 +94,16 @@ def _describe(series: Series, spike: Excursion, severity: Severity) -> Finding:
 
 def _describe_routine(series: Series, spikes: list[Excursion]) -> Finding:
     steps = [series.curve.step_at(spike.start) for spike in spikes]
+    # A schedule of tasks is regular, and corruption is not.
+    is_random = np.unique(np.diff(steps), return_counts=True)[1].max(initial=0) < len(steps) / 2
+    is_huge = sum(_is_huge(series, spike) for spike in spikes) > len(spikes) / 2
     return found(
         "loss_spike",
-        "info",
+        "warning" if is_random and is_huge else "info",
         steps[0],
-        f"The loss jumps so often ({counted(len(steps), 'time')}) that it is part of the data: "
-        "a second task or source on another scale, or many corrupt samples. Check that this is "
-        "meant.",
+        f"The loss jumps so often or so regularly ({counted(len(steps), 'time')}) that the cause "
+        "is in the data: its order, a second task on another scale, or corrupt samples. Check that "
+        "this is meant, and shuffle.",
         count=len(steps),
         steps=steps[:100],
     )

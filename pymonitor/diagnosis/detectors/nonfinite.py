@@ -12,13 +12,17 @@ _DETAILS = ("input", "tensor", "layer", "ranks", "batch_is_gone")
 
 
 def detect(curve: Curve, dead: list[Finding]) -> Iterator[Finding]:
-    """One finding for the forward pass and one for the backward, each at its first step."""
+    """One finding for each origin, at its first step."""
     fatal_from = dead[0].step if dead and dead[0].evidence["kind"] == "nonfinite" else np.inf
     in_loss = curve.is_nonfinite("loss")
     routine = curve.where("reason", "overflow") | curve.where("reason", "halted")
-    in_gradient = curve.is_nonfinite("grad_norm") & ~in_loss & ~routine
-    for origin, flags in (("loss", in_loss), ("gradient", in_gradient)):
-        if (rows := np.flatnonzero(flags)).size:
+    is_bad = in_loss | (curve.is_nonfinite("grad_norm") & ~routine)
+    in_input = np.isin(
+        curve["step"], [s for s, detail in curve.details.items() if "input" in detail]
+    )
+    origins = {"input": in_input, "loss": in_loss & ~in_input, "gradient": ~in_loss & ~in_input}
+    for origin, flags in origins.items():
+        if (rows := np.flatnonzero(is_bad & flags)).size:
             yield _describe(curve, rows, origin, curve.step_at(rows[0]) >= fatal_from)
 
 
@@ -27,7 +31,7 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
     detail = curve.details.get(step, {})
     evidence = {key: detail[key] for key in _DETAILS if key in detail}
     severity: Severity = "error" if is_fatal else "warning"
-    if "input" in detail:
+    if origin == "input":
         what = f"The input {detail['input']} was not finite"
         advice = "Fix the data or the loader."
     elif origin == "loss":
@@ -52,7 +56,7 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         severity,
         step,
         message,
-        origin="input" if "input" in detail else origin,
+        origin=origin,
         count=len(rows),
         steps=curve["step"][rows[:100]].astype(int),
         **evidence,

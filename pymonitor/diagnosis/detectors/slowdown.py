@@ -12,8 +12,7 @@ _STAGES = 6
 
 
 def detect(curve: Curve) -> Iterator[Finding]:
-    on_host = np.diff(curve["time"], prepend=np.nan)
-    seconds = np.where(curve.has("seconds"), curve["seconds"], on_host)
+    seconds = curve.step_seconds()
     rows = np.flatnonzero((seconds > 0) & ~curve.where("action", "skip"))
     if len(rows) < 10 * _STAGES:
         return
@@ -21,14 +20,15 @@ def detect(curve: Curve) -> Iterator[Finding]:
     # The fastest steps, since a busy machine or an evaluation only ever adds time.
     times = np.array([np.quantile(seconds[stage], 0.1) for stage in stages])
     ratio, lost = times[-1] / times[:2].min(), seconds[rows].sum() - len(rows) * times.min()
-    is_creeping = ratio > 1.5 and (times[1:] > 1.04 * times[:-1]).sum() >= _STAGES - 1
+    thirds = times.reshape(3, -1).mean(axis=1)
+    is_creeping = ratio > 1.8 and (thirds[1:] > 1.15 * thirds[:-1]).all()
     has_dropped = times[-2:].min() > 1.5 * times[:2].max() and lost > 30
-    if not (is_creeping or has_dropped or (ratio > 3 and (np.diff(times) > 0).sum() >= 4)):
+    if not (is_creeping or has_dropped):
         return
     cause, advice = _cause(curve, stages[0], stages[-1])
     yield found(
         "slowdown",
-        "warning" if cause or ratio > 3 or lost > 30 else "info",
+        "warning" if cause or thirds[-1] > 3 * thirds[0] or lost > 30 else "info",
         curve.step_at(stages[int((times > 1.2 * times[:2].min()).argmax())][0]),
         f"A step took {1000 * times[:2].min():.3g} ms at first and takes {1000 * times[-1]:.3g} ms "
         f"now. {advice}",

@@ -1,0 +1,55 @@
+"""Several ranks, each with an emulated device. test_ranks.py runs this file on every rank."""
+
+import math
+import os
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed as dist
+
+from pymonitor import Policy, TrainingDiverged
+from pymonitor.guard.device_judge import HALT_LAG
+from tests.device.script import SCRIPT, ScriptedRun, assert_same_result
+from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
+from tests.simt.card import EmulatedCard
+
+RANK = int(os.environ["RANK"])
+
+
+def queued_collectives(card):
+    """As with NCCL, a collective runs in its turn on the device."""
+    real = dist.all_reduce
+    return mock.patch.object(
+        dist, "all_reduce", lambda *a, **k: card.enqueue(lambda: real(*a, **k))
+    )
+
+
+def test_same_result_as_the_host_with_no_read():
+    script = [(1, 1.0), *(SCRIPT if RANK else [(1, 1.5)] * len(SCRIPT))]
+    arguments = {"script": script, "process_group": dist.group.WORLD}
+    host = ScriptedRun("cpu", **arguments).play()
+    expected = host.result()
+    with EmulatedCard() as card:
+        run = ScriptedRun(card.device, **arguments).play(stop=1)
+        with queued_collectives(card), card.no_reads():
+            run.play(start=1)
+        assert run.optimizer.sync_free
+        assert_same_result(run.result(), expected)
+    assert [r.ranks for r in run.records] == [r.ranks for r in host.records]
+    assert run.records[1].ranks == (1,)
+    assert_same_on_every_rank([(r.action, r.grad_norm, r.loss) for r in run.records])
+
+
+def test_ranks_raise_on_the_same_step_though_only_one_must_wait():
+    script = [(1, 1.0), (math.nan if RANK else 1, 1.0), *[(1, 1.0)] * HALT_LAG]
+    with EmulatedCard() as card:
+        run = ScriptedRun(
+            card.device,
+            lambda params: torch.optim.AdamW(params, foreach=True if RANK else None),
+            script,
+            policy=Policy(on_nonfinite="raise"),
+            process_group=dist.group.WORLD,
+        ).play(stop=1 + HALT_LAG)
+        with pytest.raises(TrainingDiverged, match="step 1 was skipped"):
+            run.step(1 + HALT_LAG)

@@ -1,0 +1,34 @@
+"""Each case of on_each_rank.py, under real gloo processes."""
+
+import pytest
+
+from pymonitor import _native, records
+from tests.builds import build
+from tests.distributed.launch import torchrun
+
+pytestmark = pytest.mark.timeout(600)
+PYTEST = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--timeout=100"]
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_on_the_host(ranks, tmp_path):
+    output = torchrun(ranks, *PYTEST, "tests/distributed/on_each_rank.py", env={"SHARED": tmp_path})
+    assert output.count(" passed") == ranks
+
+
+@pytest.mark.slow
+def test_on_emulated_devices():
+    extension = build("emulated", "-DPYMONITOR_EMULATE=ON")
+    output = torchrun(2, *PYTEST, f"--extension={extension}", "tests/distributed/on_each_card.py")
+    assert output.count(" passed") == 2
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(8, 24_056), (1024, 24_512), (16_384, 31_616)])
+def test_message_for_1000_tensors_has_the_documented_size(ranks, size):
+    assert 8 * _native.message_words(1000, 0, ranks) == size
+
+
+def test_masks_name_ranks_beyond_the_first_word():
+    masks = [0.0] * _native.mask_words(120)
+    masks[0], masks[2] = 2.0**51, 2.0**15 + 1
+    assert records._ranks_at_fault("nonfinite_loss", masks, range(120)) == (51, 104, 119)

@@ -1,0 +1,44 @@
+"""What format version 1 wrote must open, whole, in every later release."""
+
+import shutil
+
+import pytest
+import torch
+
+from pymonitor import MonitoredOptimizer, diagnose, replay
+from tests.support import ROOT, loss_on, make_batch, make_norm_model, only, read_steps, train_step
+
+FIXTURE = ROOT / "tests/fixtures/version_1"
+
+
+def test_checkpoint_resumes_in_its_run_folder(tmp_path):
+    folder = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    saved, model = torch.load(FIXTURE / "checkpoint.pt", weights_only=True), make_norm_model()
+    optimizer = MonitoredOptimizer(torch.optim.AdamW(model.parameters()), model, log_dir=folder)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    losses = [line["loss"] for line in read_steps(folder) if line["action"] != "skip"]
+    summary = optimizer.summary()
+    assert (summary["steps"], summary["skipped"]) == (30, 2)
+    assert summary["loss_mean"] == pytest.approx(sum(losses) / 28)
+
+    (100 * loss_on(model, make_batch(0))).backward()
+    optimizer.step()
+    assert optimizer.last_step().reason == "grad_spike"
+    train_step(model, optimizer, make_batch(1))
+    assert only(optimizer.findings(), "bad_samples").step == 12
+    optimizer.close()
+    assert [line["step"] for line in read_steps(folder)] == list(range(32))
+
+
+def test_run_folder_is_diagnosed():
+    findings = diagnose(FIXTURE / "run")
+    assert only(findings, "bad_samples").evidence["positions"] == [[12, 3], [27, 3]]
+    assert only(findings, "nonfinite").evidence["origin"] == "input"
+    for name in ("run", "run/events.out.tfevents.0"):
+        assert only(diagnose(FIXTURE / name), "nonfinite").evidence["steps"] == [12, 27]
+
+
+def test_incident_replays():
+    finding = replay(FIXTURE / "run/incidents/step-12.pt", make_norm_model(), loss_on)
+    assert (finding.step, finding.evidence["module"]) == (12, "0")
