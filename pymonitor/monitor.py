@@ -179,7 +179,7 @@ def _close_all() -> None:
         try:
             # Half the time, so that a hung device leaves the outputs some.
             is_judged = monitor.guard.wait(deadline - DEFAULT_TIMEOUT / 2)
-        except RuntimeError:  # the device has failed, which the program has already heard of
+        except Exception:  # the device has failed, which the program has already heard of
             is_judged = False
         monitor._begin_close(deadline, is_judged)
     wait_for_closing_writers()

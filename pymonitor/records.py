@@ -110,7 +110,7 @@ class StepRecord:
             scalars[f"grad_norm/{name}"] = norm
         if self.metrics:
             scalars.update(metric_scalars(self.metrics))
-        if self._facts:
+        if self._facts and "epoch" in self._facts:  # under `track`
             _add_facts(scalars, self._facts, self.tokens)
         return scalars
 

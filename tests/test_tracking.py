@@ -71,7 +71,8 @@ def test_length_and_attributes_are_the_loaders():
     assert len(quiet(loader, run)) == 4
     assert quiet(loader, run).dataset is loader.dataset
     for endless in (DataLoader(Stream()), (n for n in range(4))):
-        assert len(list(tracked := quiet(endless, run))) == 4
+        tracked = quiet(endless, run)
+        assert len(list(tracked)) == 4
         with pytest.raises(TypeError):
             len(tracked)
 

@@ -86,15 +86,18 @@ LOGS = {
     "console": CONSOLE,
     "terse": lines("s:{step} trl:{loss} lr:0.0001 norm:{norm}", "", "s:{step} tel:99\n"),
     "quoted": lines(
-        '[2024-01-02 10:11:12,131][train] {{"update": 0.4, "loss": "{loss}", "num_updates": "{step}", "gnorm": "{norm}", "loss_scale": "64"}}',
+        '[2024-01-02 10:11:12,131][train] {{"update": 0.4, "loss": "{loss}", '
+        '"num_updates": "{step}", "gnorm": "{norm}", "loss_scale": "64"}}',
         "",
         '[valid] {{"loss": "99"}}\n',
     ),
     "several words": lines(
-        " iteration {step:>8}/ 1000 | lm loss: {loss:E} | loss scale: 1.0 | grad norm: {norm} | number of nan iterations: 0 |"
+        " iteration {step:>8}/ 1000 | lm loss: {loss:E} | loss scale: 1.0 | "
+        "grad norm: {norm} | number of nan iterations: 0 |"
     ),
     "coloured": lines(
-        "\x1b[32mStep {step:,}\x1b[0m: Loss=\x1b[1mtensor({loss}, device='cuda:0')\x1b[0m, GradNorm={norm}"
+        "\x1b[32mStep {step:,}\x1b[0m: Loss=\x1b[1mtensor({loss}, device='cuda:0')\x1b[0m, "
+        "GradNorm={norm}"
     ),
     "progress bar": lines(
         " 5%|█▌   | {step}/1000 [00:01<00:10, 43.20it/s, loss={loss}, grad_norm={norm}]"

@@ -136,5 +136,6 @@ def test_layer_without_statistics_is_passed_over():
 
 def test_pickled_model_does_not_need_pymonitor():
     model = NormRun().model
-    assert b"pymonitor" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert b"pymonitor" not in pickled
     pickle.loads(pickled).load_state_dict(model.state_dict())

@@ -52,7 +52,9 @@ def _severity(series: Series, spike: Excursion, near: slice, is_ordinary: Flags)
     if spike.level > 0 and others.min() > 0:
         # Near zero the noise multiplies the loss, and has a long tail.
         spread = np.quantile(np.abs(np.diff(np.log(others))), 0.75)
-        is_beyond_noise = np.log(spike.peak / spike.level) > 3 * spread
+        # A level from the first few rows may be one lucky batch.
+        level = max(spike.level, np.median(series.values[:20]) if spike.start < 10 else 0)
+        is_beyond_noise = np.log(spike.peak / level) > 3 * spread
     else:
         is_beyond_noise = spike.height > 4 * np.quantile(np.abs(np.diff(others)), 0.95)
     lasts = spike.end - spike.start >= 5
