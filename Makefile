@@ -6,13 +6,16 @@ export PATH := $(BIN):$(PATH)
 
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo bench compare test test-full test-gpu test-horovod test-compat lint format clean
+.PHONY: build demo bench bench-load compare test test-full test-gpu test-horovod test-compat lint format clean
 
 demo: build
 	$(BIN)/pymonitor demo
 
 bench: build
 	$(BIN)/pymonitor bench
+
+bench-load: build
+	$(BIN)/python -m benchmarks.load
 
 compare:
 	$(PYTHON) -m venv build/peers

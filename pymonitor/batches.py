@@ -79,6 +79,8 @@ class Batch:
     indices: Sequence[Any] | None
     source: Source | None
     is_one_sample: bool = False  # the loader does no batching
+    # Diagnosis frees nothing itself, since freeing pinned memory is a CUDA call.
+    is_seen: bool = False
 
 
 def named_arrays(tree: Any, path: str = "batch") -> dict[str, Array]:

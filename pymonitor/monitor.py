@@ -33,6 +33,8 @@ from pymonitor.tensors import Scalar
 from pymonitor.torch_internals import never_compiled
 
 _open_monitors: weakref.WeakSet["Monitor"] = weakref.WeakSet()
+# Never freed: freeing pinned memory is a CUDA call, which a forked DataLoader worker cannot make.
+_inherited: list[object] = []
 _exit_hook_pid: int | None = None
 
 
@@ -116,6 +118,7 @@ class Monitor:
         deadline = _deadline_after(timeout)
         is_judged = self.guard.wait(deadline)
         in_time = self._writer is None or self._writer.flush(deadline)
+        self.feed.release_seen()
         if is_judged:
             self.guard.raise_if_halted()
         return is_judged and in_time
@@ -123,9 +126,13 @@ class Monitor:
     def close(self, timeout: float | None, may_raise: bool = True) -> bool:
         deadline = _deadline_after(timeout)
         is_judged = in_time = self.guard.wait(deadline)
-        if writer := self._begin_close(deadline, is_judged):
+        if self._writer and self.guard.is_captured:
+            # A graph can be replayed with no word to us, and its records need a reader.
+            in_time &= self._writer.flush(deadline)
+        elif writer := self._begin_close(deadline, is_judged):
             in_time &= writer.finish_close()
             self._dropped_earlier += writer.dropped
+        self.feed.release_seen()
         if is_judged and may_raise:
             self.guard.raise_if_halted()
         return in_time
@@ -196,8 +203,11 @@ def _hook_multiprocessing_exit() -> None:
 def _forget_parent() -> None:
     forget_writers()
     for monitor in tuple(_open_monitors):
+        _inherited.append((monitor.feed, monitor.diagnosis, monitor._writer))
         monitor._forget_writer()
+        epochs = monitor.feed.epochs
         monitor._begin_diagnosis()  # the parent's thread may have held its lock
+        monitor.feed.epochs = epochs
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -64,7 +63,12 @@ def capture_scalar(value: object, what: str) -> Scalar:
             "reduce it with mean() or sum()"
         )
     if type(value) is not Tensor and shards.is_dtensor(value):
-        value = cast(Tensor, cast(Any, value.detach()).full_tensor())
+        if shards.count_shards(value) > 1:
+            raise ValueError(
+                f"{what} is a DTensor of which this rank holds only a part: pass its "
+                "full_tensor(), on every rank"
+            )
+        value = shards.local(value)
     if value.is_complex():
         raise TypeError(f"{what} must be real, but has dtype {value.dtype}")
     if devices.is_host(value.device):

@@ -55,10 +55,10 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _own_messages_only(request, monkeypatch):
+def _own_messages_only(request):
     """Scripted gradients look like all kinds of trouble, and a dropped optimizer reports late."""
     from pymonitor.telemetry.writer import wait_for_closing_writers
 
     wait_for_closing_writers(patience=1)
     is_muted = not request.node.get_closest_marker("logs_findings")
-    monkeypatch.setattr(logging.getLogger("pymonitor.findings"), "disabled", is_muted)
+    logging.getLogger("pymonitor.findings").setLevel(logging.CRITICAL if is_muted else 0)

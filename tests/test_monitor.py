@@ -98,3 +98,16 @@ def test_a_thousand_dropped_optimizers_leave_no_threads_or_files(tmp_path):
     for index in range(1000):
         Run(log_dir=tmp_path / str(index % 7), sinks=[id]).step()
     wait_until(lambda: resources()[0] <= threads and resources()[1] <= files)
+
+
+def test_forked_child_frees_no_batch():
+    source = """
+        import os, torch, weakref, pymonitor
+        from tests.support import Run
+        run = Run()
+        (reference,) = map(weakref.ref, pymonitor.track(map(torch.ones, [3]), run.optimizer))
+        if not os.fork():
+            os._exit(reference() is None)
+        assert os.wait()[1] == 0
+    """
+    run_python(source)

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
@@ -43,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    # Gradients that never change look like trouble.
+    logging.getLogger("pymonitor.findings").setLevel(logging.CRITICAL)
     results = list(_measure(options.case or list(CASES), options.device, options.rounds))
     machine = describe_machine()
     on_cpu = f"{machine['instruction set']}, {machine['cpu']}"

@@ -1,6 +1,7 @@
 """What `pymonitor bench` times."""
 
 import contextlib
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pymonitor import MonitoredOptimizer, Policy, grad_stats
+from pymonitor import MonitoredOptimizer, Policy, grad_stats, track
 from pymonitor.cli.bench_timing import Contender, repeated
 
 Shapes = list[tuple[int, ...]]
@@ -78,13 +79,17 @@ def measuring(case: Case, device: torch.device) -> Iterator[dict[str, Contender]
 
 @contextlib.contextmanager
 def stepping(case: Case, device: torch.device, clips: bool) -> Iterator[dict[str, Contender]]:
-    """Fused AdamW steps. All contenders share the tensors, so memory placement favours none."""
+    """Fused AdamW steps, ours with names, `track`, logging and diagnosis all on.
+
+    The contenders share the tensors, so memory placement favours none.
+    """
     model = nn.ParameterList(torch.zeros(s, dtype=case.dtype, device=device) for s in case.shapes)
     params = list(model.parameters())
     for param, gradient in zip(params, case.gradients(device), strict=True):
         param.grad = gradient
     bare = torch.optim.AdamW(params, fused=True)
     loss = torch.tensor(1.0, device=device)
+    batch = torch.zeros(8, 16), torch.zeros(8)
     # clip_grad_norm_ adds this much to the norm, so it is a ceiling that every step exceeds. The
     # gradients then shrink only as 1 / steps, and never become slow subnormal numbers.
     max_norm = 1e-6 if clips else 1e6
@@ -100,7 +105,7 @@ def stepping(case: Case, device: torch.device, clips: bool) -> Iterator[dict[str
     ):
 
         def guarded_steps(calls: int) -> None:
-            for _ in range(calls):
+            for _ in track(itertools.repeat(batch, calls), guarded, progress=False):
                 guarded.step(loss=loss)
             # The background threads' share of the GIL is part of the cost.
             guarded.flush()

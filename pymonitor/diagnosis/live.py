@@ -131,7 +131,7 @@ class LiveDiagnosis:
                 part.details.setdefault(record.step, {}).update(details)
         finally:
             for batch in delivery.batches:
-                batch.contents = None
+                batch.is_seen = True
         if is_bad and delivery.saves_incidents and contents and self._incidents:
             self._incidents.save(record, contents)
 

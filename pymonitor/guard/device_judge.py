@@ -10,14 +10,11 @@ import torch
 from torch import Tensor
 
 from pymonitor import _native, cuda_backend, devices
-from pymonitor.guard.judge import Judge, Verdict
+from pymonitor.guard.judge import HALT_LAG, Judge, Verdict
 from pymonitor.guard.running_stats import RunningStats
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar
 
-# A step looks at the verdict of this many steps ago. The device has nearly always reached it, and
-# since the lag is fixed, every rank raises on the same step.
-HALT_LAG = 32
 _POLL_SECONDS = 1e-4
 
 
@@ -64,7 +61,7 @@ class DeviceJudge(Judge):
         return Verdict(*_native.GuardState(self.state.cpu()).verdict)
 
     def halted_earlier(self) -> bool:
-        """Whether the run had halted `HALT_LAG` steps ago. Waits if the device is not there yet."""
+        """Waits if the device is not there yet."""
         ring = self._ring
         assert ring is not None
         due = ring.issued - HALT_LAG

@@ -44,9 +44,9 @@ class FusedStep:
         )
         if layouts != self._checked:
             self._tensor_obstacle = tensor_obstacle(optimizer, self._roster)
-            if self._tensor_obstacle is None:
-                self._complete_state()
-            self._checked = layouts
+            has_changed = self._tensor_obstacle is None and self._complete_state()
+            # A load can bring back the very layouts that had to be completed.
+            self._checked = None if has_changed else layouts
         return self._tensor_obstacle
 
     def step(self, found_inf: Tensor | None, grad_scale: Tensor) -> None:
@@ -97,8 +97,9 @@ class FusedStep:
                 yield from (states[p] for p in group["params"] if "step" in states.get(p, ()))
 
     @torch.no_grad()
-    def _complete_state(self) -> None:
-        optimizer = self._optimizer
+    def _complete_state(self) -> bool:
+        """Returns whether there was anything to do."""
+        optimizer, has_changed = self._optimizer, False
         for group in optimizer.param_groups:
             for param in group["params"]:
                 if param.grad is None:
@@ -110,12 +111,14 @@ class FusedStep:
                     if group["momentum"] and state.get("momentum_buffer") is None:
                         _refuse_in_capture()
                         optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
+                        has_changed = True
                     continue
                 counter = state.get("step")
                 if counter is not None and not _suits_fused_step(counter, param):
                     _refuse_in_capture()
                     state["step"] = counter.to(param.device, torch.float32, non_blocking=True)
-                    self._counters_are_on_device = True
+                    self._counters_are_on_device = has_changed = True
+        return has_changed
 
 
 def _suits_fused_step(counter: Tensor, param: Tensor) -> bool:

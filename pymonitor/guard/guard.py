@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -27,7 +26,7 @@ from pymonitor.policy import Policy, native_policy
 from pymonitor.records import Labels, Note, StepRecord, decode_latest
 from pymonitor.self_check import kernel_obstacle
 from pymonitor.step import Step
-from pymonitor.tensors import Scalar, view_all
+from pymonitor.tensors import Scalar, are_on_host, view_all
 from pymonitor.torch_internals import note_step_call
 
 _logger = logging.getLogger("pymonitor")
@@ -104,6 +103,7 @@ class Guard:
                 )
             if obstacle and judge.is_capturing():
                 raise RuntimeError(f"this step cannot be captured in a graph, because {obstacle}")
+            self.pending.check_capture(judge.is_capturing())
 
             self._measure_and_decide(views, loss, scaling, rate, outbox)
             judge.settle(self.statistics)
@@ -122,7 +122,7 @@ class Guard:
                 else:
                     with self.team.stepping():
                         enforce_on_host(self.optimizer, self.fused, self.roster, views, divisor)
-                if isinstance(judge, DeviceJudge) and self.team.ranks:
+                if self.team.ranks and not are_on_host(views):
                     # Another rank may have no obstacle, and all must raise on the same step.
                     halted = judge.halted_earlier()
         if halted:
@@ -131,6 +131,10 @@ class Guard:
 
     def wait(self, deadline: float) -> bool:
         return self._judge.wait(deadline)
+
+    @property
+    def is_captured(self) -> bool:
+        return bool(self._captured)
 
     def is_device_busy(self) -> bool:
         return self._judge.is_behind()
@@ -162,7 +166,9 @@ class Guard:
     def raise_if_halted(self, may_communicate: bool = False) -> None:
         if not (state := _native.GuardState(self.read_state())).halted:
             return
-        self._judge.clear_halt()
+        # Otherwise one rank could catch this and go on while the others are still halted.
+        if may_communicate or not self.team.ranks:
+            self._judge.clear_halt()
         broken = [not shards.local(param).isfinite().all() for param in self.roster.params]
         if may_communicate:
             broken = self.team.on_any_rank(broken)
@@ -239,8 +245,7 @@ class Guard:
         """`None` for several."""
         if views.is_mixed:
             return None
-        tensors: Sequence[Tensor] = self.roster.params if views.first is None else (views.first,)
-        return tensors[0].device if tensors else devices.HOST
+        return self.roster.device if views.first is None else views.first.device
 
     def _choose_judge(self, device: torch.device | None) -> str | None:
         """Moves the state to where the gradients are judged, and returns why that takes a wait."""

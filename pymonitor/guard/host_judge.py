@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pymonitor import _native, devices, torch_backend
-from pymonitor.guard.judge import Judge, Verdict
+from pymonitor.guard.judge import HALT_LAG, Judge, Verdict
 from pymonitor.guard.running_stats import RunningStats
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar, are_on_host
@@ -14,6 +14,7 @@ from pymonitor.tensors import Scalar, are_on_host
 
 class HostJudge(Judge):
     has_read_a_device = False
+    _steps_halted = 0
 
     def measure(
         self, views: _native.TensorList, scalars: Sequence[Scalar | None]
@@ -39,9 +40,17 @@ class HostJudge(Judge):
 
     def decide(self, step: Step, ring: _native.Ring) -> None:
         self._verdict = Verdict(*_native.judge_on_host(self.state, step, ring))
+        self._steps_halted = self._steps_halted + 1 if self._verdict.halted else 0
 
     def settle(self, statistics: RunningStats) -> None:
         statistics.settle_on_host(restore=self._verdict.skip)
 
     def read_verdict(self) -> Verdict:
         return self._verdict
+
+    def halted_earlier(self) -> bool:
+        return self._steps_halted > HALT_LAG
+
+    def write_state(self, state: Tensor) -> None:
+        super().write_state(state)
+        self._steps_halted = 0

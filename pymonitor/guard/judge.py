@@ -12,6 +12,10 @@ from pymonitor.guard.running_stats import RunningStats
 from pymonitor.step import Step
 from pymonitor.tensors import Scalar
 
+# On a device a step looks at the verdict of this many steps ago. The device has nearly always
+# reached it, and since the lag is fixed, every rank raises on the same step.
+HALT_LAG = 32
+
 
 class Verdict(NamedTuple):
     skip: bool
@@ -58,6 +62,10 @@ class Judge:
         raise NotImplementedError
 
     def read_verdict(self) -> Verdict:
+        raise NotImplementedError
+
+    def halted_earlier(self) -> bool:
+        """Whether the run had halted `HALT_LAG` steps ago."""
         raise NotImplementedError
 
     def wait(self, deadline: float) -> bool:

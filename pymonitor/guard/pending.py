@@ -3,6 +3,9 @@
 import math
 from collections.abc import Mapping
 
+from torch import Tensor
+
+from pymonitor import devices
 from pymonitor.records import Facts
 from pymonitor.tensors import Scalar, capture_loss, capture_scalar
 
@@ -16,6 +19,7 @@ class Pending:
         self.tokens: Scalar | None = None
         self.metrics: dict[str, Scalar] = {}
         self.facts: Facts | None = None
+        self._were_captured: set[bool] = set()
         self.max_norm = math.inf  # a trainer's, beside the policy's
 
     def observe(self, loss: object, tokens: object) -> None:
@@ -23,6 +27,7 @@ class Pending:
         if tokens is not None:
             self.tokens = _add(self.tokens, capture_scalar(tokens, "tokens"))
         self.loss = _add(self.loss, value)
+        self._note_capture(self.loss, self.tokens)
 
     def log(self, metrics: object) -> None:
         if not isinstance(metrics, Mapping):
@@ -33,6 +38,20 @@ class Pending:
                 raise TypeError(f"a metric's name must be a string, not {name!r}")
             captured[name] = capture_scalar(value, f"the metric {name!r}")
         self.metrics.update(captured)
+        self._note_capture(*captured.values())
+
+    def check_capture(self, is_capturing: bool) -> None:
+        """A value on the other side of a capture would be used once, or be stale for ever."""
+        if self._were_captured and (not is_capturing) in self._were_captured:
+            self.clear()
+            raise RuntimeError(
+                "observe() and log() must be captured in a graph exactly when step() is. Call "
+                "them next to step(), with the graph's output tensors"
+            )
+
+    def _note_capture(self, *values: Scalar | None) -> None:
+        if any(isinstance(value, Tensor) and devices.is_cuda(value.device) for value in values):
+            self._were_captured.add(devices.is_capturing())
 
 
 def _add(total: Scalar | None, value: Scalar) -> Scalar:

@@ -26,16 +26,18 @@ class Ranks:
 
 
 class TorchRanks(Ranks):
-    def __init__(self, group: "dist.ProcessGroup") -> None:
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
         self._group = group
         self.rank = dist.get_rank(group)
         self.members = dist.get_process_group_ranks(group)
         pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
         self._backends = {device: backend for device, backend in pairs}  # noqa: C416
+        # The model's own card, which need not be the current one.
+        self._carrier = device if device.type in self._backends else next(iter(self._backends))
 
     def add_up(self, tensor: Tensor) -> None:
         kind = tensor.device.type
-        carried = tensor if kind in self._backends else tensor.to(next(iter(self._backends)))
+        carried = tensor if kind in self._backends else tensor.to(self._carrier)
         dist.all_reduce(carried, group=self._group)
         if carried is not tensor:
             tensor.copy_(carried)

@@ -3,10 +3,11 @@
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pymonitor import shards
+from pymonitor import devices, shards
 from pymonitor.naming import Model, clean_name, named_modules, unwrapped
 
 
@@ -36,6 +37,11 @@ class Roster:
     @property
     def has_duplicates(self) -> bool:
         return len(self._listed) != len(self.params)
+
+    @property
+    def device(self) -> torch.device:
+        """The first parameter's."""
+        return self.params[0].device if self.params else devices.HOST
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         names = _name_params(self._optimizer.param_groups, self._model)

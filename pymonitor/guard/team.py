@@ -62,7 +62,7 @@ class Team:
             self.ranks = HorovodRanks(self._optimizer)
         else:
             self.group = layouts.find_group(self._optimizer, self._model, roster, self.choice)
-            self.ranks = None if self.group is None else TorchRanks(self.group)
+            self.ranks = None if self.group is None else TorchRanks(self.group, roster.device)
         self.members = self.ranks.members if self.ranks else ()
         self.mask_words = _native.mask_words(len(self.members))
         self.has_joined = True
@@ -123,7 +123,7 @@ class Team:
     def _check_agreement(self, roster: Roster, shapes: object) -> None:
         """Messages of different lengths would hang. So would a check that only some ranks fail."""
         is_on_trust = not (self._is_horovod or roster.has_dtensors or layouts.find_ddp(self._model))
-        with _waits_allowed(roster.params[0].device if roster.params else devices.HOST):
+        with _waits_allowed(roster.device):
             sample = [p.detach().flatten()[:4].tolist() for p in roster.params if is_on_trust]
             counts = self._count([*_fingerprint(shapes), *_fingerprint(sample)])
         disputed = [count not in (0, len(self.members)) for count in counts]

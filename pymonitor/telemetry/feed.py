@@ -17,7 +17,7 @@ _MAX_BATCHES_A_STEP = 1024
 
 
 class _Shelf:
-    """Keeps the contents of its batches within the limits. Diagnosis empties those it has seen."""
+    """Keeps the contents of its batches within the limits."""
 
     def __init__(self) -> None:
         self._entries: deque[tuple[Batch, int, int]] = deque()
@@ -40,9 +40,11 @@ class _Shelf:
             if self._entries and self._entries[-1][0] is batch:
                 self._remove(self._entries.pop)
 
+    def release_seen(self) -> None:
+        while self._entries and ((oldest := self._entries[0][0]).is_seen or not oldest.contents):
+            self._remove(self._entries.popleft).contents = None
+
     def _append(self, batch: Batch) -> None:
-        while self._entries and self._entries[0][0].contents is None:
-            self._remove(self._entries.popleft)
         if contents := batch.contents:
             self._entries.append((batch, contents.bytes, len(contents.arrays)))
             self._bytes += contents.bytes
@@ -80,7 +82,12 @@ class Feed:
         if sized := next(filter(None, shapes), None):
             self._samples += 1 if batch.is_one_sample else sized[0]
             self._length = max(self._length, *(shape[1] for shape in shapes if shape[1:]), 0)
+        self.release_seen()
         self._recent.push(batch)
+
+    def release_seen(self) -> None:
+        self._recent.release_seen()
+        self._needed.release_seen()
 
     def end_pass(self) -> None:
         self._latest = None
@@ -93,6 +100,7 @@ class Feed:
                 return None, batches
             # A further step on one batch.
             batches = [Batch(latest.contents, None, None, latest.is_one_sample)]
+            self.release_seen()
             self._recent.push(batches[0])
         elif batches[-1] is (latest := self._latest):
             self._latest = Batch(latest.contents, None, None, latest.is_one_sample)

@@ -25,7 +25,7 @@ class Lane:
         self._may_hold_ordinary = False
         self._in_flight = 0
         self._leftovers: tuple[int, Mapping[str, float]] | None = None
-        self._is_closing = False
+        self._is_closing = self._has_overflowed = False
         self._thread = threading.Thread(
             target=self._run, name=f"pymonitor: {output.name}", daemon=True
         )
@@ -43,8 +43,11 @@ class Lane:
                 self._load += load
                 self._may_hold_ordinary = True
             self._changed.notify_all()
-        if overflows and self.dropped:
-            self._complain("slow", f"pymonitor: {self.output.name} cannot keep up. {_COUNTED}")
+        if overflows and self.dropped and not self._has_overflowed:
+            self._has_overflowed = True
+            message = f"pymonitor: {self.output.name} cannot keep up. {_COUNTED}"
+            # On a thread of its own, since the log may be the very output that is stuck.
+            threading.Thread(target=self._complain, args=("slow", message), daemon=True).start()
 
     def wait_until_idle(self, deadline: float) -> bool:
         with self._changed:

@@ -40,7 +40,7 @@ class Writer:
         return self._reader.dropped + sum(lane.dropped for lane in self._lanes)
 
     def reserve(self, tensors: int, extra_words: int, pinned: bool) -> _native.Ring:
-        if self._reader.is_filling_up():
+        if self._reader.is_filling_up() and self._requests.empty():
             # Steps can outrun the timer. This waits for decoding alone, never for an output.
             self._drain_now(time.monotonic() + 1)
         return self._reader.reserve(tensors, extra_words, pinned)

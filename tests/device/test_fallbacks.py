@@ -236,7 +236,9 @@ def test_gradients_on_two_devices(card):
     params = [nn.Parameter(torch.ones(1, device=device)) for device in ("cpu", card.device)]
     for param, value in zip(params, (3, 4), strict=True):
         param.grad = torch.full_like(param, value)
-    optimizer = MonitoredOptimizer(optim.SGD(params, lr=1), policy=Policy(max_norm=1))
+    optimizer = MonitoredOptimizer(
+        optim.SGD(params, lr=1), policy=Policy(max_norm=1, on_spike="log")
+    )
     optimizer.step()
     assert [param.item() for param in params] == pytest.approx([0.4, 0.2], rel=1e-5)
     assert not optimizer.sync_free

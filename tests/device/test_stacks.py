@@ -133,3 +133,39 @@ def test_track_adds_no_read_and_times_steps_on_the_device(card):
         assert run.optimizer.flush()
     assert len(SCRIPT) > len(run.records) == 20
     assert all(r.scalars()["pymonitor/step_seconds"] > 0 for r in run.records[1:])
+
+
+def test_state_that_is_loaded_again_is_completed_again(card):
+    script = [(1, 1.0), (math.nan, 1.0), (1, 1.0)]
+
+    make = functools.partial(optim.SGD, momentum=0.9)
+
+    def play(run):
+        fresh = copy.deepcopy(run.optimizer.state_dict())
+        run.play(stop=1).optimizer.load_state_dict(fresh)
+        return run.play(start=1)
+
+    expected = play(ScriptedRun("cpu", make, script)).result()
+    with card:
+        run = ScriptedRun(card.device, make, script)
+        with card.running_behind():
+            play(run)
+        assert_same_result(run.result(), expected)
+
+
+def test_loss_observed_on_the_other_side_of_a_capture_is_refused(card):
+    with card:
+        run = ScriptedRun(card.device, optim.SGD).play(1, 2)
+        card.capture(lambda: run.optimizer.observe(run.loss))
+        with pytest.raises(RuntimeError, match="exactly when"):
+            run.optimizer.step()
+
+
+def test_replays_after_close_are_still_recorded(card):
+    with card:
+        run = ScriptedRun(card.device, optim.SGD).play(1, 2)
+        replay = card.capture(run.optimizer.step)
+        assert run.optimizer.close()
+        replay()
+        assert run.optimizer.flush()
+        assert len(run.records) == 2

@@ -12,7 +12,7 @@ from torch import optim
 
 from pymonitor import Policy, TrainingDiverged, devices
 from pymonitor.guard import pending
-from pymonitor.guard.device_judge import HALT_LAG
+from pymonitor.guard.judge import HALT_LAG
 from tests.device.script import ScriptedRun, assert_same_result
 from tests.support import assert_bit_identical, snapshot, wait_until
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import distributed as dist
 
-from pymonitor import Policy, TrainingDiverged
-from pymonitor.guard.device_judge import HALT_LAG
+from pymonitor import Policy, TrainingDiverged, self_check
+from pymonitor.guard.judge import HALT_LAG
 from tests.device.script import SCRIPT, ScriptedRun, assert_same_result
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
 from tests.simt.card import EmulatedCard
@@ -41,15 +41,23 @@ def test_same_result_as_the_host_with_no_read():
     assert_same_on_every_rank([(r.action, r.grad_norm, r.loss) for r in run.records])
 
 
-def test_ranks_raise_on_the_same_step_though_only_one_must_wait():
-    script = [(1, 1.0), (math.nan if RANK else 1, 1.0), *[(1, 1.0)] * HALT_LAG]
+@pytest.mark.parametrize("obstacle", ["foreach", "no kernels"])
+def test_ranks_raise_together_though_one_must_wait_and_one_flushes(obstacle):
+    script = [(1, 1.0), (math.nan if RANK else 1, 1.0), *[(1, 1.0)] * (HALT_LAG + 1)]
     with EmulatedCard() as card:
+        if RANK and obstacle == "no kernels":
+            self_check._obstacles[card.device] = "the driver is too old"
         run = ScriptedRun(
             card.device,
-            lambda params: torch.optim.AdamW(params, foreach=True if RANK else None),
+            lambda params: torch.optim.AdamW(params, foreach=bool(RANK) or None),
             script,
             policy=Policy(on_nonfinite="raise"),
             process_group=dist.group.WORLD,
-        ).play(stop=1 + HALT_LAG)
+        ).play(stop=5)
+        if RANK == 0:
+            with pytest.raises(TrainingDiverged):
+                run.optimizer.flush()
+        run.play(5, 1 + HALT_LAG)
         with pytest.raises(TrainingDiverged, match="step 1 was skipped"):
             run.step(1 + HALT_LAG)
+        assert run.play(2 + HALT_LAG).optimizer.summary()["applied"] == 2

@@ -257,6 +257,12 @@ def test_subgroups_do_not_hear_of_each_other():
     assert (optimizer.last_step().action == "skip") == (RANK >= RANKS // 2)
 
 
+def test_metric_that_only_a_collective_could_complete_is_refused():
+    model = LAYOUTS["FSDP2"][0](make_model())
+    with pytest.raises(ValueError, match="full_tensor"):
+        monitored(model).log({"sum": model[1].weight.sum()})
+
+
 def test_copy_keeps_its_ranks():
     model = make_model()
     twin, optimizer = copy.deepcopy((model, monitored(model, process_group=dist.group.WORLD)))

@@ -1,12 +1,16 @@
 """Trouble with the disk or a sink never reaches training."""
 
 import json
+import logging
+import math
 import shutil
+import threading
 import time
 
 import pytest
 
-from tests.support import Run, assert_bit_identical, read_events, read_steps, run_python
+from pymonitor.telemetry import lane
+from tests.support import Run, assert_bit_identical, read_events, read_steps, run_python, wait_until
 
 
 def test_full_disk_warns_once_counts_what_is_lost_and_recovers(tmp_path):
@@ -67,3 +71,17 @@ def test_sink_that_never_returns_does_not_hold_up_exit(tmp_path):
     """
     assert "missed 10 records" in run_python(source, tmp_path).stderr
     assert len(read_steps(tmp_path)) == 10
+
+
+def test_log_handler_that_hangs_does_not_stop_the_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(lane, "CAPACITY", 1000)
+    gate = threading.Event()
+    monkeypatch.setattr(logging.getLogger("pymonitor"), "handle", lambda record: gate.wait())
+    run = Run(log_dir=tmp_path)
+    try:
+        run.step(math.nan)
+        for steps in range(51, 400, 50):
+            run.settle(50).optimizer.flush(timeout=0.01)
+            wait_until(lambda steps=steps: len(read_steps(tmp_path)) == steps)
+    finally:
+        gate.set()

@@ -35,7 +35,8 @@ def _places_in_epochs(series: Series, rows: Rows) -> Floats:
     firsts = np.append(0, series.curve.epoch_starts())
     if len(firsts) < 3:
         return np.full(len(rows), np.nan)
-    return np.subtract(rows, firsts[firsts.searchsorted(rows, "right") - 1], dtype=np.float64)
+    places: Floats = (rows - firsts[firsts.searchsorted(rows, "right") - 1]).astype(np.float64)
+    return places
 
 
 def _is_huge(series: Series, spike: Excursion) -> bool:

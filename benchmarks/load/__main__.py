@@ -1,0 +1,19 @@
+"""Prints the load figures of docs/benchmarks.md. Name some parts to run only those."""
+
+import logging
+import sys
+
+from benchmarks.load import costs, long_run, reading
+
+PARTS = {
+    "track": costs.tracking,
+    "tensors": costs.many_tensors,
+    "gpt2": costs.whole_training_step,
+    "million": long_run.million_steps,
+    "reading": reading.million_rows,
+}
+
+logging.getLogger("pymonitor").setLevel(logging.CRITICAL)
+for name in sys.argv[1:] or PARTS:
+    for line in PARTS[name]():
+        print(line, flush=True)
