@@ -1,6 +1,6 @@
 """The batches behind a step, as `track` hands them to diagnosis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
@@ -12,53 +12,66 @@ Array = Tensor | np.ndarray[Any, Any]
 # Past this a batch is not worth walking on the training thread.
 _MAX_ITEMS = 256
 _PLAIN = (str, int, float, type(None))
+_SEQUENCES = (list, tuple)
+_MAPPINGS = (dict, Mapping)
 
 
 class Contents:
     """A batch's arrays by reference, in containers of our own, since programs edit theirs."""
 
-    __slots__ = ("_detaches", "arrays", "bytes", "is_on_host", "tree")
+    __slots__ = ("_detaches", "arrays", "bytes", "is_on_host", "shapes", "tree")
 
-    def __init__(self, batch: object, detach: bool = True) -> None:
+    def __init__(self, batch: Any, detach: bool = True) -> None:
         self._detaches = detach
         self.arrays: list[Array] = []
+        self.shapes: list[tuple[int, ...]] = []
         self.bytes = 0
         self.is_on_host = True
-        self.tree = self._copy(batch, depth=0)
+        self.tree = self._copy_container(batch, 0)
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(array.shape) for array in self.arrays]
-
-    def _copy(self, item: Any, depth: int) -> Any:
-        if isinstance(item, Tensor):
-            if item.is_nested or item.layout is not torch.strided:
-                return None
-            self.is_on_host &= item.is_cpu
-            item = item.detach() if item.requires_grad and self._detaches else item
-        elif not isinstance(item, np.ndarray):
-            return self._copy_container(item, depth + 1)
-        self.arrays.append(item)
-        self.bytes += item.nbytes
-        return item
+    def _copy_all(self, items: Iterable[Any], depth: int) -> list[Any]:
+        copies: list[Any] = []
+        for item in items:
+            if isinstance(item, Tensor):
+                if item.is_nested or item.layout is not torch.strided:
+                    copies.append(None)
+                    continue
+                self.is_on_host &= item.is_cpu
+                if item.requires_grad and self._detaches:
+                    item = item.detach()
+            elif not isinstance(item, np.ndarray):
+                copies.append(self._copy_container(item, depth + 1))
+                continue
+            copies.append(item)
+            self.arrays.append(item)
+            self.shapes.append(item.shape)
+            self.bytes += item.nbytes
+        return copies
 
     def _copy_container(self, item: Any, depth: int) -> Any:
         """Objects of other kinds are left out, since their size is unknown."""
-        if isinstance(item, _PLAIN):
-            return item
         if depth > 8 or len(self.arrays) > _MAX_ITEMS:
             return None
-        if isinstance(item, list | tuple):
-            if hasattr(item, "_fields"):
-                return Fields(self._copy_container(dict(zip(item._fields, item)), depth))  # noqa: B905
+        if isinstance(item, _SEQUENCES):
             # Such as file names or captions.
-            if item and isinstance(item[0], _PLAIN) and len(item) > 8:
+            if len(item) > 8 and isinstance(item[0], _PLAIN) and not hasattr(item, "_fields"):
                 return list(item) if len(item) <= 16 * _MAX_ITEMS else None
-            values = [self._copy(value, depth) for value in item[:_MAX_ITEMS]]
+            values = self._copy_all(item[:_MAX_ITEMS], depth)
+            if hasattr(item, "_fields"):
+                return Fields(zip(item._fields, values, strict=False))
             return values if isinstance(item, list) else tuple(values)
-        if isinstance(item, Mapping):
-            return {key: self._copy(value, depth) for key, value in item.items()}
+        if isinstance(item, _MAPPINGS):
+            return dict(zip(item, self._copy_all(item.values(), depth), strict=False))
+        if isinstance(item, _PLAIN):
+            return item
+        if isinstance(item, Tensor | np.ndarray):
+            return self._copy_all([item], depth)[0]
         if is_dataclass(item):
-            return Fields({f.name: self._copy(getattr(item, f.name), depth) for f in fields(item)})
+            return Fields(
+                self._copy_container(
+                    {f.name: getattr(item, f.name, None) for f in fields(item)}, depth
+                )
+            )
         return None
 
 
@@ -96,7 +109,8 @@ def named_arrays(tree: Any, path: str = "batch") -> dict[str, Array]:
     return {k: v for name, part in parts.items() for k, v in named_arrays(part, name).items()}
 
 
-class Delivery(NamedTuple):
+@dataclass(slots=True)
+class Delivery:
     """Waits in a queue until the step's record has reached diagnosis."""
 
     facts: dict[str, Any]  # the very dict that the record carries

@@ -11,7 +11,7 @@ HOST = torch.device("cpu")
 
 
 def is_host(device: torch.device) -> bool:
-    return device.type == "cpu"
+    return device == HOST  # faster than asking for its type
 
 
 def is_cuda(device: torch.device) -> bool:

@@ -81,14 +81,18 @@ class Monitor:
         if guard.take_roll():
             self._modules = None
         writer = self._writer or self.open()
-        facts, batches = self.feed.deliver(guard.optimizer.param_groups)
+        delivery = self.feed.deliver(guard.optimizer.param_groups)
+        facts = delivery.facts if delivery else None
         if guard.steps % vitals.INTERVAL == 0:
             facts = facts or {}
             facts.update(self._take_vitals())
         guard.pending.facts = facts
-        is_notable = guard.step(loss, scaling, writer)
-        if batches:
-            self.feed.settle(batches, is_notable)
+        is_notable = None
+        try:
+            is_notable = guard.step(loss, scaling, writer)
+        finally:
+            if delivery:
+                self.feed.settle(delivery.batches, is_notable)
 
     def catch_up(self) -> None:
         """Brings the tally up to the steps that are judged, waiting for no device or output."""

@@ -1,5 +1,6 @@
 """The record of a step, and its decoding from the words that native code writes."""
 
+import itertools
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -135,6 +136,13 @@ def metric_scalars(metrics: Mapping[str, float]) -> dict[str, float]:
 
 def is_notable(record: StepRecord) -> bool:
     return record.action == "skip" or record.reason in SPIKES
+
+
+def unbroken_runs(records: Sequence[StepRecord]) -> list[Sequence[StepRecord]]:
+    """Splits wherever the steps go back, as they do when a checkpoint is loaded."""
+    steps = [record.step for record in records]
+    breaks = [index for index in range(1, len(steps)) if steps[index] <= steps[index - 1]]
+    return [records[start:end] for start, end in itertools.pairwise([0, *breaks, len(steps)])]
 
 
 def describe_nonfinite(name: str, elements: int, tensors: int) -> str:

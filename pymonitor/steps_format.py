@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pymonitor.records import StepRecord
@@ -26,8 +26,13 @@ def leftovers_line(step: int, metrics: Mapping[str, float]) -> str:
     return _line({"event": "metrics", "before_step": step, "metrics": metrics})
 
 
-def step_line(record: StepRecord) -> str:
-    return _line(step_fields(record))
+def step_lines(records: Sequence[StepRecord]) -> str:
+    rows = list(map(step_fields, records))
+    try:
+        # One call for all is twice as fast. Inside a string this quote would have been escaped.
+        return _encode(rows)[1:-1].replace('},{"step"', '}\n{"step"') + "\n"
+    except ValueError:
+        return "".join(map(_line, rows))
 
 
 def step_fields(record: StepRecord) -> dict[str, Any]:

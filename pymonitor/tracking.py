@@ -75,6 +75,7 @@ class _Epoch(Iterator[_Batch]):
 
     _bar: Any = None
     _is_open = False
+    _uncounted = 0  # batches that are done, and not yet on the bar
 
     def __init__(
         self, loader: Iterable[_Batch], monitors: list[Monitor], progress: bool, saves: bool
@@ -88,8 +89,7 @@ class _Epoch(Iterator[_Batch]):
         self._next_refresh = 0.0
 
     def __next__(self) -> _Batch:
-        if self._bar is not None:
-            self._bar.update()
+        self._uncounted += self._is_open
         began = time.perf_counter()
         try:
             batch: _Batch = next(self._pass.iterator)
@@ -108,7 +108,7 @@ class _Epoch(Iterator[_Batch]):
             wait += self._start_up
             self._open()
         contents = Contents(batch)
-        described, shapes = self._pass.describe(contents), contents.shapes()
+        described, shapes = self._pass.describe(contents), contents.shapes
         for index, monitor in enumerate(self._monitors):
             # While the device has work queued, waiting for data costs nothing.
             cost = 0.0 if monitor.guard.is_device_busy() else wait
@@ -131,6 +131,7 @@ class _Epoch(Iterator[_Batch]):
                 desc=f"epoch {self._monitors[0].feed.epochs - 1}" if self._monitors else None,
                 total=self._total,
                 unit="batch",
+                miniters=1,
                 dynamic_ncols=True,
                 # A log file keeps every redraw.
                 mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10,
@@ -154,6 +155,8 @@ class _Epoch(Iterator[_Batch]):
     def _show_figures(self) -> None:
         figures = (f"{m.destinations.name or ''} {m.tally}".strip() for m in self._monitors)
         self._bar.set_postfix_str("; ".join(figures), refresh=False)
+        self._bar.update(self._uncounted)
+        self._uncounted = 0
 
 
 def _clear_line(bar: Any, record: logging.LogRecord) -> bool:

@@ -41,7 +41,7 @@ def tracking() -> Iterator[str]:
                     - seconds_a_step([batch] * 2000)
                     for _ in range(15)
                 ]
-            yield f"track(), with its bar, on {name}: {1e6 * Spread.of(extra).median:.1f} us a batch"
+            yield f"track(), with a bar, on {name}: {1e6 * Spread.of(extra).median:.1f} us a batch"
 
 
 def many_tensors() -> Iterator[str]:

@@ -34,8 +34,10 @@ def million_steps() -> Iterator[str]:
         with steps_file.open() as lines:
             written = sum(line.startswith('{"step"') for line in lines)
         events = sum(path.stat().st_size for path in Path(folder).glob("events.*"))
-        yield f"{steps:,} steps in {time.perf_counter() - began:.0f} s: {written:,} in steps.jsonl, {summary['dropped']} dropped"
+        yield f"{steps:,} steps in {time.perf_counter() - began:.0f} s"
+        yield f"{written:,} in steps.jsonl, {summary['dropped']} dropped"
         yield f"memory after the first 50,000 steps: at most {max(memory[4:]) - memory[4]:+.1f} MB"
-        yield f"bytes a step: {steps_file.stat().st_size / steps:.0f} in steps.jsonl, {events / steps:.0f} in TensorBoard"
+        yield f"bytes a step in steps.jsonl: {steps_file.stat().st_size / steps:.0f}"
+        yield f"bytes a step in TensorBoard's file: {events / steps:.0f}"
         yield f"findings: {[(finding.code, finding.severity) for finding in optimizer.findings()]}"
         yield time_report("that run", Path(folder))

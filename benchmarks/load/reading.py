@@ -45,7 +45,9 @@ def million_rows() -> Iterator[str]:
             for step, *values in _rows():
                 for tag, value in zip(("loss", "grad_norm"), values, strict=True):
                     event = Event(
-                        step=step, summary={"value": [{"tag": tag, "simple_value": value}]}
+                        wall_time=1.7e9 + step,
+                        step=step,
+                        summary={"value": [{"tag": tag, "simple_value": value}]},
                     )
                     file.write(event_framing.frame(event.SerializeToString()))
         yield time_report("TensorBoard events", path)

@@ -27,6 +27,19 @@ class Inspector:
         self._flaky: list[Suspect] = []
         self.to_reread: dict[Hashable, Suspect] = {}
 
+    @property
+    def is_sampling(self) -> bool:
+        return self._steps < SAMPLED_STEPS
+
+    def pass_over(self, batches: list[Batch]) -> None:
+        """An ordinary step, whose samples need listing only if some are under suspicion."""
+        indices: list[Hashable] = []
+        for batch in batches:
+            batch.is_seen = True
+            if self._bad_samples.has_suspects:
+                indices += _indices_of(batch)
+        self._bad_samples.count_good_step(indices)
+
     def look(self, step: int, is_bad: bool, batches: list[Batch]) -> dict[str, Any]:
         """Returns what the batches add to the step's details."""
         self._steps += 1
@@ -46,12 +59,12 @@ class Inspector:
                         step, name, values, dtype
                     )
         if not is_bad:
-            self._bad_samples.count_step(step, indices, is_unexplained=False)
+            self._bad_samples.count_good_step(indices)
             return {}
         if "batch_is_gone" in details and len(self._bad_samples.steps_unseen) < 100:
             self._bad_samples.steps_unseen.append(step)
         if not (is_explained or self._bad_samples.is_known(indices)):
-            self._bad_samples.count_step(step, indices, is_unexplained=True)
+            self._bad_samples.count_unexplained_step(step, indices)
         return details
 
     def conclude_rereading(self, suspects: list[Suspect], flaky: list[Suspect]) -> None:

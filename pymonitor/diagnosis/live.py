@@ -17,7 +17,7 @@ from pymonitor.diagnosis.finding import Finding
 from pymonitor.diagnosis.incidents import Incidents
 from pymonitor.diagnosis.inspector import Inspector, blames_batch
 from pymonitor.diagnosis.ledger import Ledger
-from pymonitor.records import StepRecord
+from pymonitor.records import StepRecord, is_notable, unbroken_runs
 from pymonitor.steps_format import step_fields
 
 # So that memory stays flat, only this many steps are looked at again.
@@ -60,14 +60,11 @@ class LiveDiagnosis:
         with self._lock, np.errstate(all="ignore"):
             may_be_urgent = self._urgent_turns > 0 and bool(self.deliveries)
             before = self._inspector.findings() if may_be_urgent else None
-            start = 0
-            for index, record in enumerate(records):
-                if self._last_step is None or record.step <= self._last_step:
-                    self._add(records[start:index])
-                    self._resume_from(record.step)
-                    start = index
-                self._last_step = record.step
-            self._add(records[start:])
+            for run in unbroken_runs(records):
+                if self._last_step is None or run[0].step <= self._last_step:
+                    self._resume_from(run[0].step)
+                self._last_step = run[-1].step
+                self._add(run)
             # What only the batches show is saved at once, since a report cannot work it out.
             is_urgent = may_be_urgent and before != self._inspector.findings()
             self._urgent_turns -= is_urgent
@@ -102,8 +99,6 @@ class LiveDiagnosis:
             self._ledger.publish(spikes_before=math.inf)
 
     def _add(self, records: Sequence[StepRecord]) -> None:
-        if not records:
-            return
         part = Curve.of_steps(list(map(step_fields, records)))
         self._parts.append(part)
         self._rows += len(part)
@@ -123,6 +118,9 @@ class LiveDiagnosis:
         return None
 
     def _inspect(self, record: StepRecord, delivery: Delivery, part: Curve) -> None:
+        if not (is_notable(record) or self._inspector.is_sampling):
+            self._inspector.pass_over(delivery.batches)
+            return
         contents = [held for batch in delivery.batches if (held := batch.contents)]
         is_ours = not record.ranks or self._job_rank in record.ranks
         is_bad = blames_batch(record) and is_ours

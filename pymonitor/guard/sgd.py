@@ -7,11 +7,12 @@ from pymonitor import devices
 
 # The weights' norm changes slowly after the start, and measuring it is a second pass.
 _INTERVAL = 100
+_LIKE_SGD = (SGD, ASGD)
 
 
 def sgd_rate(optimizer: Optimizer) -> float | None:
     """How far a unit gradient moves the weights in the end, or `None` if this is not SGD."""
-    if not isinstance(optimizer, SGD | ASGD):
+    if not isinstance(optimizer, _LIKE_SGD):
         return None
     rate = 0.0
     for group in optimizer.param_groups:

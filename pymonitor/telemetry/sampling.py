@@ -29,7 +29,8 @@ class Pass:
     def describe(self, contents: Contents) -> Batch:
         """The batch that the iterator has just given."""
         indices = self._drawn.popleft() if self._drawn else None
-        indices = indices if self._source else None
+        if not self._source:
+            indices = None
         is_one_sample = self._is_unbatched and isinstance(indices, int)
         kept = contents if contents.is_on_host and contents.arrays else None
         return Batch(kept, [indices] if is_one_sample else indices, self._source, is_one_sample)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pymonitor import steps_format
-from pymonitor.records import StepRecord
+from pymonitor.records import StepRecord, unbroken_runs
 from pymonitor.telemetry.output import Complaints, Output
 from pymonitor.telemetry.run_folder import AppendFile, claim
 
@@ -29,12 +29,11 @@ class StepsFile(Output):
     def write(self, records: Sequence[StepRecord]) -> None:
         lines = []
         last_step = self._last_step
-        for record in records:
-            resumes = self._has_history if last_step is None else record.step <= last_step
-            if resumes:
-                lines.append(steps_format.resume_line(record.step))
-            lines.append(steps_format.step_line(record))
-            last_step = record.step
+        for run in unbroken_runs(records):
+            if self._has_history if last_step is None else run[0].step <= last_step:
+                lines.append(steps_format.resume_line(run[0].step))
+            lines.append(steps_format.step_lines(run))
+            last_step = run[-1].step
         self._append("".join(lines))
         self._last_step = last_step
 

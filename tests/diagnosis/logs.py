@@ -31,7 +31,7 @@ def events(as_tensors=False):
     frames = [Event(file_version="brain.Event:2")]
     for step, loss, norm in ROWS:
         for tag, value in {"train/loss": loss, "train/grad_norm": norm, "eval/loss": 99}.items():
-            frames.append(event := Event(step=step))
+            frames.append(event := Event(wall_time=1.7e9, step=step))
             if as_tensors:
                 event.summary.value.add(tag=tag, tensor={"dtype": 1, "float_val": [value]})
             else:

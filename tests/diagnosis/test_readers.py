@@ -152,3 +152,9 @@ def test_own_folder_with_a_torn_line_and_a_metric_as_the_loss(tmp_path):
         file.write('{"step":100,"act')
     assert summary_of(make_report(tmp_path, Keys())) == (0, [])
     assert only(diagnose(tmp_path, loss_key="mine"), "loss_spike").step == 59
+
+
+def test_names_that_differ_in_a_digit_stay_apart(tmp_path):
+    path = write(tmp_path, lines("step {step} loss1 {loss:.4f}\nstep {step} loss2 {norm:.4f}"))
+    assert codes(diagnose(path, loss_key="loss1")) == ["loss_spike"]
+    assert diagnose(path, loss_key="loss2") == []

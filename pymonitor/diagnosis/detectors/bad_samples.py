@@ -50,13 +50,20 @@ class BadSamples:
     def acquit(self, index: Hashable) -> None:
         self._corrupt.pop(index, None)
 
-    def count_step(self, step: int, indices: Sequence[Hashable], is_unexplained: bool) -> None:
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._strikes)
+
+    def count_good_step(self, indices: Sequence[Hashable]) -> None:
         """A corrupt sample spoils every batch that it is in, so one good batch clears it."""
         self._steps += 1
-        if not is_unexplained:
-            for index in self._first_strike.keys() & indices:
-                del self._strikes[index], self._first_strike[index]
-        elif len(self._strikes) < _MAX_SUSPECTS:
+        for index in indices:
+            if self._strikes.pop(index, None):
+                del self._first_strike[index]
+
+    def count_unexplained_step(self, step: int, indices: Sequence[Hashable]) -> None:
+        self._steps += 1
+        if len(self._strikes) < _MAX_SUSPECTS:
             self._unexplained_steps += 1
             self._batch_size = max(self._batch_size, len(indices))
             self._strikes.update(set(indices))

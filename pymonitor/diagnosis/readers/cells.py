@@ -1,18 +1,26 @@
 """Reads a column's cells as numbers, however a spreadsheet has spelled them."""
 
+import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pymonitor.diagnosis.readers.table import Table
 
+_Item = TypeVar("_Item")
 _MISSING = {"", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"}
 _NONFINITE = {"#num!": "nan", "#div/0!": "nan", "∞": "inf", "-∞": "-inf"}
 _SPACING = str.maketrans("\N{MINUS SIGN}", "-", " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}")
 _WRAPPED = re.compile(r'^(?:tensor\(|="|\[)([^,")\]]*).*$')
 _GROUPED = {mark: re.compile(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+
+
+def in_chunks(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    """Small ones, which die before Python's collector looks at them."""
+    iterator = iter(items)
+    return iter(lambda: list(itertools.islice(iterator, 512)), [])
 
 
 def add_cells(
@@ -24,10 +32,15 @@ def add_cells(
     has_decimal_commas: bool = False,
 ) -> None:
     """`unit` is what the user would call a row, which they count from 1."""
+    if None in cells or "" in cells:
+        filled = {
+            row: cell for row, cell in zip(rows, cells, strict=True) if cell not in (None, "")
+        }
+        rows, cells = list(filled), list(filled.values())
     is_step = table.keys.rank("step", name) is not None
     if not (is_step and has_decimal_commas):
         try:
-            table.add(name, rows, np.array(cells, dtype=np.float64).reshape(len(rows)))
+            table.add(name, rows, np.fromiter(map(float, cells), np.float64, len(cells)))
             return
         except (ValueError, TypeError, OverflowError):
             pass

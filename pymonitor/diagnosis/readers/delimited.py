@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pymonitor.diagnosis.readers.cells import add_cells
-from pymonitor.diagnosis.readers.names import Keys, is_held_out, words_in
+from pymonitor.diagnosis.readers.cells import add_cells, in_chunks
+from pymonitor.diagnosis.readers.names import MODES, Keys, is_held_out
 from pymonitor.diagnosis.readers.table import Table
 
-_CHUNK = 10_000
 _DELIMITERS = ("\t", ";", ",", "|", " ")
 _NUMBER = re.compile(
     r"[-+\N{MINUS SIGN}]?(\d[\d.,' \s]*|\.\d+)(e[-+]?\d+)?|-?(nan|inf)", re.IGNORECASE
@@ -51,25 +50,25 @@ def read(lines: Iterable[str], header: Header, table: Table) -> None:
     for name in positions:
         if names.count(name) > 1:
             table.complain(name, f"two columns are named {name!r}. Rename one")
-    modes = [
-        p for p, name in enumerate(names) if words_in(name) in (("mode",), ("split",), ("phase",))
-    ]
-    rows = _rows(
-        _without_torn_end(itertools.islice(lines, header.line + 1, None), header), header.delimiter
-    )
+    modes = [place for place, name in enumerate(names) if name.lower() in MODES]
     start = header.line + 1
-    while chunk := list(itertools.islice(rows, _CHUNK)):
-        kept = list(enumerate(chunk, start))
-        if max(map(len, chunk)) > len(names):
-            _refuse_wide_rows(kept, len(names))
-        for mode in modes:
-            kept = [(n, row) for n, row in kept if not is_held_out("".join(row[mode : mode + 1]))]
+    body = _without_torn_end(itertools.islice(lines, start, None), header)
+    for rows in in_chunks(_rows(body, header.delimiter)):
+        numbers = range(start, start + len(rows))
+        start = numbers.stop
+        if max(map(len, rows)) > len(names):
+            _refuse_wide_rows(zip(numbers, rows, strict=True), len(names))
+        # A row of empty cells brings the columns to the header's width.
+        columns = list(itertools.zip_longest(*rows, [""] * len(names), fillvalue=""))
+        is_kept = [
+            not is_held_out(" ".join(cells))
+            for cells in zip(*(columns[p] for p in modes), strict=True)
+        ]
         for name, place in positions.items():
-            cells = {n: row[place] for n, row in kept if len(row) > place and row[place]}
-            add_cells(
-                table, name, list(cells), list(cells.values()), "line", header.delimiter == ";"
-            )
-        start += len(chunk)
+            cells = columns[place][:-1]
+            if modes:
+                cells = tuple(cell * kept for cell, kept in zip(cells, is_kept, strict=False))
+            add_cells(table, name, numbers, cells, "line", header.delimiter == ";")
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -91,7 +90,7 @@ def _without_torn_end(lines: Iterable[str], header: Header) -> Iterator[str]:
             yield line
 
 
-def _refuse_wide_rows(rows: list[tuple[int, list[str]]], width: int) -> None:
+def _refuse_wide_rows(rows: Iterable[tuple[int, list[str]]], width: int) -> None:
     for number, row in rows:
         if any(map(_is_number, row[width:])):
             raise ValueError(

@@ -1,7 +1,10 @@
 """TensorBoard's event files, without the pure-Python checksums that slow its own reader."""
 
+import contextlib
+import re
 import struct
 from array import array
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +20,64 @@ _PACKED = {types_pb2.DT_FLOAT: struct.Struct("<f"), types_pb2.DT_DOUBLE: struct.
 _STEP = "global step"  # outranks any tag that only looks like one
 
 
+# A time, a step, then a summary that ends in a float. Once protobuf has shown such a summary to be
+# one tag's only value, others with the same bytes need no parsing.
+_LONE_VALUE = re.compile(
+    rb"(?:\x09.{8})?((?:\x10[\x80-\xff]*[\0-\x7f])?)(\x2a.*\x15)(.{4})", re.DOTALL
+)
+_FLOAT = _PACKED[types_pb2.DT_FLOAT].unpack
+
+_Column = tuple["array[int]", "array[float]"]
+
+
 def read(files: list[Path], table: Table) -> None:
-    columns: dict[str, tuple[array[int], array[float]] | None] = {}
-    steps = array("d")
-    event = Event()
+    reader = _Reader(table)
     for file in files:
-        for data in event_framing.unframe(file.read_bytes()):
-            try:
-                event.ParseFromString(data)
-                for value in event.summary.value:
-                    if (tag := value.tag) not in columns:
-                        is_wanted = isinstance(tag, str) and table.wants(tag)
-                        columns[tag] = (array("q"), array("d")) if is_wanted else None
-                    if (column := columns[tag]) and (
-                        number := value.simple_value or _scalar(value)
-                    ) is not None:
-                        column[0].append(len(steps))
-                        column[1].append(number)
-                        steps.append(event.step)
-            except (DecodeError, UnicodeDecodeError):
-                break  # torn
-    for tag, column in columns.items():
+        # What follows a torn event cannot be found.
+        with contextlib.suppress(DecodeError, UnicodeDecodeError):
+            reader.add(event_framing.unframe(file.read_bytes()))
+    for tag, column in reader.columns.items():
         if column and (table.keys.step or table.keys.rank("step", tag) is None):
             table.add(tag, np.asarray(column[0]), np.asarray(column[1]))
-    table.add(_STEP, np.arange(len(steps)), np.asarray(steps))
+    table.add(_STEP, np.arange(len(reader.steps)), np.asarray(reader.steps))
+
+
+class _Reader:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._by_summary: dict[bytes, _Column | None] = {}
+        self.columns: dict[str, _Column | None] = {}
+        self.steps = array("d")
+
+    def add(self, events: Iterable[bytes]) -> None:
+        event, steps, by_summary = Event(), self.steps, self._by_summary
+        parse, encoded_step, step = event.ParseFromString, b"", 0
+        for data in events:
+            lone = _LONE_VALUE.fullmatch(data)
+            if lone and lone[2] in by_summary:
+                if column := by_summary[lone[2]]:
+                    if lone[1] != encoded_step:
+                        parse(encoded_step := lone[1])
+                        step = event.step
+                    column[0].append(len(steps))
+                    column[1].append(_FLOAT(lone[3])[0])
+                    steps.append(step)
+                continue
+            parse(data)
+            for value in (values := event.summary.value):
+                column = self._column_of(value.tag)
+                if column and (number := value.simple_value or _scalar(value)) is not None:
+                    column[0].append(len(steps))
+                    column[1].append(number)
+                    steps.append(event.step)
+                if lone and len(values) == 1 and value.HasField("simple_value"):
+                    by_summary[lone[2]] = column
+
+    def _column_of(self, tag: str) -> _Column | None:
+        if tag not in self.columns:
+            is_wanted = isinstance(tag, str) and self._table.wants(tag)
+            self.columns[tag] = (array("q"), array("d")) if is_wanted else None
+        return self.columns[tag]
 
 
 def _scalar(value: Any) -> float | None:

@@ -1,16 +1,17 @@
 """JSON Lines, and JSON documents such as the trainer_state.json of Hugging Face."""
 
+import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pymonitor.diagnosis.readers.cells import add_cells
-from pymonitor.diagnosis.readers.names import is_held_out
+from pymonitor.diagnosis.readers.cells import add_cells, in_chunks
+from pymonitor.diagnosis.readers.names import MODES, is_held_out
 from pymonitor.diagnosis.readers.table import Table
 
-_CHUNK = 10_000
+_SLAB_CHARACTERS = 50_000
 _DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
 _ROWS = re.compile(r'\s*\[|.*?"log_history"\s*:\s*\[', re.DOTALL)
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
@@ -30,8 +31,7 @@ def is_document(start: str) -> bool:
 
 def parse_lines(lines: Iterable[str]) -> Iterator[list[dict[str, Any]]]:
     """The objects, in chunks. A line that is not one, such as a torn one, is passed over."""
-    iterator = iter(lines)
-    while chunk := list(itertools.islice(iterator, _CHUNK)):
+    for chunk in in_chunks(lines):
         try:
             # One call for all is three times as fast.
             rows = json.loads(f"[{','.join(filter(str.strip, chunk))}]")
@@ -52,7 +52,7 @@ def read_document(text: str, table: Table) -> None:
             rows = _rows_of(json.loads(text))
         except RecursionError:
             raise ValueError("its JSON is nested too deeply") from None
-    _add_chunks(iter(lambda: list(itertools.islice(rows, _CHUNK)), []), table)
+    _add_chunks(in_chunks(rows), table)
 
 
 def _parse_line(line: str) -> list[dict[str, Any]]:
@@ -63,23 +63,31 @@ def _parse_line(line: str) -> list[dict[str, Any]]:
     return [row] if isinstance(row, dict) else []
 
 
-def _array_from(text: str, position: int) -> Iterator[dict[str, Any]]:
-    """Row by row, which keeps memory small and reads a file that was cut short."""
+def _array_from(text: str, position: int) -> Iterator[Any]:
+    """Piece by piece, which keeps memory small and reads a file that was cut short."""
     decode = json.JSONDecoder().raw_decode
+    one_by_one_until = 0
     while True:
         position = _BETWEEN_ROWS.match(text, position).end()  # type: ignore[union-attr]
         if text.startswith("]", position):
             return
+        if position >= one_by_one_until:
+            # Many rows in one call, if this guess at the end of a row is right.
+            one_by_one_until = position + _SLAB_CHARACTERS
+            end = text.rfind("},", position, one_by_one_until) + 1
+            with contextlib.suppress(ValueError, RecursionError):
+                if end:
+                    rows, position, one_by_one_until = json.loads(f"[{text[position:end]}]"), end, 0
+                    yield from rows
+                    continue
         try:
             row, position = decode(text, position)
         except (ValueError, RecursionError) as error:
             if text.rstrip().endswith(("]", "}")) and text.find("{", position + 1) >= 0:
                 raise ValueError(f"its JSON is damaged ({error})") from None
             return
-        if isinstance(row, dict):
-            yield row
-        elif isinstance(row, list) and len(row) == 3:  # TensorBoard's export
-            yield {"step": row[1], "value": row[2]}
+        is_exported = isinstance(row, list) and len(row) == 3  # by TensorBoard
+        yield {"step": row[1], "value": row[2]} if is_exported else row
 
 
 def _rows_of(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -90,24 +98,26 @@ def _rows_of(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
     return (dict(zip(lists, row, strict=True)) for row in itertools.zip_longest(*lists.values()))
 
 
-def _add_chunks(chunks: Iterable[list[dict[str, Any]]], table: Table) -> None:
+def _add_chunks(chunks: Iterable[list[Any]], table: Table) -> None:
     start = 0
-    for rows in chunks:
+    for chunk in chunks:
+        rows = [row for row in chunk if isinstance(row, dict)]
         _add(rows, range(start, start + len(rows)), "", table)
         start += len(rows)
 
 
-def _add(rows: list[dict[str, Any]], numbers: Iterable[int], prefix: str, table: Table) -> None:
-    # Some trainers log evaluation under the same names, and say so in another field.
-    modes = {"mode", "split", "phase", "stage"}.intersection(names := set().union(*rows))
-    pairs = list(zip(numbers, rows, strict=True))
-    for mode in modes:
-        pairs = [pair for pair in pairs if not is_held_out(str(pair[1].get(mode)))]
+def _add(rows: list[dict[str, Any]], numbers: Sequence[int], prefix: str, table: Table) -> None:
+    names = set().union(*rows)
+    for mode in MODES.intersection(names):
+        kept = {
+            n: r for n, r in zip(numbers, rows, strict=True) if not is_held_out(str(r.get(mode)))
+        }
+        numbers, rows = list(kept), list(kept.values())
     for name in sorted(names)[:1000]:
-        sample = next((row[name] for _, row in pairs if row.get(name) is not None), None)
+        sample = next((row[name] for row in rows if row.get(name) is not None), None)
         if isinstance(sample, dict) and prefix.count("/") < 2:
+            pairs = zip(numbers, rows, strict=True)
             nested = {n: row[name] for n, row in pairs if isinstance(row.get(name), dict)}
-            _add(list(nested.values()), nested, f"{prefix}{name}/", table)
+            _add(list(nested.values()), list(nested), f"{prefix}{name}/", table)
         elif sample is not None and table.wants(prefix + name):
-            cells = {n: value for n, row in pairs if (value := row.get(name)) is not None}
-            add_cells(table, prefix + name, list(cells), list(cells.values()), "entry")
+            add_cells(table, prefix + name, numbers, [row.get(name) for row in rows], "entry")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 ROLES = ("loss", "grad_norm", "step", "epoch")
 # A number such as "12" in "12/500", which console output gives with no name.
 PROGRESS = "progress"
+# Some trainers log evaluation under the same names, and say so in one of these fields.
+MODES = {"mode", "split", "phase", "stage"}
 
 _HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev", "tel"}
 _LOSS = {"loss", "losses", "trl", "nll", "cost", "ce", "xent", "trainloss", "objective"}

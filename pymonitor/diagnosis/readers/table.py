@@ -46,6 +46,8 @@ class Table:
         return self._names[name]
 
     def add(self, name: str, rows: Sequence[int] | Rows, values: Sequence[float] | Floats) -> None:
+        if isinstance(rows, range):
+            rows = np.arange(rows.start, rows.stop)
         if len(rows):
             self._parts[name].append((np.asarray(rows, np.intp), np.asarray(values, np.float64)))
 
