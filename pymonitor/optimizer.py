@@ -81,8 +81,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
             TrainingDiverged: The policy allows no further skip.
         """
         if is_initializing_state(self._inner):
-            with self._monitor.guard.team.stepping():
-                return self._inner.step()
+            return self._monitor.guard.team.step_optimizer()
         try:
             captured = None if loss is None else capture_loss(loss)
             result = None if closure is None else _evaluate(closure)

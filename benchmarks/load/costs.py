@@ -1,5 +1,6 @@
 """What the monitor adds, with everything switched on."""
 
+import collections
 import contextlib
 import itertools
 import tempfile
@@ -42,12 +43,15 @@ def tracking() -> Iterator[str]:
                     for _ in range(15)
                 ]
             yield f"track(), with a bar, on {name}: {1e6 * Spread.of(extra).median:.1f} us a batch"
+            began = time.thread_time()
+            collections.deque(track([batch] * 20_000, optimizer, progress=False), maxlen=0)
+            yield f"  of which iterating alone: {(time.thread_time() - began) * 50:.1f} us"
 
 
 def many_tensors() -> Iterator[str]:
     with (
-        stepping(Case([(1024,)] * 1000), CPU, clips=False) as few,
-        stepping(Case([(1024,)] * 10_000), CPU, clips=False) as many,
+        stepping(Case([(1024,)] * 1000), CPU, tracks=True) as few,
+        stepping(Case([(1024,)] * 10_000), CPU, tracks=True) as many,
     ):
         contenders = {
             (n, c): both[c] for n, both in enumerate((few, many)) for c in (OURS, "bare step")

@@ -10,15 +10,10 @@ namespace {
 // Enough independent sums to cover the latency of a multiply-add.
 constexpr int kAccumulators = 8;
 
-// The processor's own prefetcher stops at the end of a page, so ask for the next one. A prefetch
-// past the end of the data is harmless.
-template <int kBytes>
-void prefetch_next_page(const char* at) {
-  for (int line = 0; line < kBytes; line += 64) {
-    _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(at) + 4096 + line),
-                 _MM_HINT_T1);
-  }
-}
+// The processor's prefetcher stops at the end of each page. Reading the quarters of a range side by
+// side keeps more loads in flight, which gains more than prefetch instructions do.
+constexpr int kStreams = 4;
+constexpr int kLineBytes = 64;
 
 double add_lanes(__m256d sums) {
   const __m128d pair = _mm_add_pd(_mm256_castpd256_pd128(sums), _mm256_extractf128_pd(sums, 1));
@@ -62,17 +57,20 @@ struct BFloat16Loader {
 };
 
 // Both loops take whole strides and leave the rest to the portable code.
-constexpr int64_t kStrideBytes = 256;
+constexpr int64_t kStrideBytes = kStreams * kLineBytes;
 
 template <typename Loader>
 double sum_in_double(const char* at, const char* end) {
   __m256d sums[kAccumulators] = {};
-  while (at < end) {
-    prefetch_next_page<kAccumulators * Loader::kBytes>(at);
-    for (__m256d& sum : sums) {
-      const __m256d values = Loader::load(at);
+  constexpr int kLoadsALine = kLineBytes / Loader::kBytes;
+  const int64_t quarter = (end - at) / kStreams;
+  for (end = at + quarter; at < end; at += kLineBytes) {
+#pragma GCC unroll 16
+    for (int load = 0; load < kStreams * kLoadsALine; ++load) {
+      const __m256d values =
+          Loader::load(at + load / kLoadsALine * quarter + load % kLoadsALine * Loader::kBytes);
+      __m256d& sum = sums[load % kAccumulators];
       sum = _mm256_fmadd_pd(values, values, sum);
-      at += Loader::kBytes;
     }
   }
   return add_lanes(add_accumulators(sums));
@@ -82,13 +80,13 @@ double sum_in_double(const char* at, const char* end) {
 template <typename Loader>
 double sum_float_blocks(const char* at, const char* end) {
   __m256d total = _mm256_setzero_pd();
-  while (at < end) {
+  const int64_t quarter = (end - at) / kStreams;
+  for (end = at + quarter; at < end;) {
     __m256 sums[kAccumulators] = {};
-    for (int term = 0; term < kTermsPerFloatAccumulator && at < end; ++term) {
-      prefetch_next_page<kAccumulators * 16>(at);
-      for (int pair = 0; pair < kAccumulators; pair += 2, at += 32) {
+    for (int term = 0; term < kTermsPerFloatAccumulator && at < end; ++term, at += 32) {
+      for (int pair = 0; pair < 2 * kStreams; pair += 2) {
         __m256 first, second;
-        Loader::load(at, first, second);
+        Loader::load(at + pair / 2 * quarter, first, second);
         sums[pair] = _mm256_fmadd_ps(first, first, sums[pair]);
         sums[pair + 1] = _mm256_fmadd_ps(second, second, sums[pair + 1]);
       }

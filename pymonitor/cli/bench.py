@@ -17,7 +17,8 @@ from pymonitor.cli.options import at_least
 
 _BENCHMARKS: dict[str, Benchmark] = {
     "grad_stats": measuring,
-    "step": functools.partial(stepping, clips=False),
+    "step": stepping,
+    "tracked step": functools.partial(stepping, tracks=True),
     "clipped step": functools.partial(stepping, clips=True),
 }
 

@@ -78,8 +78,10 @@ def measuring(case: Case, device: torch.device) -> Iterator[dict[str, Contender]
 
 
 @contextlib.contextmanager
-def stepping(case: Case, device: torch.device, clips: bool) -> Iterator[dict[str, Contender]]:
-    """Fused AdamW steps, ours with names, `track`, logging and diagnosis all on.
+def stepping(
+    case: Case, device: torch.device, clips: bool = False, tracks: bool = False
+) -> Iterator[dict[str, Contender]]:
+    """Fused AdamW steps, ours with names, logging and diagnosis on.
 
     The contenders share the tensors, so memory placement favours none.
     """
@@ -105,7 +107,8 @@ def stepping(case: Case, device: torch.device, clips: bool) -> Iterator[dict[str
     ):
 
         def guarded_steps(calls: int) -> None:
-            for _ in track(itertools.repeat(batch, calls), guarded, progress=False):
+            batches = itertools.repeat(batch, calls)
+            for _ in track(batches, guarded, progress=False) if tracks else batches:
                 guarded.step(loss=loss)
             # The background threads' share of the GIL is part of the cost.
             guarded.flush()

@@ -1,10 +1,8 @@
 """Measures and decides with the state on a CUDA device."""
 
-import contextlib
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,12 +26,6 @@ class DeviceJudge(Judge):
         self._stream = devices.current_stream(device)
         self._ever_used = [self.state, self._flags]
 
-    def make_current(self) -> contextlib.AbstractContextManager[Any]:
-        return devices.make_current(self.device)
-
-    def is_capturing(self) -> bool:
-        return devices.is_capturing()
-
     def measure(
         self, views: _native.TensorList, scalars: Sequence[Scalar | None]
     ) -> Sequence[Scalar | None]:
@@ -53,12 +45,11 @@ class DeviceJudge(Judge):
         self._ring, self._stream = ring, devices.current_stream(self.device)
 
     def settle(self, statistics: RunningStats) -> None:
-        if statistics.live:
-            stream = cuda_backend.stream_id(self.device)
-            _native.settle_on_device(statistics.live, statistics.saved, self._flags, stream)
+        stream = cuda_backend.stream_id(self.device)
+        _native.settle_on_device(statistics.live, statistics.saved, self._flags, stream)
 
     def read_verdict(self) -> Verdict:
-        return Verdict(*_native.GuardState(self.state.cpu()).verdict)
+        return _native.GuardState(self.state.cpu()).verdict
 
     def halted_earlier(self) -> bool:
         """Waits if the device is not there yet."""
@@ -72,7 +63,7 @@ class DeviceJudge(Judge):
 
     def wait(self, deadline: float) -> bool:
         # A graph is replayed on the current stream, which need not be the one it was captured on.
-        with self.make_current():
+        with devices.make_current(self.device):
             for stream in (self._stream, devices.current_stream(self.device)):
                 while not stream.query():
                     if time.monotonic() > deadline:

@@ -1,7 +1,8 @@
 """Carries out a verdict that the host has read."""
 
+from collections.abc import Callable
+
 import torch
-from torch.optim import Optimizer
 
 from pymonitor import _native, devices
 from pymonitor.guard.fused import FusedStep
@@ -11,8 +12,8 @@ from pymonitor.tensors import are_on_host
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
-def enforce_on_host(
-    optimizer: Optimizer,
+def scale_and_step(
+    step: Callable[[], object],
     fused: FusedStep,
     roster: Roster,
     views: _native.TensorList,
@@ -25,7 +26,7 @@ def enforce_on_host(
             fused.step(None, torch.tensor(divisor, dtype=torch.float32, device=devices.HOST))
             return
         _scale_gradients(roster, views, 1 / divisor)
-    optimizer.step()
+    step()
 
 
 @torch.no_grad()

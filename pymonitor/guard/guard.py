@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from pymonitor import _native, devices, shards
 from pymonitor.guard.device_judge import DeviceJudge
-from pymonitor.guard.enforce import enforce_on_host
+from pymonitor.guard.enforce import scale_and_step
 from pymonitor.guard.fused import FusedStep
 from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.host_judge import HostJudge
@@ -75,7 +75,7 @@ class Guard:
         if isinstance(judge := self._judge, DeviceJudge):
             obstacle = self.fused.obstacle(judge.device)
             if outbox:
-                with judge.make_current():
+                with devices.make_current(judge.device):
                     outbox.reserve(len(self.roster.params), 0, True)
         self.sync_free = obstacle is None
 
@@ -95,39 +95,28 @@ class Guard:
         rate = sgd_rate(self.optimizer)
         views = self._view(gradients, with_weights=rate is not None)
         obstacle = self._choose_judge(self._device_of(views))
-        judge = self._judge
-        with judge.make_current():
-            if isinstance(judge, DeviceJudge):
-                obstacle = self.team.obstacle(judge.device) or self.fused.prepare(
-                    judge.device, gradients
-                )
-            if obstacle and judge.is_capturing():
-                raise RuntimeError(f"this step cannot be captured in a graph, because {obstacle}")
-            self.pending.check_capture(judge.is_capturing())
+        if isinstance(judge := self._judge, HostJudge):
+            if obstacle and devices.is_cuda(self.roster.device):
+                _refuse_capture(obstacle)
+            self._measure_and_decide(views, loss, scaling, rate, outbox, False)
+            return self._enforce_on_host(views, obstacle)
 
-            self._measure_and_decide(views, loss, scaling, rate, outbox)
-            judge.settle(self.statistics)
-
-            is_notable = None
-            if isinstance(judge, DeviceJudge) and not obstacle:
-                self.sync_free = True
-                with self.team.stepping():
-                    self.fused.step(judge.found_inf, judge.grad_scale)
-                halted = not judge.is_capturing() and judge.halted_earlier()
-            else:
-                self._report_waiting(obstacle)
-                skip, divisor, halted, is_notable = judge.read_verdict()
-                if skip:
-                    note_step_call(self.optimizer)
-                else:
-                    with self.team.stepping():
-                        enforce_on_host(self.optimizer, self.fused, self.roster, views, divisor)
-                if self.team.ranks and not are_on_host(views):
-                    # Another rank may have no obstacle, and all must raise on the same step.
-                    halted = judge.halted_earlier()
-        if halted:
-            self.raise_if_halted(may_communicate=True)
-        return is_notable
+        assert isinstance(judge, DeviceJudge)
+        with devices.make_current(judge.device):
+            obstacle = self.team.obstacle(judge.device) or self.fused.prepare(
+                judge.device, gradients
+            )
+            if obstacle:
+                _refuse_capture(obstacle)
+            self.pending.check_capture(is_captured := devices.is_capturing())
+            self._measure_and_decide(views, loss, scaling, rate, outbox, is_captured)
+            if obstacle:
+                return self._enforce_on_host(views, obstacle)
+            self.sync_free = True
+            self.fused.step(judge.found_inf, judge.grad_scale)
+            if not is_captured and judge.halted_earlier():
+                self.raise_if_halted(may_communicate=True)
+        return None
 
     def wait(self, deadline: float) -> bool:
         return self._judge.wait(deadline)
@@ -199,6 +188,7 @@ class Guard:
         scaling: Scaling,
         rate: float | None,
         outbox: Outbox,
+        is_captured: bool,
     ) -> None:
         judge, pending, labels = self._judge, self.pending, self._current_labels()
         tensors, layers = len(labels.params), len(labels.layers)
@@ -206,7 +196,6 @@ class Guard:
         loss = pending.loss if loss is None else loss
         scalars = (loss, *scaling, pending.tokens, *pending.metrics.values())
         loss, scale, overflowed, tokens, *values = judge.measure(views, scalars)
-        is_captured = judge.is_capturing()
         facts = None if is_captured else pending.facts
         note, metrics = Note.of(labels, pending.metrics, values, tokens, facts)
 
@@ -227,6 +216,8 @@ class Guard:
             judge.pack(step)
             self.team.add_up(exchange.message)
         judge.decide(step, ring)
+        if layers:
+            judge.settle(self.statistics)
 
         if is_captured:
             self._captured[note_id] = note, metrics
@@ -234,6 +225,20 @@ class Guard:
             self._latest = {note_id: (note, metrics)}
         self.steps += 1
         pending.clear()
+
+    def _enforce_on_host(self, views: _native.TensorList, obstacle: str | None) -> bool:
+        self._report_waiting(obstacle)
+        skip, divisor, halted, is_notable = self._judge.read_verdict()
+        if skip:
+            note_step_call(self.optimizer)
+        else:
+            scale_and_step(self.team.step_optimizer, self.fused, self.roster, views, divisor)
+        if self.team.ranks and not are_on_host(views):
+            # Another rank may have no obstacle, and all must raise on the same step.
+            halted = self._judge.halted_earlier()
+        if halted:
+            self.raise_if_halted(may_communicate=True)
+        return is_notable
 
     def _current_labels(self) -> Labels:
         labels, params, layers = self._labels, self.roster.names, self.statistics.names
@@ -272,3 +277,8 @@ class Guard:
         if obstacle and not self._has_warned:
             self._has_warned = True
             _logger.warning("pymonitor waits for the device once a step, because %s.", obstacle)
+
+
+def _refuse_capture(obstacle: str) -> None:
+    if devices.is_capturing():
+        raise RuntimeError(f"this step cannot be captured in a graph, because {obstacle}")

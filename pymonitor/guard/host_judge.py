@@ -20,7 +20,7 @@ class HostJudge(Judge):
         self, views: _native.TensorList, scalars: Sequence[Scalar | None]
     ) -> Sequence[Scalar | None]:
         self.make_room(len(views))
-        unread = [scalar for scalar in scalars if isinstance(scalar, Tensor)]
+        unread = [scalar for scalar in scalars if scalar is not None and type(scalar) is not float]
         if are_on_host(views):
             threads = torch.get_num_threads()
             _native.measure_on_host(views, threads, self.norms, self.nonfinite, None)
@@ -39,11 +39,11 @@ class HostJudge(Judge):
         _native.pack_on_host(self.state, step)
 
     def decide(self, step: Step, ring: _native.Ring) -> None:
-        self._verdict = Verdict(*_native.judge_on_host(self.state, step, ring))
-        self._steps_halted = self._steps_halted + 1 if self._verdict.halted else 0
+        self._verdict = _, _, halted, _ = _native.judge_on_host(self.state, step, ring)
+        self._steps_halted = self._steps_halted + 1 if halted else 0
 
     def settle(self, statistics: RunningStats) -> None:
-        statistics.settle_on_host(restore=self._verdict.skip)
+        statistics.settle_on_host(restore=self._verdict[0])
 
     def read_verdict(self) -> Verdict:
         return self._verdict

@@ -1,8 +1,6 @@
 """What measuring and deciding have in common, wherever the state lives."""
 
-import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +14,8 @@ from pymonitor.tensors import Scalar
 # reached it, and since the lag is fixed, every rank raises on the same step.
 HALT_LAG = 32
 
-
-class Verdict(NamedTuple):
-    skip: bool
-    divisor: float
-    halted: bool
-    is_notable: bool
+# Whether to skip, what to divide the gradients by, whether to halt, and whether it is notable.
+Verdict = tuple[bool, float, bool, bool]
 
 
 class Judge:
@@ -37,12 +31,6 @@ class Judge:
             with torch.inference_mode(False):
                 self.norms = torch.empty(tensors, dtype=torch.float64, device=self.device)
                 self.nonfinite = torch.empty(tensors, dtype=torch.int64, device=self.device)
-
-    def make_current(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def is_capturing(self) -> bool:
-        return False
 
     def measure(
         self, views: _native.TensorList, scalars: Sequence[Scalar | None]

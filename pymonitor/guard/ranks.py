@@ -22,7 +22,7 @@ class Ranks:
 
     def obstacle(self, device: torch.device) -> str | None:
         """Why adding up a tensor on this device makes the host wait."""
-        raise NotImplementedError
+        return None
 
 
 class TorchRanks(Ranks):
@@ -59,9 +59,6 @@ class HorovodRanks(Ranks):
         # On the host, which every build of Horovod can do.
         on_host = tensor.to(devices.HOST)
         tensor.copy_(self._horovod.allreduce(on_host, op=self._horovod.Sum, process_set=self._set))
-
-    def obstacle(self, device: torch.device) -> str | None:
-        return "Horovod waits for its collectives on the host"
 
 
 def is_horovod(optimizer: Optimizer) -> bool:

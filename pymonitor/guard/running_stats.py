@@ -89,10 +89,9 @@ class RunningStats:
         return f"a running statistic of {self.names[index // 4]}"
 
     def settle_on_host(self, restore: bool) -> None:
-        if self.live:
-            # Through .data, so that a backward pass still to come finds its tensors' versions.
-            live = [tensor.data for tensor in self.live]
-            torch._foreach_copy_(*((live, self.saved) if restore else (self.saved, live)))
+        # Through .data, so that a backward pass still to come finds its tensors' versions.
+        live = [tensor.data for tensor in self.live]
+        torch._foreach_copy_(*((live, self.saved) if restore else (self.saved, live)))
 
     def _look_up(self) -> int:
         """Buffers are replaced by `model.to` and snapshots by a load, so neither is cached."""

@@ -17,8 +17,6 @@ from pymonitor.guard.roster import Roster
 from pymonitor.naming import Model
 from pymonitor.step import Exchange
 
-_NOTHING = contextlib.nullcontext()
-
 
 class Team:
     def __init__(self, optimizer: Optimizer, model: Model | None, choice: GroupChoice) -> None:
@@ -73,11 +71,15 @@ class Team:
             self._optimizer.synchronize()
         return roster.gradients()
 
-    def stepping(self) -> contextlib.AbstractContextManager[Any]:
-        """Keeps Horovod's own step from reducing the gradients a second time."""
-        return self._optimizer.skip_synchronize() if self._is_horovod else _NOTHING
+    def step_optimizer(self) -> Any:
+        if not self._is_horovod:
+            return self._optimizer.step()
+        with self._optimizer.skip_synchronize():  # the gradients are reduced already
+            return self._optimizer.step()
 
     def obstacle(self, device: torch.device) -> str | None:
+        if self._is_horovod:
+            return "Horovod waits for its collectives on the host"
         return self.ranks.obstacle(device) if self.ranks else None
 
     def exchange(self, roster: Roster, layers: int, device: torch.device) -> Exchange | None:
@@ -148,4 +150,4 @@ def _fingerprint(value: object) -> list[bool]:
 
 
 def _waits_allowed(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return devices.waits_allowed() if devices.is_cuda(device) else _NOTHING
+    return devices.waits_allowed() if devices.is_cuda(device) else contextlib.nullcontext()

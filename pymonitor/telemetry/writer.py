@@ -6,7 +6,6 @@ import time
 from collections.abc import Container, Mapping, Sequence
 
 from pymonitor import _native
-from pymonitor.records import Note
 from pymonitor.telemetry.lane import Lane, weight
 from pymonitor.telemetry.output import Complaints, Output
 from pymonitor.telemetry.ring import RingReader
@@ -24,6 +23,7 @@ class Writer:
     def __init__(self, outputs: Sequence[Output], complaints: Complaints, tally: Tally) -> None:
         self._tally = tally
         self._reader = RingReader()
+        self.post = self._reader.post
         self._lanes = [Lane(output, complaints) for output in outputs]
         # SimpleQueue, because a finalizer may put into it from any point of any thread.
         self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
@@ -44,9 +44,6 @@ class Writer:
             # Steps can outrun the timer. This waits for decoding alone, never for an output.
             self._drain_now(time.monotonic() + 1)
         return self._reader.reserve(tensors, extra_words, pinned)
-
-    def post(self, note: Note, captured: bool) -> int:
-        return self._reader.post(note, captured)
 
     def flush(self, deadline: float, outputs: Container[Output] | None = None) -> bool:
         """Waits for these outputs, or for all."""
