@@ -14,7 +14,7 @@ demo: build
 bench: build
 	$(BIN)/pymonitor bench
 
-bench-load: build
+bench-load: build $(VENV)/trainers
 	$(BIN)/python -m benchmarks.load
 
 compare:
@@ -25,7 +25,7 @@ compare:
 test: build
 	$(BIN)/pytest -m "not slow"
 
-test-full: build
+test-full: build $(VENV)/trainers
 	$(BIN)/pytest -m slow
 
 # In the Python that has your CUDA torch, not in .venv. Offline it needs its packages installed.
@@ -68,6 +68,10 @@ $(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt --editable '.[report]'
 	touch $@ $(VENV)/built
+
+$(VENV)/trainers: requirements-trainers.txt | $(VENV)/installed
+	$(BIN)/pip install --quiet -r $<
+	touch $@
 
 # After the first install, a change to the C++ rebuilds only what it touches.
 $(VENV)/built: CMakeLists.txt $(shell find cmake csrc -type f)

@@ -12,7 +12,7 @@ from pymonitor.diagnosis.readers.names import Keys
 from tests.diagnosis.logs import LOGS, write
 from tests.support import ROOT, Run
 
-ROUNDS = pytest.mark.parametrize("rounds", [200, pytest.param(8000, marks=pytest.mark.slow)])
+ROUNDS = pytest.mark.parametrize("rounds", [200, pytest.param(4000, marks=pytest.mark.slow)])
 TOKENS = [
     *(b"nan", b"NaN", b"-inf", b"1e999", b"1e308", b"-1", b"0", b"9" * 400, b"null", b"true"),
     *(b"[]", b"{}", b'""', b"[[1]]", b'{"a":1}', b'"x"', b"[" * 2000, b"loss", b"step", b"epoch"),

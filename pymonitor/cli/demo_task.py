@@ -62,7 +62,7 @@ def load(steps: int) -> tuple[list[Batch], Batch, dict[int, str]]:
         for picks in torch.randint(len(training), (steps, _BATCH_SIZE), generator=generator)
     ]
 
-    huge, nan, masked = (round(steps * share) for share in (0.25, 0.6, 0.8))
+    huge, nan, masked = (round(steps * share) for share in (0.25, 0.62, 0.83))
     batches[huge].weights[0] = 1e6
     batches[nan].weights[0, 0] = math.nan
     batches[masked].weights.zero_()

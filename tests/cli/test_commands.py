@@ -20,9 +20,11 @@ def test_demo_loses_the_plain_run_and_saves_the_guarded_one(tmp_path, capsys):
     assert math.isnan(float(losses["plain"]))
     assert float(losses["guarded"]) < 3
     assert "injected" in output
+    assert "WARNING nonfinite at step 62" in output
+    assert "bad_samples" in (tmp_path / "report.html").read_text()
     assert f"tensorboard --logdir {tmp_path}" in output
     steps = read_steps(tmp_path / "guarded")
-    assert [line["step"] for line in steps if line["action"] == "skip"] == [60, 80]
+    assert [line["step"] for line in steps if line["action"] == "skip"] == [62, 83]
     assert steps[25]["reason"] == "grad_spike"
     for name in ("plain", "guarded"):
         assert len(read_events(tmp_path / name)["pymonitor/loss"]) == 100

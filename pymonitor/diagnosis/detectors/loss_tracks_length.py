@@ -17,14 +17,14 @@ def detect(series: Series) -> tuple[list[Finding], Series]:
     samples = curve["samples"] / batches
     sizes = {
         "tokens": curve["tokens"] / batches,
-        "positions": samples * curve["length"],
-        "length": curve["length"],
         "samples": samples,
+        "length": curve["length"],
+        "samples times length": samples * curve["length"],
     }
     roughness = {name: _roughness(values / size) for name, size in sizes.items() if _varies(size)}
     if not roughness or min(roughness.values()) > _roughness(values) / 2:
         return [], series
-    name = min(roughness, key=roughness.__getitem__)
+    name = next(name for name in roughness if roughness[name] <= 1.01 * min(roughness.values()))
     size = sizes[name]
     correlation = np.corrcoef(np.diff(np.log(values)), np.diff(np.log(size)))[0, 1]
     finding = found(

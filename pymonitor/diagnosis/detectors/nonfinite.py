@@ -42,7 +42,7 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         others = detail.get("tensors", 1) - 1
         what = f"The gradient {tensor} was not finite"
         what += f", nor were those of {counted(others, 'more tensor')}" if others else ""
-        what += ", though the loss was" if curve.has("loss")[rows[0]] else ""
+        what += ", though the loss was finite" if curve.has("loss")[rows[0]] else ""
         advice = "Look for a root, a logarithm or a norm taken at zero, or an overflow in float16."
         if not (curve.is_guarded or is_fatal):
             severity, advice = "info", "The run went on: under float16 that is a routine overflow."
