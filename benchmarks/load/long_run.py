@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.load.reading import time_report
 from pymonitor import MonitoredOptimizer, track
 
 _STEPS_AN_EPOCH = 10_000
@@ -40,4 +39,3 @@ def million_steps() -> Iterator[str]:
         yield f"bytes a step in steps.jsonl: {steps_file.stat().st_size / steps:.0f}"
         yield f"bytes a step in TensorBoard's file: {events / steps:.0f}"
         yield f"findings: {[(finding.code, finding.severity) for finding in optimizer.findings()]}"
-        yield time_report("that run", Path(folder))

@@ -13,10 +13,17 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from pymonitor import event_framing
+from pymonitor import event_framing, steps_format
 
 # What comes before the rows, a row, and what comes after.
 _FORMATS = {
+    "steps.jsonl under track": (
+        steps_format.header_line(),
+        '{{"step":{},"action":"apply","reason":null,"loss":{},"grad_norm":{},"time":1.7e9,'
+        '"epoch":0,"batches":1,"wait":4e-06,"lr":[0.001],"samples":16,'
+        '"length":4,"seconds":0.01}}\n',
+        "",
+    ),
     "CSV": ("step,loss,grad_norm,lr\n", "{},{},{},0.001\n", ""),
     "JSON Lines": ("", '{{"step": {}, "loss": {}, "grad_norm": {}, "lr": 0.001}}\n', ""),
     "trainer_state.json": (
@@ -40,7 +47,7 @@ def million_rows() -> Iterator[str]:
                 file.write(before)
                 file.writelines(row.format(*values) for values in _rows())
                 file.write(after)
-            yield time_report(name, path)
+            yield _time_report(name, path)
         with path.open("wb") as file:
             for step, *values in _rows():
                 for tag, value in zip(("loss", "grad_norm"), values, strict=True):
@@ -50,10 +57,10 @@ def million_rows() -> Iterator[str]:
                         summary={"value": [{"tag": tag, "simple_value": value}]},
                     )
                     file.write(event_framing.frame(event.SerializeToString()))
-        yield time_report("TensorBoard events", path)
+        yield _time_report("TensorBoard events", path)
 
 
-def time_report(name: str, path: Path) -> str:
+def _time_report(name: str, path: Path) -> str:
     began = time.perf_counter()
     command = [sys.executable, "-m", "pymonitor", "report", "--json", path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:

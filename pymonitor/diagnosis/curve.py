@@ -68,6 +68,8 @@ class Curve:
         return int(self.columns["step"][row])
 
     def take(self, rows: slice | Flags | Rows) -> "Curve":
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+            rows = slice(None)  # views, since a long run's columns are large
         columns = {name: column[rows] for name, column in self.columns.items()}
         return Curve(columns, self.details, self.is_guarded)
 

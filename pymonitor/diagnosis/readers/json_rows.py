@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import orjson
+
 from pymonitor.diagnosis.readers.cells import add_cells, in_chunks
 from pymonitor.diagnosis.readers.names import MODES, is_held_out
 from pymonitor.diagnosis.readers.table import Table
@@ -33,8 +35,8 @@ def parse_lines(lines: Iterable[str]) -> Iterator[list[dict[str, Any]]]:
     """The objects, in chunks. A line that is not one, such as a torn one, is passed over."""
     for chunk in in_chunks(lines):
         try:
-            # One call for all is three times as fast.
-            rows = json.loads(f"[{','.join(filter(str.strip, chunk))}]")
+            # Many times as fast as line by line, but strict: it takes no bare NaN.
+            rows = orjson.loads(f"[{','.join(filter(str.strip, chunk))}]")
         except (ValueError, RecursionError):
             rows = [row for line in chunk for row in _parse_line(line)]
         yield [row for row in rows if isinstance(row, dict)]
@@ -77,7 +79,11 @@ def _array_from(text: str, position: int) -> Iterator[Any]:
             end = text.rfind("},", position, one_by_one_until) + 1
             with contextlib.suppress(ValueError, RecursionError):
                 if end:
-                    rows, position, one_by_one_until = json.loads(f"[{text[position:end]}]"), end, 0
+                    rows, position, one_by_one_until = (
+                        orjson.loads(f"[{text[position:end]}]"),
+                        end,
+                        0,
+                    )
                     yield from rows
                     continue
         try:
