@@ -27,9 +27,9 @@ def what_a_reader_already_has():
 
 
 def wording_of(output):
-    """Each finding, without its figures."""
-    findings = re.split(r"\s(?=(?:info|warning|error): )", " ".join(output.split()))
-    return {re.sub(r"\d[\d.,e+]*", "#", f) for f in findings}
+    """Each finding, without its figures or whatever depends on the machine's speed."""
+    findings = re.split(r"(?:^| )(?:info|warning|error): ", " ".join(output.split()))
+    return {re.sub(r"\d[\d.,e+]*", "#", f) for f in findings if not f.startswith("slowdown")}
 
 
 def run_command(words):

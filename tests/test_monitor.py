@@ -89,13 +89,14 @@ def test_dropped_optimizer_frees_its_folder_for_the_next(tmp_path):
     assert not (tmp_path / "1").exists()
 
 
-def test_a_thousand_dropped_optimizers_leave_no_threads_or_files(tmp_path):
+@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.slow)])
+def test_dropped_optimizers_leave_no_threads_or_files(tmp_path, count):
     def resources():
         return threading.active_count(), len(list(Path("/dev/fd").iterdir()))
 
     gc.collect()
     threads, files = resources()
-    for index in range(1000):
+    for index in range(count):
         Run(log_dir=tmp_path / str(index % 7), sinks=[id]).step()
     wait_until(lambda: resources()[0] <= threads and resources()[1] <= files)
 

@@ -37,7 +37,9 @@ def outcome(program, *orders):
     return run([*program, *orders], environment, check=False).stdout
 
 
-@pytest.mark.parametrize(("sanitize", "orders"), [("address,undefined", ORDERS), ("thread", [2])])
+@pytest.mark.parametrize(
+    ("sanitize", "orders"), [("address,undefined", ORDERS), pytest.param("thread", [2], marks=slow)]
+)
 def test_kernels_are_right_and_clean(tmp_path, sanitize, orders):
     assert outcome(compile_check(tmp_path, sanitize), *orders) == "right\n"
 
