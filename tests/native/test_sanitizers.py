@@ -12,6 +12,7 @@ def test_cpu_sources_and_bindings_are_clean_under_asan_and_ubsan():
     output = run_tests_against(
         extension,
         *("-m", "not slow", "tests/native", "tests/guard", "tests/telemetry/test_sinks.py"),
+        *("--ignore", "tests/native/test_machine_code.py"),  # this build has no device code
         *("--ignore", "tests/guard/test_scenarios.py", "tests/diagnosis/test_readers.py"),
         *("tests/test_ops.py", "tests/test_optimizer.py"),
         env=sanitizer_environment(),
