@@ -7,7 +7,8 @@
 namespace pymonitor::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kThreads)
+// Only one block ever runs. Saying so keeps the compiler from spilling registers to fit more.
+__global__ void __launch_bounds__(kThreads, 1)
     fill_message(const GuardState* state, const __grid_constant__ StepInputs step) {
   const Survey survey = merge_over_block(survey_share(step, threadIdx.x, kThreads));
   Message(step).fill(state->baseline, survey, threadIdx.x, kThreads);
