@@ -20,7 +20,9 @@ print(getattr(pymonitor._native, "CUDA_ARCHITECTURES", "none"))
 
 
 @pytest.fixture
-def checkout(tmp_path):
+def checkout(tmp_path, monkeypatch):
+    # These tests are about packaging, and optimising would double their time.
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")
     listed = run(["git", "ls-files", "--cached", "--others", "--exclude-standard"]).stdout
     for name in listed.splitlines():
         if (ROOT / name).exists():

@@ -15,6 +15,7 @@ def test_cpu_sources_and_bindings_are_clean_under_asan_and_ubsan():
         *("--ignore", "tests/native/test_machine_code.py"),  # this build has no device code
         *("--ignore", "tests/guard/test_scenarios.py", "tests/diagnosis/test_readers.py"),
         *("tests/test_ops.py", "tests/test_optimizer.py"),
+        *("-k", "not compile and not distributed"),  # long, and all in torch's own code
         env=sanitizer_environment(),
     )
     assert f"extension: {extension}" in output
