@@ -48,6 +48,8 @@ def test_functions_compile_as_a_full_graph():
     assert stats.summary()["loss_max"] == 1
 
 
+# opcheck in torch 2.14 looks at the .grad of its own copies.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_ops_pass_opcheck():
     tensors = [torch.randn(3, 4), torch.randn(5, dtype=torch.bfloat16, requires_grad=True)]
     results = [
