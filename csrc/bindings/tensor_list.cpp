@@ -20,10 +20,10 @@ std::optional<Scalar> scalar_of(DLDataType dtype) {
 // Orders the dimensions by stride and merges those that continue one another, so that a tensor
 // which fills a block of memory ends with a single stride of 1. The tensor must not be empty.
 void simplify(const DLTensor& view, StridedLayout& layout) {
-  int rank = 0;
+  int ndim = 0;
   for (int dim = view.ndim - 1; dim >= 0; --dim) {
     if (view.shape[dim] == 1) continue;
-    int place = rank++;
+    int place = ndim++;
     for (; place > 0 && layout.strides[place - 1] > view.strides[dim]; --place) {
       layout.sizes[place] = layout.sizes[place - 1];
       layout.strides[place] = layout.strides[place - 1];
@@ -31,20 +31,20 @@ void simplify(const DLTensor& view, StridedLayout& layout) {
     layout.sizes[place] = view.shape[dim];
     layout.strides[place] = view.strides[dim];
   }
-  layout.rank = 0;
-  for (int dim = 0; dim < rank; ++dim) {
-    const int64_t last = layout.rank - 1;
+  layout.ndim = 0;
+  for (int dim = 0; dim < ndim; ++dim) {
+    const int64_t last = layout.ndim - 1;
     if (last >= 0 && layout.sizes[last] * layout.strides[last] == layout.strides[dim]) {
       layout.sizes[last] *= layout.sizes[dim];
     } else {
-      layout.sizes[layout.rank] = layout.sizes[dim];
-      layout.strides[layout.rank++] = layout.strides[dim];
+      layout.sizes[layout.ndim] = layout.sizes[dim];
+      layout.strides[layout.ndim++] = layout.strides[dim];
     }
   }
 }
 
 bool is_adjacent(const StridedLayout& layout) {
-  return layout.rank == 0 || (layout.rank == 1 && layout.strides[0] == 1);
+  return layout.ndim == 0 || (layout.ndim == 1 && layout.strides[0] == 1);
 }
 
 }  // namespace

@@ -29,9 +29,9 @@ class Message {
         gradients_(reinterpret_cast<Gradient*>(totals_ + 1)),
         layers_(reinterpret_cast<double*>(gradients_ + step.tensors)) {}
 
-  // Writes the share of worker `rank` of `workers`, who has surveyed the same share. `local` is all
+  // Writes the share of `worker`, one of `workers`, who has surveyed the same share. `local` is all
   // the workers' surveys together.
-  PM_HOST_DEVICE void fill(const Baseline& usual, const Survey& local, int rank,
+  PM_HOST_DEVICE void fill(const Baseline& usual, const Survey& local, int worker,
                            int workers) const {
     const double loss = step_.loss.read();
     const bool seen[kMasks] = {
@@ -43,30 +43,30 @@ class Message {
     const auto own_bit = static_cast<double>(int64_t{1} << step_.exchange.rank % kRanksPerWord);
     const int64_t length = mask_words(step_.exchange.ranks) / kMasks;
     for (int mask = 0; mask < kMasks; ++mask) {
-      for (int64_t word = rank; word < length; word += workers) {
+      for (int64_t word = worker; word < length; word += workers) {
         masks_[mask * length + word] = seen[mask] && word == own_word ? own_bit : 0;
       }
     }
-    if (rank == 0) {
+    if (worker == 0) {
       *totals_ = {loss, step_.has_loss ? 1.0 : 0.0, step_.overflowed.read(), local.weight_squares};
     }
-    for (int64_t tensor = rank; tensor < step_.tensors; tensor += workers) {
+    for (int64_t tensor = worker; tensor < step_.tensors; tensor += workers) {
       const double norm = step_.norms[tensor];
       const int64_t count = step_.nonfinite[tensor];
       gradients_[tensor] =
           count == kAbsent ? Gradient{} : Gradient{norm * norm, static_cast<double>(count), 1};
     }
-    for (int64_t layer = rank; layer < step_.layers; layer += workers) {
+    for (int64_t layer = worker; layer < step_.layers; layer += workers) {
       const Statistics found = step_.layer_norms()[layer].condition();
       layers_[layer] = found == Statistics::kNonfinite ? HUGE_VAL : found == Statistics::kJumped;
     }
   }
 
   // Like survey_share(), but of the sum, whose norms and counts take the place of this rank's.
-  PM_HOST_DEVICE Survey survey_share(int rank, int workers) const {
+  PM_HOST_DEVICE Survey survey_share(int worker, int workers) const {
     Survey survey{};
-    if (rank == 0) survey.weight_squares = totals_->weight_squares;
-    for (int64_t tensor = rank; tensor < step_.tensors; tensor += workers) {
+    if (worker == 0) survey.weight_squares = totals_->weight_squares;
+    for (int64_t tensor = worker; tensor < step_.tensors; tensor += workers) {
       const Gradient& sum = gradients_[tensor];
       const double share_present = sum.holders / static_cast<double>(step_.exchange.ranks);
       const double copies = fmax(1.0, round(step_.exchange.replicas[tensor] * share_present));
@@ -75,7 +75,7 @@ class Message {
           sum.holders == 0 ? kAbsent : static_cast<int64_t>(ceil(sum.nonfinite / copies));
       survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
     }
-    for (int64_t layer = rank; layer < step_.layers; layer += workers) {
+    for (int64_t layer = worker; layer < step_.layers; layer += workers) {
       const Statistics found = layers_[layer] == 0         ? Statistics::kSound
                                : is_finite(layers_[layer]) ? Statistics::kJumped
                                                            : Statistics::kNonfinite;
@@ -111,9 +111,9 @@ class Message {
 };
 
 // The survey that a verdict rests on.
-PM_HOST_DEVICE Survey final_survey_share(const StepInputs& step, int rank, int workers) {
-  return step.exchange.message ? Message(step).survey_share(rank, workers)
-                               : survey_share(step, rank, workers);
+PM_HOST_DEVICE Survey final_survey_share(const StepInputs& step, int worker, int workers) {
+  return step.exchange.message ? Message(step).survey_share(worker, workers)
+                               : survey_share(step, worker, workers);
 }
 
 }  // namespace pymonitor

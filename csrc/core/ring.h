@@ -61,15 +61,15 @@ class Ring {
     return kNoRoom;
   }
 
-  // Writes the share of the record that falls to worker `rank` of `workers`. A worker whose rank is
-  // not below the record's length has none.
-  PM_HOST_DEVICE void fill(int64_t start, const Record& record, const StepInputs& step, int rank,
+  // Writes the share of the record that falls to `worker`, one of `workers`. A worker whose index
+  // is not below the record's length has none.
+  PM_HOST_DEVICE void fill(int64_t start, const Record& record, const StepInputs& step, int worker,
                            int workers) const {
-    start = put(start, &record, kWordsIn<Record>, rank, workers);
-    start = put(start, step.metric_values, record.metrics, rank, workers);
-    start = put(start, step.exchange.message, record.masks, rank, workers);
-    start = put(start, step.norms, record.tensors, rank, workers);
-    put(start, step.nonfinite, record.tensors, rank, workers);
+    start = put(start, &record, kWordsIn<Record>, worker, workers);
+    start = put(start, step.metric_values, record.metrics, worker, workers);
+    start = put(start, step.exchange.message, record.masks, worker, workers);
+    start = put(start, step.norms, record.tensors, worker, workers);
+    put(start, step.nonfinite, record.tensors, worker, workers);
   }
 
   PM_HOST_DEVICE void publish(int64_t start, const Record& record) const {
@@ -111,10 +111,10 @@ class Ring {
  private:
   static constexpr int64_t kRecentSteps = RingHeader::kRecentSteps;
 
-  PM_HOST_DEVICE int64_t put(int64_t start, const void* source, int64_t words, int rank,
+  PM_HOST_DEVICE int64_t put(int64_t start, const void* source, int64_t words, int worker,
                              int workers) const {
     const int64_t first = start % capacity_;
-    for (int64_t word = rank; word < words; word += workers) {
+    for (int64_t word = worker; word < words; word += workers) {
       const int64_t slot = first + word < capacity_ ? first + word : first + word - capacity_;
       // Through a local, so that the device stores whole words and not bytes over the bus.
       Word value;

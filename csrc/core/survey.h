@@ -94,18 +94,18 @@ struct Survey {
   }
 };
 
-// Surveys the share of worker `rank` of `workers`, and leaves its gradient norms unscaled.
-PM_HOST_DEVICE Survey survey_share(const StepInputs& step, int rank, int workers) {
+// Surveys the share of `worker`, one of `workers`, and leaves its gradient norms unscaled.
+PM_HOST_DEVICE Survey survey_share(const StepInputs& step, int worker, int workers) {
   Survey survey{};
   const double scale = step.loss_scale.read();
-  for (int64_t tensor = rank; tensor < step.tensors; tensor += workers) {
+  for (int64_t tensor = worker; tensor < step.tensors; tensor += workers) {
     const double norm = step.norms[tensor] /= scale;
     survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
   }
-  for (int64_t layer = rank; layer < step.layers; layer += workers) {
+  for (int64_t layer = worker; layer < step.layers; layer += workers) {
     survey.merge({0, 0, 0, 0, step.layer_norms()[layer].condition(), layer});
   }
-  for (int64_t weight = rank; weight < step.weights; weight += workers) {
+  for (int64_t weight = worker; weight < step.weights; weight += workers) {
     const double norm = step.weight_norms()[weight];
     const double replicas = step.exchange.message ? step.exchange.replicas[weight] : 1;
     survey.weight_squares += norm * norm / replicas;

@@ -12,16 +12,16 @@ PM_HOST_DEVICE int bytes_in(Scalar scalar) {
 
 // Where the elements of a tensor with gaps or repeats lie. The first dimension varies fastest.
 struct StridedLayout {
-  // Every dimension kept has two elements or more, so a 64-bit element count bounds the rank.
-  static constexpr int kMaxRank = 63;
+  // Every dimension kept has two elements or more, so a 64-bit element count bounds their number.
+  static constexpr int kMaxDims = 63;
 
-  int64_t rank;
-  int64_t sizes[kMaxRank];
-  int64_t strides[kMaxRank];
+  int64_t ndim;
+  int64_t sizes[kMaxDims];
+  int64_t strides[kMaxDims];
 
   PM_HOST_DEVICE int64_t offset_of(int64_t element) const {
     int64_t offset = 0;
-    for (int dim = 0; dim < rank; ++dim) {
+    for (int dim = 0; dim < ndim; ++dim) {
       offset += element % sizes[dim] * strides[dim];
       element /= sizes[dim];
     }
