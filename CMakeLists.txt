@@ -57,8 +57,11 @@ if(PYMONITOR_SANITIZE)
 endif()
 include_directories(csrc)
 
+Python_add_library(_rule MODULE WITH_SOABI csrc/bindings/rule.cpp)
+
 set(binding_sources
   csrc/bindings/dlpack_view.cpp
+  csrc/bindings/fused.cpp
   csrc/bindings/host.cpp
   csrc/bindings/layout.cpp
   csrc/bindings/module.cpp

@@ -37,8 +37,8 @@ def needs_nvcc_from_pypi() -> bool:
 
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
-        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+    def build_extensions(self) -> None:
+        output = Path(self.get_ext_fullpath(self.extensions[0].name)).resolve().parent
         # --fresh, because a cache would point into an earlier isolated environment.
         configure = [
             *("--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", self.build_temp),
@@ -53,7 +53,7 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension("pymonitor._native", sources=[])],
+    ext_modules=[Extension(f"pymonitor.{name}", sources=[]) for name in ("_native", "_rule")],
     setup_requires=[NVCC_FROM_PYPI] if needs_nvcc_from_pypi() else [],
     cmdclass={"build_ext": CMakeBuild},
 )

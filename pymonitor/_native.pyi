@@ -1,15 +1,15 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from pymonitor.step import Step
+from pymonitor.backends.measurement import Measurement
 
 ABSENT: int
 GUARD_STATE_WORDS: int
 LOSS_STATS_WORDS: int
 RECORD_WORDS: int
 SAVED_FIELDS: list[tuple[str, int, bool]]
-NORM_INTERVAL: int
 RANK_MASKS: int
 RANKS_PER_WORD: int
 HAS_OPENMP: bool
@@ -65,8 +65,21 @@ class GuardState:
     streak: Streak
     losses: LossStats
     verdict: tuple[bool, float, bool, bool, bool]
-    latest_note: int
+    latest_context_id: int
     latest: bytes
+
+class FusedFit:
+    def __init__(
+        self,
+        params: list[Any],
+        companions: list[list[Any]],
+        counters: list[Any],
+        plain_types: tuple[type, ...],
+        /,
+    ) -> None: ...
+    first_unfit: int
+    is_complete: bool
+    has_one_dtype: bool
 
 class Ring:
     def __init__(self, memory: Tensor, /) -> None: ...
@@ -88,10 +101,10 @@ def measure_on_host(
 def weights_are_due(step: int, /) -> bool: ...
 def mask_words(ranks: int, /) -> int: ...
 def message_words(tensors: int, layers: int, ranks: int, /) -> int: ...
-def replay(policy: Policy, steps: Tensor, verdicts: Tensor, /) -> None: ...
-def pack_on_host(state: Tensor, step: Step, /) -> None: ...
-def judge_on_host(
-    state: Tensor, step: Step, ring: Ring, /
+def count_step_on_host(counters: list[Any], /) -> None: ...
+def pack_on_host(state: Tensor, measured: Measurement, /) -> None: ...
+def decide_on_host(
+    state: Tensor, measured: Measurement, ring: Ring, /
 ) -> tuple[bool, float, bool, bool, bool]: ...
 def layout_signature(items: list[object], /) -> int: ...
 def instruction_sets() -> list[str]: ...
@@ -116,10 +129,10 @@ def measure_on_device(
     stream: tuple[int, int],
     /,
 ) -> None: ...
-def pack_on_device(state: Tensor, step: Step, stream: tuple[int, int], /) -> None: ...
-def judge_on_device(
+def pack_on_device(state: Tensor, measured: Measurement, stream: tuple[int, int], /) -> None: ...
+def decide_on_device(
     state: Tensor,
-    step: Step,
+    measured: Measurement,
     ring: Ring,
     verdict: Tensor,
     stream: tuple[int, int],

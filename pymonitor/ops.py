@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pymonitor import _native, cuda_backend, devices, torch_backend
-from pymonitor.self_check import has_kernels
-from pymonitor.tensors import are_on_host, capture_loss, view_all, widest_float
+from pymonitor import _native
+from pymonitor.backends import cuda_kernels, devices, torch_ops
+from pymonitor.backends.scalars import capture_loss, widest_float
+from pymonitor.backends.self_check import has_kernels
+from pymonitor.model.views import view_all
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,9 @@ def _measure(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             "no gradient"
         )
     device = devices.HOST if views.first is None else views.first.device
-    on_host = are_on_host(views)
+    on_host = not views.is_mixed and devices.is_host(device)
     if not on_host and (views.is_mixed or not has_kernels(device)):
-        norm_list, count_list, _ = torch_backend.measure(views.tensors)
+        norm_list, count_list, _ = torch_ops.measure(views.tensors)
         wide = widest_float(device)
         return (
             torch.tensor(norm_list, dtype=wide, device=device),
@@ -96,10 +98,11 @@ def _measure(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         _native.measure_on_host(views, torch.get_num_threads(), norms, nonfinite, total)
     else:
         with devices.make_current(device):
-            cuda_backend.measure(views, norms, nonfinite, total)
+            cuda_kernels.measure(views, norms, nonfinite, total)
     return norms, nonfinite, total
 
 
+# backends/torch_library.py makes operators of the rest.
 def _grad_stats(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return _measure(tensors)[:2]
 
@@ -121,21 +124,12 @@ def _update_loss_stats(state: Tensor, loss: Tensor | float) -> None:
     elif has_kernels(device):
         with devices.make_current(device):
             there = value.to(device) if isinstance(value, Tensor) else value
-            _native.add_loss_on_device(state, there, cuda_backend.stream_id(device))
+            _native.add_loss_on_device(state, there, cuda_kernels.stream_id(device))
     else:
         on_host = state.cpu()
         _native.add_loss(on_host, float(value))
         state.copy_(on_host)
 
 
-# torch.library.custom_op would be shorter, but costs several times more a call.
-_library = torch.library.Library("pymonitor", "DEF")
-_library.define("grad_stats(Tensor[] tensors) -> (Tensor, Tensor)")
-_library.define("update_loss_stats(Tensor(a!) state, Tensor loss) -> ()")
-for _name, _real, _fake in (
-    ("grad_stats", _grad_stats, _fake_grad_stats),
-    ("update_loss_stats", _update_loss_stats, lambda state, loss: None),
-):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"pymonitor::{_name}", _fake, lib=_library)
+def _fake_update_loss_stats(state: Tensor, loss: Tensor) -> None:
+    pass

@@ -9,23 +9,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pymonitor import _native
-from pymonitor.diagnosis.finding import Finding
-from pymonitor.guard import checkpoint
+from pymonitor.backends.scalars import capture_loss, capture_scalar, is_loss
+from pymonitor.distributed.groups import GroupChoice, portable_choice, restore_choice
+from pymonitor.formats import checkpoint
 from pymonitor.guard.delegate import DelegatingOptimizer
 from pymonitor.guard.eligibility import check_wrappable
-from pymonitor.guard.guard import Guard, Scaling
-from pymonitor.guard.layouts import GroupChoice, restore_choice
 from pymonitor.guard.outline import Outline
-from pymonitor.monitor import Monitor
+from pymonitor.guard.recorder import Recorder
+from pymonitor.guard.step import Guard
 from pymonitor.ops import summarize_losses
 from pymonitor.policy import Policy
-from pymonitor.records import StepRecord
+from pymonitor.records import Finding, StepRecord
 from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
-from pymonitor.tensors import capture_loss, capture_scalar, is_loss
 from pymonitor.torch_internals import delegates_hooks, is_initializing_state
 
-_UNSCALED = Scaling()
+# What a GradScaler leaves on an optimizer for the length of its step.
+_SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 
 
 class MonitoredOptimizer(DelegatingOptimizer):
@@ -61,8 +61,10 @@ class MonitoredOptimizer(DelegatingOptimizer):
         if not isinstance(policy, Policy):
             raise TypeError(f"policy must be a pymonitor.Policy, not {type(policy).__name__}")
         destinations = Destinations.from_arguments(log_dir, name, sinks)
-        self._monitor = Monitor(Guard(optimizer, model, policy, process_group), destinations)
-        self._monitor.start()
+        # All mutable state is in these two, as Lightning's proxy keeps attribute writes to itself.
+        self._guard = Guard(optimizer, model, policy, process_group)
+        self._recorder = Recorder(self._guard, destinations)
+        self._recorder.start()
         super().__init__(optimizer)
         self._reserve_checkpoint_key()
 
@@ -81,41 +83,46 @@ class MonitoredOptimizer(DelegatingOptimizer):
             TrainingDiverged: The policy allows no further skip.
         """
         if is_initializing_state(self._inner):
-            return self._monitor.guard.team.step_optimizer()
+            return self._guard.inner.step()
         try:
             captured = None if loss is None else capture_loss(loss)
             result = None if closure is None else _evaluate(closure)
-            if captured is None and self._monitor.guard.pending.loss is None and is_loss(result):
+            if captured is None and self._guard.pending.loss is None and is_loss(result):
                 captured = capture_loss(result)
-            self._monitor.step(captured, self._scaling())
+            scaling = {
+                name: capture_scalar(value, name)
+                for name in _SCALER_ATTRIBUTES
+                if (value := vars(self).get(name)) is not None
+            }
+            self._guard.step(captured, scaling, self._recorder)
         except BaseException:
             # The scaler would not get to remove these, and would multiply its next scale by this.
-            vars(self).pop("grad_scale", None)
-            vars(self).pop("found_inf", None)
+            for name in _SCALER_ATTRIBUTES:
+                vars(self).pop(name, None)
             raise
         return result
 
     def observe(self, loss: Tensor | float, *, tokens: Tensor | float | None = None) -> None:
         """Adds a micro-batch's loss, as it is now, and its count of tokens to the coming step."""
-        self._monitor.guard.pending.observe(loss, tokens)
+        self._guard.pending.observe(loss, tokens)
 
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Attaches scalars to the coming step. Those left at the end are written by `close`."""
-        self._monitor.guard.pending.log(metrics)
+        self._guard.pending.log(metrics)
 
     def last_step(self) -> StepRecord | None:
         """The newest record, or `None` before the first step. Waits for the device."""
-        return self._monitor.guard.last_step()
+        return self._guard.backend.last_step()
 
     def summary(self) -> dict[str, Any]:
         """Counts of steps and statistics of the finite losses. Waits for the device."""
-        state = _native.GuardState(self._monitor.guard.read_state())
+        state = _native.GuardState(self._guard.backend.read_state())
         return {
             "steps": state.steps,
             "applied": state.applied,
             "clipped": state.clipped,
             "skipped": state.skipped,
-            "dropped": self._monitor.dropped,
+            "dropped": self._recorder.dropped,
             **summarize_losses(state.losses),
         }
 
@@ -127,12 +134,12 @@ class MonitoredOptimizer(DelegatingOptimizer):
                 were no longer held, and those that came non-finite from a worker, to tell a flaky
                 loader from corrupt data. Random state is restored.
         """
-        return self._monitor.findings(reread)
+        return self._recorder.findings(reread)
 
     @property
     def sync_free(self) -> bool:
         """Whether `step` runs with no wait for an accelerator. It can change between steps."""
-        return self._monitor.guard.sync_free
+        return self._guard.obstacle is None
 
     def flush(self, timeout: float | None = 10) -> bool:
         """Waits until every step so far is in the files and sinks. False if time ran out.
@@ -140,22 +147,22 @@ class MonitoredOptimizer(DelegatingOptimizer):
         Raises:
             TrainingDiverged: The run halted on the device, and `step` has not raised it yet.
         """
-        return self._monitor.flush(timeout)
+        return self._recorder.flush(timeout)
 
     def close(self, timeout: float | None = 10) -> bool:
         """Flushes, then lets go of the files and threads. A later step opens them again."""
-        return self._monitor.close(timeout)
+        return self._recorder.close(timeout)
 
     def __enter__(self) -> "MonitoredOptimizer":
         return self
 
     def __exit__(self, error_type: object, *error: object) -> None:
-        self._monitor.close(DEFAULT_TIMEOUT, may_raise=error_type is None)
+        self._recorder.close(DEFAULT_TIMEOUT, may_raise=error_type is None)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with the monitor's history added. Waits for the device."""
-        inner = self._monitor.guard.fused.as_if_never_switched(super().state_dict())
-        return checkpoint.attach(inner, self._monitor.save())
+        inner = self._guard.inner.as_if_never_fused(super().state_dict())
+        return checkpoint.attach(inner, self._recorder.save())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a wrapper's state, or a bare optimizer's, which leaves the history as it is.
@@ -167,38 +174,29 @@ class MonitoredOptimizer(DelegatingOptimizer):
         saved = None if isinstance(text, str) and not text else checkpoint.decode(text)
         super().load_state_dict(state_dict)
         self._reserve_checkpoint_key()
-        self._monitor.load(saved)
+        self._recorder.load(saved)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the history and `log_dir`, but not the sinks."""
-        guard = self._monitor.guard
+        guard, model = self._guard, self._guard.model
         return {
             "optimizer": self._inner,
-            "model": Outline(guard.roster.named_parameters(), guard.statistics.named_layers()),
+            "model": Outline(model.parameters.named_now(), model.running_stats.named_layers()),
             "policy": guard.policy,
-            "folder": self._monitor.destinations.folder,
-            "name": self._monitor.destinations.name,
-            "group": guard.team.portable_choice(),
-            "state": self._monitor.save(),
+            "folder": self._recorder.destinations.folder,
+            "name": self._recorder.destinations.name,
+            "group": portable_choice(guard.process_group, guard.ranks.group, model.module),
+            "state": self._recorder.save(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = checkpoint.decode(state["state"])
         group = restore_choice(state["group"])
-        guard = Guard(state["optimizer"], state["model"], state["policy"], group)
+        self._guard = Guard(state["optimizer"], state["model"], state["policy"], group)
         # Not started, so that a copy that never steps does not compete for the folder.
-        self._monitor = Monitor(guard, Destinations(state["folder"], state["name"], ()))
-        self._monitor.load(saved)
+        self._recorder = Recorder(self._guard, Destinations(state["folder"], state["name"], ()))
+        self._recorder.load(saved)
         super().__init__(state["optimizer"])
-
-    def _scaling(self) -> Scaling:
-        scale, overflowed = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        if scale is None and overflowed is None:
-            return _UNSCALED
-        return Scaling(
-            1.0 if scale is None else capture_scalar(scale, "grad_scale"),
-            0.0 if overflowed is None else capture_scalar(overflowed, "found_inf"),
-        )
 
     def _reserve_checkpoint_key(self) -> None:
         # torch.distributed.checkpoint unflattens only the keys that the live group has.

@@ -5,11 +5,6 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-from pymonitor import _native
-
-_ON_NONFINITE = ("skip", "raise")
-_ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/verdict.h
-
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
@@ -34,26 +29,14 @@ class Policy:
         if self.max_norm != "auto":
             expected = 'a positive, finite number, "auto"'
             _check_positive("max_norm", self.max_norm, numbers.Real, expected)
-        _check_choice("on_nonfinite", self.on_nonfinite, _ON_NONFINITE)
-        _check_choice("on_spike", self.on_spike, _ON_SPIKE)
+        _check_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
+        _check_choice("on_spike", self.on_spike, ("clip", "skip", "log"))
         _check_positive(
             "max_consecutive_skips",
             self.max_consecutive_skips,
             numbers.Integral,
             "a positive integer",
         )
-
-
-def native_policy(policy: Policy, max_norm: float = math.inf) -> _native.Policy:
-    """`max_norm` is a trainer's, which applies beside the policy's own."""
-    is_auto = policy.max_norm == "auto"
-    return _native.Policy(
-        max_norm if is_auto else min(float(policy.max_norm or math.inf), max_norm),
-        is_auto,
-        _ON_SPIKE.index(policy.on_spike),
-        policy.on_nonfinite == "raise",
-        min(int(policy.max_consecutive_skips or 0), 2**63 - 1),
-    )
 
 
 def _check_positive(name: str, value: float | None, kind: type, expected: str) -> None:

@@ -1,16 +1,10 @@
-"""The record of a step, and its decoding from the words that native code writes."""
+"""What pymonitor hands back: the record of a step, and a finding."""
 
+import dataclasses
 import itertools
-import struct
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn, TypeVar
-
-import torch
-from torch import Tensor
-
-from pymonitor import _native
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args
 
 # In the order of Action and Reason in csrc/core/verdict.h.
 ACTIONS = ("apply", "clip", "skip")
@@ -29,16 +23,8 @@ REASONS = (
 )
 _NOTABLE = ("running_stats", "grad_spike", "loss_spike")
 
-_HEADER = struct.Struct("=qqdqqqqdddqqqq")  # Record in csrc/core/record.h
-
-# What the host saw around a step, under the names of docs/formats.md.
-Facts = dict[str, Any]
-_FACT_TAGS = {
-    "seconds": "pymonitor/step_seconds",
-    "wait": "pymonitor/data_wait_seconds",
-    "memory": "pymonitor/memory_bytes",
-    "device_memory": "pymonitor/device_memory_bytes",
-}
+Severity = Literal["info", "warning", "error"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 _Value = TypeVar("_Value")
 
@@ -60,6 +46,53 @@ class FrozenDict(dict[str, _Value]):
 EMPTY: FrozenDict[Any] = FrozenDict()
 
 
+class BatchFacts(NamedTuple):
+    """What `track` learned about a step. docs/formats.md describes the fields."""
+
+    epoch: int
+    batches: int
+    wait: float
+    lr: list[float | None]
+    samples: int | None = None
+    length: int | None = None
+    shapes: list[list[int]] | None = None
+
+
+class Vitals(NamedTuple):
+    """An occasional look at the process. docs/formats.md describes the fields."""
+
+    hooks: int
+    hooked: str | None = None
+    anomaly: bool | None = None
+    device_memory: int | None = None
+    memory: int | None = None
+
+
+class StepFacts(NamedTuple):
+    """What the host saw around a step."""
+
+    tracked: BatchFacts | None = None
+    vitals: Vitals | None = None
+    seconds: float | None = None
+    delivery: int = 0  # the number under which diagnosis finds the step's batches
+
+    def as_fields(self) -> dict[str, Any]:
+        """As steps.jsonl and pickles hold them."""
+        fields: dict[str, Any] = {} if self.seconds is None else {"seconds": self.seconds}
+        for part in (self.tracked, self.vitals):
+            if part:
+                pairs = zip(part._fields, part, strict=True)
+                fields |= {name: value for name, value in pairs if value is not None}
+        return fields
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "StepFacts":
+        def part(kind: Any) -> Any:
+            return kind(*map(fields.get, kind._fields)) if kind._fields[0] in fields else None
+
+        return cls(part(BatchFacts), part(Vitals), fields.get("seconds"))
+
+
 @dataclass(frozen=True, slots=True)
 class StepRecord:
     """What was measured and decided in one call of `MonitoredOptimizer.step`.
@@ -71,8 +104,7 @@ class StepRecord:
         loss: `None` if the step was given none.
         grad_norm: The norm of all gradients, before clipping.
         clip_coef: What the gradients were multiplied by: 1 unless `action` is `"clip"`.
-        param_norms: Name to gradient norm, for parameters that have a gradient. A sink gets them
-            every 100 steps and on every skip or spike; otherwise the mapping is empty.
+        param_norms: Another name for `grad_norms`.
         nonfinite: Name to count of NaN and infinite elements, for the affected tensors only.
         metrics: What was passed to `log` for this step.
         tokens: The sum of the `tokens` passed to `observe`, or `None`.
@@ -96,7 +128,13 @@ class StepRecord:
     time: float
     layer: str | None
     ranks: tuple[int, ...]
-    _facts: Facts | None = field(repr=False, compare=False)
+    _facts: StepFacts | None = field(repr=False, compare=False)
+
+    @property
+    def grad_norms(self) -> Mapping[str, float]:
+        """Name to gradient norm, for parameters that have a gradient. A sink gets them every 100
+        steps and on every skip or spike; otherwise the mapping is empty."""
+        return self.param_norms
 
     def scalars(self) -> dict[str, float]:
         """A flat dict for W&B or MLflow. Its keys are the TensorBoard tags."""
@@ -113,23 +151,67 @@ class StepRecord:
             scalars[f"grad_norm/{name}"] = norm
         if self.metrics:
             scalars.update(metric_scalars(self.metrics))
-        if self._facts and "epoch" in self._facts:  # under `track`
-            _add_facts(scalars, self._facts, self.tokens)
+        if self._facts and self._facts.tracked:
+            _add_facts(scalars, self._facts, self._facts.tracked, self.tokens)
         return scalars
 
 
-def _add_facts(scalars: dict[str, float], facts: Facts, tokens: float | None) -> None:
-    for name, tag in _FACT_TAGS.items():
-        if name in facts:
-            scalars[tag] = float(facts[name])
-    for group, rate in enumerate(facts.get("lr", ())):
+def _pickled_state(record: StepRecord) -> list[Any]:
+    """The facts are a plain dict, so that a pickle names no private class."""
+    *public, facts = (getattr(record, field.name) for field in dataclasses.fields(record))
+    return [*public, facts and facts.as_fields()]
+
+
+def _restore_state(record: StepRecord, state: list[Any]) -> None:
+    *public, facts = state
+    StepRecord.__init__(record, *public, facts and StepFacts.from_fields(facts))  # type: ignore[call-arg]
+
+
+# Not in the class, where Python 3.10's dataclass would replace them.
+StepRecord.__getstate__ = _pickled_state  # type: ignore[method-assign,assignment]
+StepRecord.__setstate__ = _restore_state  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that happened to a run.
+
+    Attributes:
+        code: Its kind, such as `"loss_spike"`. The set of codes may grow.
+        severity: `"error"` for a run that is being lost, `"warning"`, or `"info"`.
+        step: Where it began, in the log's own numbering.
+        message: What happened, the evidence, and what to do.
+        evidence: The figures behind the message, ready for strict JSON.
+    """
+
+    code: str
+    severity: Severity
+    step: int
+    message: str
+    evidence: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.severity}: {self.code} at step {self.step}. {self.message}"
+
+
+def _add_facts(
+    scalars: dict[str, float], facts: StepFacts, tracked: BatchFacts, tokens: float | None
+) -> None:
+    seconds, vitals = facts.seconds, facts.vitals
+    if seconds is not None:
+        scalars["pymonitor/step_seconds"] = seconds
+    scalars["pymonitor/data_wait_seconds"] = tracked.wait
+    if vitals and vitals.memory is not None:
+        scalars["pymonitor/memory_bytes"] = float(vitals.memory)
+    if vitals and vitals.device_memory is not None:
+        scalars["pymonitor/device_memory_bytes"] = float(vitals.device_memory)
+    for group, rate in enumerate(tracked.lr):
         if rate is not None:
             scalars[f"pymonitor/lr/group{group}" if group else "pymonitor/lr"] = rate
-    if seconds := facts.get("seconds"):
-        if "samples" in facts:
-            scalars["pymonitor/samples_per_second"] = facts["samples"] / seconds
-        if tokens is not None:
-            scalars["pymonitor/tokens_per_second"] = tokens / seconds
+    if seconds and tracked.samples is not None:
+        scalars["pymonitor/samples_per_second"] = tracked.samples / seconds
+    if seconds and tokens is not None:
+        scalars["pymonitor/tokens_per_second"] = tokens / seconds
 
 
 def metric_scalars(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -157,129 +239,3 @@ def describe_nonfinite(name: str, elements: int, tensors: int) -> str:
 def describe_ranks(ranks: Sequence[int]) -> str:
     others = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{others}"
-
-
-class Labels(NamedTuple):
-    """What the positions in a record stand for."""
-
-    params: Sequence[str]
-    layers: Sequence[str] = ()
-    ranks: Sequence[int] = ()
-
-
-class Note(NamedTuple):
-    """What the host knows about a step. It waits on the host until the step's record arrives."""
-
-    labels: Labels
-    facts: Facts | None = None
-    metrics: Mapping[str, float] = EMPTY
-    tokens: float | None = None
-    # The metrics whose values come from the device, in the record. `None` is the count of tokens.
-    deferred: Sequence[str | None] = ()
-
-    @classmethod
-    def of(
-        cls,
-        labels: Labels,
-        metric_names: Iterable[str],
-        values: Sequence[Any],
-        tokens: float | Tensor | None,
-        facts: Facts | None,
-    ) -> tuple["Note", Tensor | None]:
-        """The note, and the deferred values as one tensor."""
-        if not values and tokens is None:
-            return cls(labels, facts), None
-        known: dict[Any, Any] = {None: tokens, **dict(zip(metric_names, values, strict=True))}
-        deferred = {name: value for name, value in known.items() if isinstance(value, Tensor)}
-        known.update(dict.fromkeys(deferred))
-        host_tokens = known.pop(None)
-        note = cls(labels, facts, FrozenDict(known), host_tokens, tuple(deferred))
-        return note, torch.stack(list(deferred.values())).double() if deferred else None
-
-
-def decode(words: bytes, find_note: Callable[[int, int], Note]) -> Iterator[StepRecord]:
-    """Reads records as the ring holds them. `find_note` gets each one's note id and clock."""
-    offset = 0
-    while offset < len(words):
-        header = _HEADER.unpack_from(words, offset)
-        offset += _HEADER.size
-        metrics, masks, tensors = header[-3:]
-        if not (metrics or masks or tensors):
-            yield _assemble(header, find_note(header[1], header[3]), (), (), (), ())
-            continue
-        norms, counts = metrics + masks, metrics + masks + tensors
-        body = struct.unpack_from(f"={counts}d{tensors}q", words, offset)
-        offset += 8 * len(body)
-        parts = body[:metrics], body[metrics:norms], body[norms:counts], body[counts:]
-        yield _assemble(header, find_note(header[1], header[3]), *parts)
-
-
-def decode_latest(header: bytes, note: Note, *parts: list[Any]) -> StepRecord:
-    return _assemble(_HEADER.unpack(header), note, *parts)
-
-
-def _assemble(
-    header: tuple[Any, ...],
-    note: Note,
-    values: Sequence[float],
-    masks: Sequence[float],
-    norms: Sequence[float],
-    counts: Sequence[int],
-) -> StepRecord:
-    step, _, began, _, action, reason, has_loss, loss, norm, coef, layer, _, masked, _ = header
-    labels, metrics, tokens = note.labels, note.metrics, note.tokens
-    param_norms, nonfinite = _by_name(labels.params, norms, counts) if norms else (EMPTY, EMPTY)
-    if values:
-        arrived: dict[Any, float] = dict(zip(note.deferred, values, strict=True))
-        tokens = arrived.pop(None, tokens)
-        metrics = FrozenDict({**metrics, **arrived})
-    return StepRecord(
-        step,
-        ACTIONS[action],
-        REASONS[reason],
-        loss if has_loss else None,
-        norm,
-        coef,
-        param_norms,
-        nonfinite,
-        metrics,
-        tokens,
-        began or time.time(),
-        labels.layers[layer] if layer >= 0 else None,
-        _ranks_at_fault(REASONS[reason], masks, labels.ranks) if masked else (),
-        note.facts,
-    )
-
-
-def _ranks_at_fault(
-    reason: str | None, masks: Sequence[float], members: Sequence[int]
-) -> tuple[int, ...]:
-    """Reads the masks that Message::fill in csrc/core/message.h writes."""
-    length, width = len(masks) // _native.RANK_MASKS, _native.RANKS_PER_WORD
-    bad_forward, bad_gradient, high_loss = (
-        tuple(
-            members[index * width + bit]
-            for index, word in enumerate(masks[start : start + length])
-            for bit in range(int(word).bit_length())
-            if int(word) >> bit & 1
-        )
-        for start in range(0, len(masks), length)
-    )
-    if reason in ("nonfinite_loss", "running_stats"):
-        return bad_forward
-    # Once gradients are averaged, every rank has the NaN.
-    if reason in ("overflow", "nonfinite_grad") and len(bad_gradient) < len(members):
-        return bad_gradient
-    return high_loss
-
-
-def _by_name(
-    names: Sequence[str], norms: Sequence[float], counts: Sequence[int]
-) -> tuple[FrozenDict[float], FrozenDict[int]]:
-    if not any(counts):
-        return FrozenDict(zip(names, norms, strict=True)), EMPTY
-    rows = [row for row in zip(names, norms, counts, strict=True) if row[2] != _native.ABSENT]
-    return (
-        FrozenDict({name: norm for name, norm, _ in rows}),
-        FrozenDict({name: count for name, _, count in rows if count}),
-    )

@@ -1,6 +1,7 @@
 """Every use of a private attribute of torch. The tests of each feature fail if one changes."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,8 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+# The fused steps of these releases were compared with updaters/kernels.py, line by line.
+_IS_KNOWN_RELEASE = torch.__version__.split(".")[:2] in [["2", str(n)] for n in range(10, 15)]
 
 
 def initialize_base(wrapper: Optimizer) -> None:
@@ -56,6 +59,44 @@ def has_patched_step(optimizer: Optimizer) -> bool:
         getattr(step, "__globals__", None) is vars(lr_scheduler)
         and step.__wrapped__ is type(optimizer).step
     )
+
+
+def has_known_step(kind: type[Optimizer]) -> bool:
+    """Whether this class's `step` does nothing but what updaters/kernels.py does in its place."""
+    return _IS_KNOWN_RELEASE and _is_torchs_own(kind.step)
+
+
+@functools.lru_cache(maxsize=16)
+def _is_torchs_own(step: Any) -> bool:
+    """A patch may copy the name and module of what it wraps, but not its globals."""
+    module = getattr(step, "__globals__", {}).get("__name__", "")
+    inner = getattr(step, "__wrapped__", None)
+    return module.startswith("torch.optim.") and (inner is None or _is_torchs_own(inner))
+
+
+def as_optimizer_step(optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
+    """Turns autograd off, and leaves the marks by which the profiler knows an optimizer's step."""
+    if torch._C._autograd._profiler_enabled():
+        return _profiled(optimizer)
+    return torch.set_grad_enabled(False)
+
+
+@contextlib.contextmanager
+def _profiled(optimizer: Optimizer) -> Iterator[None]:
+    name = f"Optimizer.step#{type(optimizer).__name__}.step"
+    with torch.autograd.profiler.record_function(name), torch.no_grad():
+        yield
+        optimizer._optimizer_step_code()
+
+
+def group_by_dtype(columns: list[list[Any]]) -> list[list[list[Any]]]:
+    grouped = Optimizer._group_tensors_by_device_and_dtype(columns)
+    return [parts for parts, _ in grouped.values()]
+
+
+def local_tensors(tensors: Iterable[Any]) -> list[Any]:
+    """What `to_local` gives for each DTensor, without its cost. Others stay as they are."""
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
 def has_fused_adagrad(device: torch.device) -> bool:

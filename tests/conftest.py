@@ -75,7 +75,7 @@ def device(request):
     """The first card under `--gpu`, and otherwise the CPU."""
     if not request.config.getoption("--gpu"):
         return torch.device("cpu")
-    from pymonitor.self_check import kernel_obstacle
+    from pymonitor.backends.self_check import kernel_obstacle
 
     assert torch.cuda.device_count(), "--gpu needs a card, and torch sees none"
     card = torch.device("cuda", 0)

@@ -32,3 +32,9 @@ def test_scalars_are_flat_numbers():
     assert (scalars["pymonitor/loss"], scalars["pymonitor/skipped"]) == (math.inf, 1)
     assert scalars["metrics/accuracy"] == 0.5
     assert scalars["grad_norm/0.bias"] == pytest.approx(run.model[0].bias.grad.norm().item())
+
+
+def test_grad_norms_are_the_param_norms():
+    record = Run().step(norm=2)
+    assert record.grad_norms == record.param_norms
+    assert math.hypot(*record.grad_norms.values()) == pytest.approx(2)

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from pymonitor import event_framing, steps_format
+from pymonitor.formats import event_framing
+from pymonitor.formats import steps as steps_format
 
 # What comes before the rows, a row, and what comes after.
 _FORMATS = {

@@ -48,23 +48,23 @@ void measure_on_device(const TensorList& tensors, py::handle workspace_tensor, p
   if (total) cuda::total_norm(norms.as<double>(), tensors.size(), total, stream_of(stream));
 }
 
-void pack_on_device(py::handle state_tensor, const py::tuple& step, StreamId stream) {
+void pack_on_device(py::handle state_tensor, py::handle measured, StreamId stream) {
   const GuardState* state = guard_state_in(state_tensor, device_of(stream));
-  const StepInputs inputs = shared_inputs_from(step, device_of(stream));
+  const StepInputs inputs = shared_inputs_from(measured, device_of(stream));
   const py::gil_scoped_release unlocked;
   cuda::pack(state, inputs, stream_of(stream));
 }
 
-// Apart from judge_on_device(), since a capture may not allow it.
+// Apart from decide_on_device(), since a capture may not allow it.
 void map_ring(HostRing& host) {
   host.device_address = static_cast<Word*>(cuda::device_address_of(host.memory().as<Word>()));
 }
 
-void judge_on_device(py::handle state_tensor, const py::tuple& step, HostRing& host,
-                     py::handle verdict_out, StreamId stream, bool is_capturing) {
+void decide_on_device(py::handle state_tensor, py::handle measured, HostRing& host,
+                      py::handle verdict_out, StreamId stream, bool is_capturing) {
   const DLDevice device = device_of(stream);
   GuardState* state = guard_state_in(state_tensor, device);
-  const StepInputs inputs = inputs_from(step, device);
+  const StepInputs inputs = inputs_from(measured, device);
   auto* verdict = device_verdict_in(verdict_out, device);
   if (!host.device_address) throw py::value_error("the ring is not mapped to the device");
   const Ring ring(host.device_address, host.memory().words());
@@ -147,7 +147,7 @@ void bind_device(py::module_& module) {
   module.def("map_ring", &map_ring);
   module.def("measure_on_device", &measure_on_device);
   module.def("pack_on_device", &pack_on_device);
-  module.def("judge_on_device", &judge_on_device);
+  module.def("decide_on_device", &decide_on_device);
   module.def("scale_on_device", &scale_on_device);
   module.def("settle_on_device", &settle_on_device);
   module.def("add_loss_on_device", &add_loss_on_device);

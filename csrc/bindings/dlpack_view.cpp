@@ -7,7 +7,7 @@ namespace {
 
 // Both live as long as the process, like torch itself.
 PyTypeObject* tensor_type = nullptr;
-const DLPackExchangeAPI* exchange = nullptr;
+const DLPackExchangeAPI* torch_api = nullptr;
 
 // A view into freed storage points at null plus its offset. Asking torch for the offset is slow,
 // so only addresses low enough to be an offset are looked into.
@@ -33,7 +33,7 @@ void connect_to_torch() {
   if (!header) {
     throw py::import_error("this torch has another major version of DLPack: reinstall pymonitor");
   }
-  exchange = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  torch_api = reinterpret_cast<const DLPackExchangeAPI*>(header);
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 
@@ -41,7 +41,7 @@ bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), tens
 
 bool try_view(py::handle tensor, DLTensor& view) {
   if (!is_tensor(tensor)) return false;
-  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
+  if (torch_api->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
     PyErr_Clear();
     return false;
   }

@@ -38,6 +38,10 @@ inline bool operator==(DLDevice left, DLDevice right) {
   return left.device_type == right.device_type && left.device_id == right.device_id;
 }
 
+inline bool operator==(DLDataType left, DLDataType right) {
+  return left.code == right.code && left.bits == right.bits && left.lanes == right.lanes;
+}
+
 constexpr DLDevice kHost{kDLCPU, 0};
 
 // A contiguous tensor of 8-byte elements that native code reads or writes as its own structs.

@@ -71,7 +71,6 @@ void bind_state(py::module_& module) {
   module.attr("LOSS_STATS_WORDS") = kWordsIn<LossStats>;
   module.attr("RECORD_WORDS") = kWordsIn<Record>;
   module.attr("SAVED_FIELDS") = saved_fields();
-  module.attr("NORM_INTERVAL") = kNormInterval;
   module.attr("RANK_MASKS") = Message::kMasks;
   module.attr("RANKS_PER_WORD") = Message::kRanksPerWord;
   module.def("weights_are_due", &weights_are_due);
@@ -114,8 +113,8 @@ void bind_state(py::module_& module) {
       .def_readonly("streak", &GuardState::streak)
       .def_readonly("losses", &GuardState::losses)
       .def_property_readonly("verdict", &verdict_in)
-      .def_property_readonly("latest_note",
-                             [](const GuardState& state) { return state.latest.note; })
+      .def_property_readonly("latest_context_id",
+                             [](const GuardState& state) { return state.latest.context; })
       .def_property_readonly("latest", [](const GuardState& state) {
         return py::bytes(reinterpret_cast<const char*>(&state.latest), sizeof(Record));
       });

@@ -3,32 +3,68 @@
 #include <algorithm>
 #include <string>
 
+// An attribute by a name that is interned once, since making the name costs more than the look-up.
+#define ATTRIBUTE(owner, name)                                           \
+  py::object((owner).attr([] {                                           \
+    static const py::handle interned(PyUnicode_InternFromString(#name)); \
+    return interned;                                                     \
+  }()))
+
 namespace pymonitor::bindings {
 namespace {
 
-// In the order of `Step`. Positions, because looking up names costs more than the verdict does.
-enum Field {
-  kPolicy,
-  kNorms,
-  kNonfinite,
-  kTensors,
-  kLayers,
-  kWeights,
-  kLoss,
-  kLossScale,
-  kOverflowed,
-  kSgdRates,
-  kExchange,
-  kMetrics,
-  kNote,
-  kTime,
+// One part of a TensorTable.
+struct Rows {
+  int64_t start;
+  int64_t count;
+
+  explicit Rows(py::handle range)
+      : start(ATTRIBUTE(range, start).cast<uint32_t>()), count(py::len(range)) {}
+  int64_t stop() const { return start + count; }
 };
 
-Exchange exchange_from(const py::tuple& fields, const StepInputs& step, DLDevice device) {
-  const int64_t rank = fields[2].cast<uint32_t>(), ranks = fields[3].cast<uint32_t>();
-  const Buffer message(fields[0], "message", device,
+void read_table(py::handle measured, DLDevice device, StepInputs& step) {
+  const py::object rows = ATTRIBUTE(measured, rows);
+  const Rows gradients(ATTRIBUTE(rows, gradients));
+  const Rows running_stats(ATTRIBUTE(rows, running_stats));
+  const Rows weights(ATTRIBUTE(rows, weights));
+  const int64_t count = std::max({gradients.stop(), running_stats.stop(), weights.stop()});
+  double* norms = Buffer(ATTRIBUTE(measured, norms), "norms", device, count).as<double>();
+  const Buffer nonfinite(ATTRIBUTE(measured, nonfinite), "nonfinite", device, count);
+
+  step.tensors = gradients.count;
+  step.norms = norms + gradients.start;
+  step.nonfinite = nonfinite.as<int64_t>() + gradients.start;
+  step.layers = running_stats.count / kWordsIn<LayerNorms>;
+  step.layer_norms = reinterpret_cast<const LayerNorms*>(norms + running_stats.start);
+  step.weights = weights.count;
+  step.weight_norms = norms + weights.start;
+}
+
+void read_scalars(py::handle inputs, DLDevice device, StepInputs& step) {
+  step.policy = ATTRIBUTE(inputs, policy).cast<Policy>();
+  step.overflowed = operand_from(ATTRIBUTE(inputs, found_inf), "found_inf", device);
+  step.loss_scale = operand_from(ATTRIBUTE(inputs, grad_scale), "grad_scale", device);
+  const py::object loss = ATTRIBUTE(inputs, loss);
+  step.has_loss = !loss.is_none();
+  if (step.has_loss) step.loss = operand_from(loss, "loss", device);
+
+  const py::object lowest_rate = ATTRIBUTE(inputs, lowest_rate);
+  step.is_sgd = !lowest_rate.is_none();
+  if (!step.is_sgd) return;
+  step.lowest_rate = operand_from(lowest_rate, "the learning rate", device);
+  step.highest_rate = operand_from(ATTRIBUTE(inputs, highest_rate), "the learning rate", device);
+  step.lowest_gain = ATTRIBUTE(inputs, lowest_gain).cast<double>();
+  step.highest_gain = ATTRIBUTE(inputs, highest_gain).cast<double>();
+}
+
+Exchange exchange_from(py::handle exchange, const StepInputs& step, DLDevice device) {
+  const int64_t rank = ATTRIBUTE(exchange, rank).cast<uint32_t>();
+  const int64_t ranks = py::len(ATTRIBUTE(exchange, members));
+  const Buffer message(ATTRIBUTE(exchange, message), "message", device,
                        Message::words(step.tensors, step.layers, ranks));
-  const Buffer replicas(fields[1], "replicas", device, std::max(step.tensors, step.weights));
+  const Buffer replicas(ATTRIBUTE(exchange, replicas), "replicas", device,
+                        std::max(step.tensors, step.weights));
   return {message.as<double>(), replicas.as<double>(), rank, ranks};
 }
 
@@ -46,42 +82,23 @@ Operand operand_from(py::handle number, const char* name, DLDevice device) {
   return {0, data_of(view), view.dtype.bits == 32};
 }
 
-StepInputs inputs_from(const py::tuple& step, DLDevice device) {
-  const auto field = [&](Field index) { return py::object(step[static_cast<size_t>(index)]); };
-  StepInputs inputs{};
-  inputs.policy = field(kPolicy).cast<Policy>();
-  inputs.note = field(kNote).cast<int64_t>();
-  inputs.time = field(kTime).cast<double>();
-
-  inputs.is_sgd = !field(kSgdRates).is_none();
-  if (inputs.is_sgd) {
-    const py::tuple rates = field(kSgdRates);
-    inputs.lowest_rate = operand_from(rates[0], "the learning rate", device);
-    inputs.highest_rate = operand_from(rates[1], "the learning rate", device);
-    inputs.lowest_gain = rates[2].cast<double>();
-    inputs.highest_gain = rates[3].cast<double>();
+StepInputs inputs_from(py::handle measured, DLDevice device) {
+  StepInputs step{};
+  read_table(measured, device, step);
+  read_scalars(ATTRIBUTE(measured, inputs), device, step);
+  step.context = ATTRIBUTE(measured, context_id).cast<int64_t>();
+  step.time = ATTRIBUTE(measured, time).cast<double>();
+  if (const py::object exchange = ATTRIBUTE(measured, exchange); !exchange.is_none()) {
+    step.exchange = exchange_from(exchange, step, device);
   }
-
-  inputs.tensors = field(kTensors).cast<uint32_t>();
-  inputs.layers = field(kLayers).cast<uint32_t>();
-  inputs.weights = field(kWeights).cast<uint32_t>();
-  const int64_t count = inputs.tensors + inputs.layers * kWordsIn<LayerNorms> + inputs.weights;
-  inputs.norms = Buffer(field(kNorms), "norms", device, count).as<double>();
-  inputs.nonfinite = Buffer(field(kNonfinite), "nonfinite", device, count).as<int64_t>();
-
-  if (!field(kExchange).is_none())
-    inputs.exchange = exchange_from(field(kExchange), inputs, device);
-
-  inputs.has_loss = !field(kLoss).is_none();
-  if (inputs.has_loss) inputs.loss = operand_from(field(kLoss), "loss", device);
-  inputs.overflowed = operand_from(field(kOverflowed), "found_inf", device);
-  inputs.loss_scale = operand_from(field(kLossScale), "grad_scale", device);
-  if (!field(kMetrics).is_none()) {
-    const Buffer metrics(field(kMetrics), "metrics", device, 0);
-    inputs.metrics = metrics.words();
-    inputs.metric_values = metrics.as<double>();
+  if (const py::object values = ATTRIBUTE(measured, metric_values); !values.is_none()) {
+    const Buffer metrics(values, "metrics", device, 0);
+    step.metrics = metrics.words();
+    step.metric_values = metrics.as<double>();
   }
-  return inputs;
+  return step;
 }
 
 }  // namespace pymonitor::bindings
+
+#undef ATTRIBUTE

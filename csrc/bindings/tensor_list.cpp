@@ -49,6 +49,13 @@ bool is_adjacent(const StridedLayout& layout) {
 
 }  // namespace
 
+bool has_no_gaps(const DLTensor& view) {
+  if (elements_in(view) <= 1) return true;
+  StridedLayout layout;
+  simplify(view, layout);
+  return is_adjacent(layout);
+}
+
 TensorList::TensorList(const py::sequence& items, const py::function& make_readable)
     : tensors_(py::reinterpret_steal<py::list>(PySequence_List(items.ptr()))) {
   if (!tensors_) throw py::error_already_set();
@@ -78,10 +85,9 @@ bool TensorList::try_append(py::handle tensor) {
 
   TensorSpan span{data_of(view), elements_in(view), nullptr, *scalar, view.dtype.code == kDLComplex,
                   false};
-  if (span.elements > 1) {
-    StridedLayout layout;
-    simplify(view, layout);
-    if (!is_adjacent(layout)) span.layout = &layouts_.emplace_front(layout);
+  if (!has_no_gaps(view)) {
+    simplify(view, layouts_.emplace_front());
+    span.layout = &layouts_.front();
   }
   spans_.push_back(span);
   bytes_ += span.bytes();

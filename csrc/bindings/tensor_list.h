@@ -8,6 +8,9 @@
 
 namespace pymonitor::bindings {
 
+// Whether the elements fill a block of memory, in any order of the dimensions.
+bool has_no_gaps(const DLTensor& view);
+
 // A list of tensors, checked and ready to measure. It keeps them alive, so the GIL can be
 // released, but holds their addresses of this moment: use it at once and drop it.
 class TensorList {

@@ -79,7 +79,7 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
 
   Record record{};
   record.step = state.steps();
-  record.note = step.note;
+  record.context = step.context;
   record.time = step.time;
   record.clock = read_clock();
   record.action = verdict.action;

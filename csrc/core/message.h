@@ -11,7 +11,7 @@ namespace pymonitor {
 class Message {
  public:
   // A rank says what it saw by a bit of its own in each of three masks, so a sum is a union.
-  // pymonitor/records.py reads them.
+  // pymonitor/backends/decoding.py reads them.
   static constexpr int64_t kMasks = 3;
   static constexpr int64_t kRanksPerWord = 52;
 
@@ -57,7 +57,7 @@ class Message {
           count == kAbsent ? Gradient{} : Gradient{norm * norm, static_cast<double>(count), 1};
     }
     for (int64_t layer = worker; layer < step_.layers; layer += workers) {
-      const Statistics found = step_.layer_norms()[layer].condition();
+      const Statistics found = step_.layer_norms[layer].condition();
       layers_[layer] = found == Statistics::kNonfinite ? HUGE_VAL : found == Statistics::kJumped;
     }
   }

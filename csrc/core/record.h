@@ -4,14 +4,14 @@
 
 namespace pymonitor {
 
-// One judged step, as pymonitor/records.py unpacks it. In the ring it is followed by `metrics`
-// doubles, `masks` words of the ranks' message, `tensors` norms and as many counts of non-finite
-// elements.
+// One judged step, as pymonitor/backends/decoding.py unpacks it. In the ring it is followed by
+// `metrics` doubles, `masks` words of the ranks' message, `tensors` norms and as many counts of
+// non-finite elements.
 struct Record {
   int64_t step;
-  int64_t note;   // finds the names that the host keeps for this record
-  double time;    // when the host began the step
-  int64_t clock;  // when it was judged: see read_clock()
+  int64_t context;  // finds what the host keeps for this record, such as names
+  double time;      // when the host began the step
+  int64_t clock;    // when it was judged: see read_clock()
   Action action;
   Reason reason;
   int64_t has_loss;

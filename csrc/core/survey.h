@@ -36,7 +36,7 @@ struct Exchange {
 // What the host knows about a step before anything is measured.
 struct StepInputs {
   Policy policy;
-  int64_t note;
+  int64_t context;
   double time;
   bool is_sgd;
   Operand lowest_rate;
@@ -50,23 +50,16 @@ struct StepInputs {
   Operand loss_scale;  // what the gradients are still multiplied by
   Exchange exchange;
 
-  // `norms` holds the gradients' norms, then LayerNorms for each layer, then no weights' norms or
-  // one for each gradient.
   int64_t tensors;
-  int64_t layers;
-  int64_t weights;
-  double* norms;
+  double* norms;  // of the gradients
   int64_t* nonfinite;
+  int64_t layers;
+  const LayerNorms* layer_norms;
+  int64_t weights;  // none, or one for each gradient
+  const double* weight_norms;
 
   int64_t metrics;
   const double* metric_values;
-
-  PM_HOST_DEVICE LayerNorms* layer_norms() const {
-    return reinterpret_cast<LayerNorms*>(norms + tensors);
-  }
-  PM_HOST_DEVICE double* weight_norms() const {
-    return norms + tensors + layers * kWordsIn<LayerNorms>;
-  }
 };
 
 // All zeros is the empty survey. An index means nothing while there is no such tensor or layer.
@@ -103,10 +96,10 @@ PM_HOST_DEVICE Survey survey_share(const StepInputs& step, int worker, int worke
     survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
   }
   for (int64_t layer = worker; layer < step.layers; layer += workers) {
-    survey.merge({0, 0, 0, 0, step.layer_norms()[layer].condition(), layer});
+    survey.merge({0, 0, 0, 0, step.layer_norms[layer].condition(), layer});
   }
   for (int64_t weight = worker; weight < step.weights; weight += workers) {
-    const double norm = step.weight_norms()[weight];
+    const double norm = step.weight_norms[weight];
     const double replicas = step.exchange.message ? step.exchange.replicas[weight] : 1;
     survey.weight_squares += norm * norm / replicas;
   }

@@ -1,21 +1,31 @@
 """The `pymonitor` command."""
 
 import argparse
+import importlib
+import sys
 from collections.abc import Sequence
 
-from pymonitor.cli import bench, demo, info, report
+# Each is a module of this package, with `add_arguments` and `run`.
+_COMMANDS = {
+    "demo": "Train a small transformer through injected bad batches, plain and guarded.",
+    "report": "Say what went wrong in a run, from its folder or from any training log.",
+    "bench": "Time pymonitor beside what it replaces, on this machine.",
+    "info": "Show versions, the instruction set and the back ends.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(
         prog="pymonitor", description="Skips or clips bad PyTorch updates and names the cause."
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("demo", demo), ("report", report), ("bench", bench), ("info", info)):
-        summary = (module.__doc__ or "").partition("\n")[0]
+    for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        if name in arguments[:1]:  # most of them import torch, which takes seconds
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)

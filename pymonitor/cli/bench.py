@@ -1,4 +1,4 @@
-"""Time pymonitor beside what it replaces, on this machine."""
+"""`pymonitor bench`."""
 
 import argparse
 import functools

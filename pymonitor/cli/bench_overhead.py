@@ -6,8 +6,8 @@ import warnings
 
 import torch
 
+from pymonitor.backends.base import HALT_LAG
 from pymonitor.cli.bench_timing import Contender, finish
-from pymonitor.guard.judge import HALT_LAG
 
 _BUSY_CYCLES = 200_000_000  # about a tenth of a second
 

@@ -1,4 +1,4 @@
-"""Train a small transformer through injected bad batches, plain and guarded."""
+"""`pymonitor demo`."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from pymonitor.cli.demo_task import Batch, Transformer, load, loss_on
 from pymonitor.cli.info import describe_cuda
 from pymonitor.cli.options import add_device, at_least
 from pymonitor.diagnosis.offline import make_report
-from pymonitor.diagnosis.readers.names import Keys
+from pymonitor.formats.logs.names import Keys
 
 _LEARNING_RATE = 6e-3
 

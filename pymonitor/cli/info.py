@@ -1,13 +1,12 @@
-"""Show versions, the instruction set and the back ends."""
+"""`pymonitor info`."""
 
 import argparse
 import platform
-from importlib import metadata
 
 import torch
 
-from pymonitor import _native
-from pymonitor.self_check import kernel_obstacle
+from pymonitor import __version__, _native
+from pymonitor.backends.self_check import kernel_obstacle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
 def describe_machine() -> dict[str, str]:
     threads = f"{torch.get_num_threads()} threads" if _native.HAS_OPENMP else "1 thread (no OpenMP)"
     return {
-        "pymonitor": metadata.version("pymonitor"),
+        "pymonitor": __version__,
         "torch": torch.__version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

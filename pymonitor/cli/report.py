@@ -1,15 +1,13 @@
-"""Say what went wrong in a run, from its folder or from any training log."""
+"""`pymonitor report`."""
 
 import argparse
 import importlib.util
-import json
 import shutil
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
-from pymonitor.diagnosis import summary
 from pymonitor.diagnosis.offline import Report, choose_keys, make_report
+from pymonitor.report import text
 
 INSTALL_EXTRA = "install the report extra, with pip install '.[report]' in pymonitor's folder"
 
@@ -39,9 +37,8 @@ def run(options: argparse.Namespace) -> int:
     keys = choose_keys(options.loss_key, options.grad_norm_key, options.step_key, options.pattern)
     report = make_report(options.path, keys)
     if options.json:
-        findings = list(map(asdict, report.findings))
-        print(json.dumps({"points": report.points, "findings": findings}, indent=2))
-        print(summary.describe_log(report), file=sys.stderr)
+        print(text.as_json(report))
+        print(text.describe_log(report), file=sys.stderr)
     else:
         print_text(report)
     if options.html:
@@ -51,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def print_text(report: Report) -> None:
-    print(summary.as_text(report, min(shutil.get_terminal_size((100, 24)).columns, 100)))
+    print(text.as_text(report, min(shutil.get_terminal_size((100, 24)).columns, 100)))
 
 
 def can_write_pages() -> bool:
@@ -59,7 +56,7 @@ def can_write_pages() -> bool:
 
 
 def write_page(report: Report, title: str, path: Path) -> None:
-    from pymonitor.diagnosis import page
+    from pymonitor.report import page
 
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page.render(report, title), encoding="utf-8", errors="replace")

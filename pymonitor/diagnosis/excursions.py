@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pymonitor.diagnosis.curve import Curve, Flags, Floats
+from pymonitor.formats.curve import Curve, Flags, Floats
 
 _LEVEL_ROWS = 20
 NOISE_ROWS = 100

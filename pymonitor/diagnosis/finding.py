@@ -1,38 +1,16 @@
-"""What diagnosis returns."""
+"""Makes and words findings."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from pymonitor.steps_format import spell_nonfinite
+from pymonitor.formats.steps import spell_nonfinite
 
-Severity = Literal["info", "warning", "error"]
-SEVERITIES = ("info", "warning", "error")
+# Released pickles look for Finding here.
+from pymonitor.records import Finding, Severity
+
 # These cannot be worked out again from a run's steps.
 FROM_BATCHES = ("unnormalized_input", "bad_samples", "flaky_loader")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that happened to a run.
-
-    Attributes:
-        code: Its kind, such as `"loss_spike"`. The set of codes may grow.
-        severity: `"error"` for a run that is being lost, `"warning"`, or `"info"`.
-        step: Where it began, in the log's own numbering.
-        message: What happened, the evidence, and what to do.
-        evidence: The figures behind the message, ready for strict JSON.
-    """
-
-    code: str
-    severity: Severity
-    step: int
-    message: str
-    evidence: dict[str, Any]
-
-    def __str__(self) -> str:
-        return f"{self.severity}: {self.code} at step {self.step}. {self.message}"
 
 
 def found(code: str, severity: Severity, step: float, message: str, **evidence: Any) -> Finding:

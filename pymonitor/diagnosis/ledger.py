@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 
-from pymonitor.diagnosis import findings_file
-from pymonitor.diagnosis.finding import FROM_BATCHES, Finding, in_order
+from pymonitor.diagnosis.finding import FROM_BATCHES, in_order
+from pymonitor.formats import findings as findings_file
+from pymonitor.records import Finding
 
 _logger = logging.getLogger("pymonitor.findings")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}

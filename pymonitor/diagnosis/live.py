@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from pymonitor.batches import Delivery
-from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.detectors import analyse, flaky_loader
-from pymonitor.diagnosis.finding import Finding
-from pymonitor.diagnosis.incidents import Incidents
-from pymonitor.diagnosis.inspector import Inspector, blames_batch, refetch
+from pymonitor.diagnosis.batches import flaky_loader
+from pymonitor.diagnosis.batches.inspector import Inspector, blames_batch, refetch
+from pymonitor.diagnosis.detectors import analyse
 from pymonitor.diagnosis.ledger import Ledger
-from pymonitor.records import StepRecord, is_notable, unbroken_runs
-from pymonitor.steps_format import step_fields
+from pymonitor.formats.curve import Curve
+from pymonitor.formats.incidents import Incidents
+from pymonitor.formats.steps import step_fields
+from pymonitor.records import Finding, StepRecord, is_notable, unbroken_runs
+from pymonitor.tracking.batches import Delivery
 
 # So that memory stays flat, only this many steps are looked at again.
 WINDOW = 16_384
@@ -125,17 +125,15 @@ class LiveDiagnosis:
         self._rows += len(part)
         self._is_stale = True
         for record in records if self.deliveries else ():
-            if record._facts and (delivery := self._delivery_for(record)):
+            if record._facts and (delivery := self._delivery_numbered(record._facts.delivery)):
                 self._inspect(record, delivery, part)
 
-    def _delivery_for(self, record: StepRecord) -> Delivery | None:
-        """Those before it lost their records."""
-        if self.deliveries and self.deliveries[0].facts is record._facts:
-            return self.deliveries.popleft()
-        if any(delivery.facts is record._facts for delivery in self.deliveries.copy()):
-            while self.deliveries:
-                if (delivery := self.deliveries.popleft()).facts is record._facts:
-                    return delivery
+    def _delivery_numbered(self, number: int) -> Delivery | None:
+        while self.deliveries and self.deliveries[0].number <= number:
+            if (delivery := self.deliveries.popleft()).number == number:
+                return delivery
+            for batch in delivery.batches:  # its record was lost
+                batch.is_seen = True
         return None
 
     def _inspect(self, record: StepRecord, delivery: Delivery, part: Curve) -> None:
@@ -152,7 +150,8 @@ class LiveDiagnosis:
             for batch in delivery.batches:
                 batch.is_seen = True
         if is_bad and delivery.saves_incidents and contents and self._incidents:
-            self._incidents.save(record, contents)
+            trees = [held.tree for held in contents]
+            self._incidents.save(record, trees, sum(held.bytes for held in contents))
 
     def _resume_from(self, step: int) -> None:
         if self._last_step is None:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from pymonitor import _native
-from pymonitor.diagnosis import findings_file, readers
-from pymonitor.diagnosis.curve import Curve
+from pymonitor import _rule
 from pymonitor.diagnosis.detectors import analyse
-from pymonitor.diagnosis.finding import FROM_BATCHES, Finding, in_order
-from pymonitor.diagnosis.readers.names import Keys
-from pymonitor.diagnosis.readers.table import Log
-from pymonitor.policy import Policy, native_policy
+from pymonitor.diagnosis.finding import FROM_BATCHES, in_order
+from pymonitor.formats import findings as findings_file
+from pymonitor.formats import logs
+from pymonitor.formats.curve import Curve
+from pymonitor.formats.logs.names import Keys
+from pymonitor.formats.logs.table import Log
+from pymonitor.records import Finding
 
 _MAX_RESTARTS = 10
 _ROWS_BEFORE_A_RESTART = 5000
@@ -67,7 +67,7 @@ def choose_keys(loss: str | None, norm: str | None, step: str | None, pattern: s
 
 
 def make_report(path: Path, keys: Keys) -> Report:
-    log = readers.read(path.expanduser(), keys)
+    log = logs.read(path.expanduser(), keys)
     saved = findings_file.load(log.folder) if log.folder else []
     curve = _surviving(log.curve)
     if not curve.is_guarded:
@@ -119,10 +119,7 @@ def _add_verdicts(curve: Curve) -> None:
     filled = np.where(curve.has("grad_norm"), norms, np.nan_to_num(norms[latest], nan=0, posinf=0))
     if not curve.has("grad_norm").any():
         filled[:] = 1
-    steps = np.stack([filled, curve["loss"], curve.has("loss")], axis=1)
+    steps = np.stack([filled, curve["loss"], curve.has("loss")], axis=1, dtype=np.float64)
     verdicts = np.empty_like(steps)
-    if len(curve):
-        _native.replay(
-            native_policy(Policy()), *(torch.from_numpy(a.ravel()) for a in (steps, verdicts))
-        )
+    _rule.replay(steps, verdicts)
     curve.columns.update(zip(("action", "reason", "clip_coef"), verdicts.T, strict=True))

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pymonitor.batches import Contents, named_arrays
-from pymonitor.diagnosis import incidents
-from pymonitor.diagnosis.finding import Finding, found
+from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.random_state import random_state_restored
-from pymonitor.naming import named_modules, unwrapped
+from pymonitor.formats import incidents
+from pymonitor.model.naming import named_modules, unwrapped
+from pymonitor.records import Finding
+from pymonitor.tracking.batches import Contents, named_arrays
 
 LossFunction = Callable[[Any, Any], Tensor]
 

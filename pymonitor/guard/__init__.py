@@ -1,1 +1,1 @@
-"""Measures, judges and enforces a step. Runs on the training thread."""
+"""The guarded step, and the lifetime of what records it."""

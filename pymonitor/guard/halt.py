@@ -19,9 +19,15 @@ class TrainingDiverged(RuntimeError):
     """Raised by `MonitoredOptimizer.step` once the policy allows no further skip.
 
     The steps it speaks of were skipped. A program may catch it and go on, say from a checkpoint.
+
+    Attributes:
+        step: The first of the skipped steps.
+        reason: Why that step was skipped, as in its `StepRecord`.
     """
 
     __module__ = "pymonitor"
+    step: int | None = None
+    reason: str | None = None
 
 
 def explain_halt(
@@ -55,4 +61,6 @@ def explain_halt(
             f"The weights themselves are not finite ({nonfinite_weight}), so no batch can "
             "succeed: go back to a checkpoint."
         )
-    return TrainingDiverged(f"{skipped}: {', with '.join(causes)}. {weights}")
+    error = TrainingDiverged(f"{skipped}: {', with '.join(causes)}. {weights}")
+    error.step, error.reason = streak.first_step, reason
+    return error

@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
-from pymonitor import devices
-from pymonitor.records import Facts
-from pymonitor.tensors import Scalar, capture_loss, capture_scalar
+from pymonitor.backends import devices
+from pymonitor.backends.measurement import StepInputs, native_policy
+from pymonitor.backends.scalars import Scalar, capture_loss, capture_scalar
+from pymonitor.policy import Policy
+from pymonitor.records import StepFacts
 
 
 class Pending:
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._native_policy = policy, native_policy(policy)
         self.clear()
 
     def clear(self) -> None:
         self.loss: Scalar | None = None
         self.tokens: Scalar | None = None
         self.metrics: dict[str, Scalar] = {}
-        self.facts: Facts | None = None
         self._were_captured: set[bool] = set()
         self.max_norm = math.inf  # a trainer's, beside the policy's
 
@@ -39,6 +42,19 @@ class Pending:
             captured[name] = capture_scalar(value, f"the metric {name!r}")
         self.metrics.update(captured)
         self._note_capture(*captured.values())
+
+    def inputs(
+        self, loss: Scalar | None, scaling: Mapping[str, Any], facts: StepFacts | None
+    ) -> StepInputs:
+        has_limit = self.max_norm < math.inf
+        return StepInputs(
+            policy=native_policy(self._policy, self.max_norm) if has_limit else self._native_policy,
+            loss=self.loss if loss is None else loss,
+            tokens=self.tokens,
+            metrics=self.metrics,
+            facts=facts,
+            **scaling,
+        )
 
     def check_capture(self, is_capturing: bool) -> None:
         """A value on the other side of a capture would be used once, or be stale for ever."""

@@ -8,32 +8,32 @@ import torch
 from torch import Tensor
 from torch.optim import ASGD, SGD, Optimizer
 
-from pymonitor import devices
-from pymonitor.guard.ranks import is_horovod
-from pymonitor.step import SgdRates
-from pymonitor.tensors import Scalar, capture_scalar
+from pymonitor.backends.measurement import StepInputs
+from pymonitor.backends.scalars import Scalar, capture_scalar
+from pymonitor.distributed.collectives import is_horovod
 
 _LIKE_SGD = (SGD, ASGD)
 
 
-def sgd_rates(optimizer: Optimizer) -> SgdRates | None:
-    """`None` if this is not SGD."""
+def add_sgd_rates(optimizer: Optimizer, inputs: StepInputs) -> None:
+    """Adds nothing if this is not SGD."""
     if not isinstance(optimizer, _LIKE_SGD):
-        return None
+        return
     if not (_is_torchs_own(type(optimizer).step) or is_horovod(optimizer)):
-        return None  # such as LARS, whose rate means something else
+        return  # such as LARS, whose rate means something else
     rates: list[Scalar] = []
     gains = []
     for group in optimizer.param_groups:
         rate, momentum = group["lr"], group.get("momentum", 0)
-        if isinstance(momentum, Tensor) and not devices.is_host(momentum.device):
+        if isinstance(momentum, Tensor) and not momentum.is_cpu:
             momentum = 0  # reading it would be a wait
         rate = rate if type(rate) is float else capture_scalar(rate, "the learning rate")
         rates.append(rate * (1 - group["dampening"]) if momentum and group["dampening"] else rate)
         gains.append(1 / max(1 - float(momentum), 1e-3))
     # A group that is frozen by a rate of zero says nothing about the others.
     moving = [rate for rate in rates if isinstance(rate, Tensor) or rate] or [0.0]
-    return SgdRates(*_bounds(moving), min(gains), max(gains))
+    inputs.lowest_rate, inputs.highest_rate = _bounds(moving)
+    inputs.lowest_gain, inputs.highest_gain = min(gains), max(gains)
 
 
 @functools.lru_cache(maxsize=16)

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor import MonitoredOptimizer, Policy, StepRecord
-from pymonitor.guard.layouts import GroupChoice
+from pymonitor.backends.scalars import Scalar, capture_loss
+from pymonitor.distributed.groups import GroupChoice
 from pymonitor.integrations._lightning_precision import PrecisionPatch
 from pymonitor.integrations._shared import adopt
-from pymonitor.tensors import Scalar, capture_loss
 
 __all__ = ["MonitorCallback"]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from pymonitor import MonitoredOptimizer, Policy, StepRecord
-from pymonitor.guard.layouts import GroupChoice
+from pymonitor.distributed.groups import GroupChoice
 from pymonitor.integrations._shared import adopt, limit_coming_step
 
 __all__ = ["MonitoredTrainer"]

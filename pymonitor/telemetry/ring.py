@@ -4,12 +4,14 @@ from collections import deque
 
 import torch
 
-from pymonitor import _native, cuda_backend, devices
-from pymonitor.records import Note, StepRecord, decode
+from pymonitor import _native
+from pymonitor.backends import cuda_kernels, devices
+from pymonitor.backends.decoding import StepContext, decode
+from pymonitor.records import StepRecord
 
 _MIN_WORDS = 1 << 17
 _FULL_RECORDS = 128
-# In nanoseconds. A longer gap means that the judge moved to a device with another clock.
+# In nanoseconds. A longer gap means that the backend moved to a device with another clock.
 _LONGEST_STEP = 10**14
 
 
@@ -22,11 +24,11 @@ class RingReader:
         self._newest: _native.Ring | None = None
         self._words = 0
         self._is_pinned = False
-        self._notes: deque[Note] = deque()
-        # From 1, since 0 is the note of a state that has judged nothing.
-        self._first_note = self._next_note = 1
+        self._contexts: deque[StepContext] = deque()
+        # From 1, since 0 is the context of a state that has decided nothing.
+        self._first_context = self._next_context = 1
         self._clock = 0
-        self._captured_notes: list[Note] = []
+        self._captured_contexts: list[StepContext] = []
         self._dropped_by_old_rings = 0
 
     @property
@@ -47,27 +49,27 @@ class RingReader:
             # With room to spare, so that one more metric does not need another.
             self._words, self._is_pinned = max(_MIN_WORDS, words + words // 4), pinned
             self._newest = (
-                cuda_backend.pinned_ring(self._words)
+                cuda_kernels.pinned_ring(self._words)
                 if pinned
                 else _native.Ring(torch.zeros(self._words, dtype=torch.int64, device=devices.HOST))
             )
             self._rings.append(self._newest)
         return self._newest
 
-    def post(self, note: Note, captured: bool) -> int:
+    def post(self, context: StepContext, captured: bool) -> int:
         if captured:
-            self._captured_notes.append(note)
-            return -len(self._captured_notes)
-        self._notes.append(note)
-        self._next_note += 1
-        return self._next_note - 1
+            self._captured_contexts.append(context)
+            return -len(self._captured_contexts)
+        self._contexts.append(context)
+        self._next_context += 1
+        return self._next_context - 1
 
     def take(self) -> list[StepRecord]:
         records: list[StepRecord] = []
         rings = tuple(self._rings)
         for ring in rings:
             is_complete = ring.finished >= ring.issued
-            records += decode(ring.take(), self._find_note)
+            records += decode(ring.take(), self._find_context)
             if not is_complete:
                 break
             if ring is not rings[-1] and not ring.is_captured:
@@ -75,16 +77,18 @@ class RingReader:
                 self._dropped_by_old_rings += ring.dropped
         return records
 
-    def _find_note(self, note_id: int, clock: int) -> Note:
-        # The judge's clock, since on a device the host's would time only the launch.
+    def _find_context(self, context_id: int, clock: int) -> StepContext:
+        # The backend's clock, since on a device the host's would time only the launch.
         nanoseconds, self._clock = clock - self._clock, clock
-        if note_id < 0:
-            return self._captured_notes[-note_id - 1]
-        follows = note_id == self._first_note + 1
-        while self._first_note < note_id:
-            self._notes.popleft()
-            self._first_note += 1
-        note = self._notes[0]
-        if note.facts and follows and 0 < nanoseconds < _LONGEST_STEP:
-            note.facts["seconds"] = round(nanoseconds / 1000) / 1e6
-        return note
+        if context_id < 0:
+            return self._captured_contexts[-context_id - 1]
+        follows = context_id == self._first_context + 1
+        while self._first_context < context_id:
+            self._contexts.popleft()
+            self._first_context += 1
+        context = self._contexts[0]
+        if context.facts and follows and 0 < nanoseconds < _LONGEST_STEP:
+            return context._replace(
+                facts=context.facts._replace(seconds=round(nanoseconds / 1000) / 1e6)
+            )
+        return context

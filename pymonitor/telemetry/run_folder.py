@@ -7,7 +7,7 @@ import os
 import weakref
 from pathlib import Path
 
-from pymonitor.steps_format import FILE_NAME
+from pymonitor.formats.steps import FILE_NAME
 from pymonitor.telemetry.output import logger
 
 _open_files: weakref.WeakSet["AppendFile"] = weakref.WeakSet()

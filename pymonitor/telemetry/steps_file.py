@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pymonitor import steps_format
+from pymonitor.formats import steps as steps_format
 from pymonitor.records import StepRecord, unbroken_runs
 from pymonitor.telemetry.output import Complaints, Output
 from pymonitor.telemetry.run_folder import AppendFile, claim

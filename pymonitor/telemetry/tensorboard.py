@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from pymonitor import event_framing
+from pymonitor.formats import event_framing
 from pymonitor.records import StepRecord, metric_scalars
 from pymonitor.telemetry.output import Output
 from pymonitor.telemetry.run_folder import AppendFile

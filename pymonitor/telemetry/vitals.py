@@ -1,41 +1,40 @@
 """Occasional looks at the process, for what makes a run slow or large."""
 
-from collections.abc import Sequence
+import dataclasses
 
 import psutil
 import torch
-from torch import Tensor, nn
 
-from pymonitor import devices
-from pymonitor.records import Facts, StepRecord
+from pymonitor.backends import devices
+from pymonitor.model.table import MeasuredModel
+from pymonitor.records import StepRecord, Vitals
 from pymonitor.torch_internals import count_hooks
 
 INTERVAL = 32  # steps
 
 
-def take_vitals(
-    names: Sequence[str], params: Sequence[Tensor], modules: dict[str, nn.Module]
-) -> Facts:
+def take_vitals(model: MeasuredModel) -> Vitals:
     """The part that only the training thread may look at."""
-    counts = count_hooks(params, modules.values())
-    facts: Facts = {"hooks": (most := max(counts, default=0))}
-    if most:
-        facts["hooked"] = [*names, *modules][counts.index(most)] or "the model"
-    if torch.is_anomaly_enabled():
-        facts["anomaly"] = True
-    if params and (allocated := devices.allocated_bytes(params[0].device)) is not None:
-        facts["device_memory"] = allocated
-    return facts
+    parameters, hooked = model.parameters, None
+    counts = count_hooks(parameters.tensors, [module for _, module in model.modules])
+    if most := max(counts, default=0):
+        names = [*parameters.names, *(name or "the model" for name, _ in model.modules)]
+        hooked = names[counts.index(most)]
+    anomaly = torch.is_anomaly_enabled() or None
+    return Vitals(most, hooked, anomaly, devices.allocated_bytes(parameters.device))
 
 
-def add_memory(records: Sequence[StepRecord]) -> None:
+def add_memory(records: list[StepRecord]) -> None:
     """Completes the latest vitals. It reads a file, which the training thread must not."""
-    for record in reversed(records):
-        if record._facts and "hooks" in record._facts:
+    for index in reversed(range(len(records))):
+        if (facts := records[index]._facts) and facts.vitals:
             try:
                 memory = psutil.Process().memory_info()
             except (psutil.Error, OSError):  # such as no file descriptor to spare
                 return
             # Mapped files, such as a data set, are not the program's to free.
-            record._facts["memory"] = memory.rss - getattr(memory, "shared", 0)
+            vitals = facts.vitals._replace(memory=memory.rss - getattr(memory, "shared", 0))
+            records[index] = dataclasses.replace(
+                records[index], _facts=facts._replace(vitals=vitals)
+            )
             return

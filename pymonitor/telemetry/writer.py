@@ -1,13 +1,12 @@
-"""The thread that empties the ring into each output's lane. It does no I/O itself."""
+"""The thread that empties the ring into each output's queue. It does no I/O itself."""
 
-import queue
 import threading
 import time
 from collections.abc import Container, Mapping, Sequence
+from queue import Empty, SimpleQueue
 
-from pymonitor import _native
-from pymonitor.telemetry.lane import Lane, weight
 from pymonitor.telemetry.output import Complaints, Output
+from pymonitor.telemetry.output_queue import OutputQueue, weight
 from pymonitor.telemetry.ring import RingReader
 from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.vitals import add_memory
@@ -22,11 +21,10 @@ _running: set["Writer"] = set()
 class Writer:
     def __init__(self, outputs: Sequence[Output], complaints: Complaints, tally: Tally) -> None:
         self._tally = tally
-        self._reader = RingReader()
-        self.post = self._reader.post
-        self._lanes = [Lane(output, complaints) for output in outputs]
+        self.ring = RingReader()
+        self._queues = [OutputQueue(output, complaints) for output in outputs]
         # SimpleQueue, because a finalizer may put into it from any point of any thread.
-        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
+        self._requests: SimpleQueue[threading.Event | None] = SimpleQueue()
         self._leftovers: Mapping[str, float] = {}
         self._next_step = 0
         self._deadline: float | None = None
@@ -37,18 +35,19 @@ class Writer:
 
     @property
     def dropped(self) -> int:
-        return self._reader.dropped + sum(lane.dropped for lane in self._lanes)
+        return self.ring.dropped + sum(queue.dropped for queue in self._queues)
 
-    def reserve(self, tensors: int, extra_words: int, pinned: bool) -> _native.Ring:
-        if self._reader.is_filling_up() and self._requests.empty():
+    def make_room(self) -> None:
+        if self.ring.is_filling_up() and self._requests.empty():
             # Steps can outrun the timer. This waits for decoding alone, never for an output.
             self._drain_now(time.monotonic() + 1)
-        return self._reader.reserve(tensors, extra_words, pinned)
 
     def flush(self, deadline: float, outputs: Container[Output] | None = None) -> bool:
         """Waits for these outputs, or for all."""
-        lanes = [lane for lane in self._lanes if outputs is None or lane.output in outputs]
-        return self._drain_now(deadline) and all(lane.wait_until_idle(deadline) for lane in lanes)
+        queues = [queue for queue in self._queues if outputs is None or queue.output in outputs]
+        return self._drain_now(deadline) and all(
+            queue.wait_until_idle(deadline) for queue in queues
+        )
 
     def begin_close(self, deadline: float, leftovers: Mapping[str, float]) -> None:
         """Returns at once and takes no lock, so a finalizer may call it."""
@@ -72,7 +71,7 @@ class Writer:
         while True:
             try:
                 request = self._requests.get(timeout=_SECONDS_BETWEEN_DRAINS)
-            except queue.Empty:
+            except Empty:
                 self._drain()
                 continue
             if request is None:
@@ -82,23 +81,23 @@ class Writer:
         assert self._deadline is not None
         # An optimizer that was dropped did not wait for its last steps.
         patience = (time.monotonic() + self._deadline) / 2
-        while self._reader.awaits_device() and time.monotonic() < patience:
+        while self.ring.awaits_device() and time.monotonic() < patience:
             self._drain()
             time.sleep(0.01)
         self._drain()
-        for lane in self._lanes:
-            lane.begin_close((self._next_step, self._leftovers) if self._leftovers else None)
-        self._closed_in_time = all([lane.finish_close(self._deadline) for lane in self._lanes])  # noqa: C419
+        for queue in self._queues:
+            queue.begin_close((self._next_step, self._leftovers) if self._leftovers else None)
+        self._closed_in_time = all([queue.finish_close(self._deadline) for queue in self._queues])  # noqa: C419
         _running.discard(self)
 
     def _drain(self) -> None:
-        if records := self._reader.take():
+        if records := self.ring.take():
             self._next_step = records[-1].step + 1
             add_memory(records)
             self._tally.add(records)
             load = sum(map(weight, records))
-            for lane in self._lanes:
-                lane.offer(records, load)
+            for queue in self._queues:
+                queue.offer(records, load)
 
 
 def wait_for_closing_writers(patience: float | None = None) -> None:

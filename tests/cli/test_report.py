@@ -7,7 +7,7 @@ from torch import nn
 
 from pymonitor import track
 from pymonitor.cli import main, report
-from tests.diagnosis.logs import CSV, write
+from tests.formats.logs import CSV, write
 from tests.support import Run
 
 

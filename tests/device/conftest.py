@@ -8,7 +8,7 @@ from tests.device.card import Card
 @pytest.fixture
 def card(request):
     # Imported late, since this file is read before --extension takes effect.
-    from pymonitor import self_check
+    from pymonitor.backends import self_check
 
     if request.config.getoption("--gpu"):
         with Card().in_use() as card:

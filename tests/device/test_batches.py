@@ -9,15 +9,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from pymonitor import track
-from pymonitor.diagnosis import inspector
-from pymonitor.telemetry import feed, writer
+from pymonitor.diagnosis.batches import inspector
+from pymonitor.telemetry import writer
+from pymonitor.tracking import tracker
 from tests.device.script import BAD, GOOD, SCRIPT, ScriptedRun
 from tests.support import only
 
 
 @pytest.fixture(autouse=True)
 def _room_for_three_batches_and_a_slow_writer(monkeypatch):
-    monkeypatch.setattr(feed, "MAX_BYTES", 3 * 4 * 100)
+    monkeypatch.setattr(tracker, "MAX_BYTES", 3 * 4 * 100)
     monkeypatch.setattr(writer, "_SECONDS_BETWEEN_DRAINS", 1000)
 
 

@@ -10,7 +10,9 @@ import pytest
 import torch
 from torch import nn, optim
 
-from pymonitor import MonitoredOptimizer, Policy, _native, grad_stats, self_check, torch_backend
+from pymonitor import MonitoredOptimizer, Policy, _native, grad_stats
+from pymonitor.backends import scalars as device_scalars
+from pymonitor.backends import self_check
 from tests.device.script import ScriptedRun, assert_same_result
 from tests.support import assert_bit_identical
 from tests.tensor_cases import REAL_DTYPES, assert_matches_reference, extremes
@@ -201,7 +203,7 @@ def test_torch_operators_stack_one_dtype_at_a_time(card):
     dtypes = [torch.float64, *[torch.float32] * 9, torch.float64]
     scalars = [torch.full((), n, dtype=dtype, device=card.device) for n, dtype in enumerate(dtypes)]
     with mock.patch.object(torch, "stack", wraps=torch.stack) as stack:
-        assert torch_backend.read([*scalars, 11.0]) == list(range(12))
+        assert device_scalars.read_scalars([*scalars, 11.0]) == list(range(12))
     assert [len({s.dtype for s in call.args[0]}) for call in stack.call_args_list] == [1, 1]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import optim
 
 from pymonitor import LossStats, MonitoredOptimizer, Policy, TrainingDiverged, grad_stats
-from pymonitor.guard.judge import HALT_LAG
+from pymonitor.backends.base import HALT_LAG
 from tests.device.script import BAD, GOOD, ScriptedRun, assert_same_result
 from tests.device.test_statistics import VALUES, forward_with, with_statistics
 
@@ -119,9 +119,9 @@ def test_sgd_follows_a_rate_on_the_device_and_reads_the_weights_when_they_are_du
         rate = torch.tensor(1e-3, device=device)
         make = functools.partial(optim.SGD, lr=rate, fused=True)
         run = ScriptedRun(device, make, [(20, 1.0)], policy=Policy(max_norm=max_norm))
-        run.optimizer._monitor.guard.steps = 103  # as if none were due at the capture
+        run.optimizer._guard.steps = 103  # as if none were due at the capture
         step = card.capture(lambda: run.step(0)) if captures else lambda: run.step(0)
-        run.optimizer._monitor.guard.steps = 0
+        run.optimizer._guard.steps = 0
         norms = []
         for index in range(103):
             rate.fill_(1.0 if index == 102 else 1e-3)
@@ -146,7 +146,7 @@ def test_eager_steps_and_replays_take_turns(card):
     run.play(start=1)
     replay()
     assert run.optimizer.flush()
-    assert not run.optimizer._monitor.guard.is_device_busy()
+    assert not run.optimizer._recorder.is_device_busy()
     assert [record.step for record in run.records] == list(range(HALT_LAG + 6))
 
 
@@ -162,7 +162,7 @@ def test_flush_waits_for_a_replay_on_another_stream(card):
 def test_graph_outlives_its_wrapper(card):
     run = ScriptedRun(card.device, optim.SGD).play(1, 2)
     replay, params = card.capture(run.optimizer.step), run.params
-    writer = run.optimizer._monitor._writer
+    writer = run.optimizer._recorder._writer
     del run
     gc.collect()
     assert writer.finish_close()

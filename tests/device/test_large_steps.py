@@ -7,21 +7,22 @@ import torch
 from torch import nn, optim
 
 from pymonitor import MonitoredOptimizer, Policy
-from pymonitor.guard import layouts, team
-from pymonitor.guard.ranks import Ranks
+from pymonitor.distributed import groups, ranks
+from pymonitor.distributed.collectives import Collective
+from pymonitor.guard.step import Guard
 from tests.device.script import assert_same_result, facts_of
 
 COUNT = 270
 
 
-class LastOfManyRanks(Ranks):
+class LastOfManyRanks(Collective):
     """The others send zeros. Their masks have more words than a block has threads."""
 
     members = range(52 * COUNT)
     rank = members[-1]
 
     def __init__(self, group, device):
-        pass
+        self.group = group
 
     def add_up(self, tensor):
         pass
@@ -58,10 +59,10 @@ def play(device):
 @pytest.mark.parametrize("has_ranks", [False, True])
 def test_the_last_of_each_counts(card, monkeypatch, has_ranks):
     if has_ranks:
-        monkeypatch.setattr(layouts, "find_group", lambda *_: "a group")
-        monkeypatch.setattr(team, "TorchRanks", LastOfManyRanks)
-        monkeypatch.setattr(team.Team, "is_leader", True)
-        monkeypatch.setattr(team.Team, "_check_agreement", lambda *_: None)
+        monkeypatch.setattr(groups, "find_group", lambda *_: "a group")
+        monkeypatch.setattr(ranks, "TorchCollective", LastOfManyRanks)
+        monkeypatch.setattr(Guard, "is_leader", True)
+        monkeypatch.setattr(ranks.ManyRanks, "_check_agreement", lambda *_: None)
     actual = play(card.device)
     assert_same_result(actual, play("cpu"))
     assert actual["records"][-1]["ranks"] == ((LastOfManyRanks.rank,) if has_ranks else ())

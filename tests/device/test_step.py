@@ -9,8 +9,8 @@ import torch
 from torch import optim
 
 from pymonitor import Policy, TrainingDiverged
+from pymonitor.backends.base import HALT_LAG
 from pymonitor.guard import pending
-from pymonitor.guard.judge import HALT_LAG
 from tests.device.script import BAD, GOOD, ScriptedRun, assert_same_result
 from tests.support import assert_bit_identical, read_lines, snapshot, wait_until
 
@@ -82,7 +82,7 @@ def test_last_step_waits_and_is_whole(card):
 
 def test_host_runs_ahead_of_a_busy_device(card):
     run = ScriptedRun(card.device).play(stop=2)
-    ring = run.optimizer._monitor.guard._judge._ring
+    ring = run.optimizer._guard.backend._ring
     run.optimizer.flush()
     with card.no_reads():
         run.play(2, 7)
@@ -114,8 +114,8 @@ def test_pending_halt_is_raised_at_the_end(card, method):
 
 def test_ring_outlives_its_optimizer_while_kernels_are_queued(card):
     run = ScriptedRun(card.device).play(stop=1)
-    records, guard = run.records, run.optimizer._monitor.guard
-    state = weakref.ref(guard._judge.state)
+    records, guard = run.records, run.optimizer._guard
+    state = weakref.ref(guard.backend.state)
     with card.no_reads():
         run.play(1, 10)
         del run, guard

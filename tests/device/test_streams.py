@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn, optim
 
-from pymonitor import LossStats, MonitoredOptimizer, grad_stats, self_check
+from pymonitor import LossStats, MonitoredOptimizer, grad_stats
+from pymonitor.backends import self_check
 from pymonitor.cli.bench_cases import CASES
 from tests.device.script import GOOD, ScriptedRun, assert_same_result
 from tests.support import ROOT
@@ -43,7 +44,7 @@ def test_waiting_methods_wait_for_the_stream_that_stepped(card, method):
     with side_stream(card) as side:
         run.play()
     getattr(run.optimizer, method)()
-    assert not run.optimizer._monitor.guard.is_device_busy()
+    assert not run.optimizer._recorder.is_device_busy()
     assert side.query()
 
 

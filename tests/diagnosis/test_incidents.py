@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pymonitor import replay, track
-from pymonitor.diagnosis import incidents
+from pymonitor.formats import incidents
 from tests.support import Run, assert_bit_identical, make_batch
 
 Pair = collections.namedtuple("Pair", "x names")

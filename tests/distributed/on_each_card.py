@@ -10,8 +10,9 @@ import torch
 from torch import distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-from pymonitor import MonitoredOptimizer, Policy, TrainingDiverged, self_check
-from pymonitor.guard.judge import HALT_LAG
+from pymonitor import MonitoredOptimizer, Policy, TrainingDiverged
+from pymonitor.backends import self_check
+from pymonitor.backends.base import HALT_LAG
 from tests.device.card import Card
 from tests.device.script import SCRIPT, ScriptedRun, assert_same_result
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401

@@ -19,7 +19,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
-from pymonitor import MonitoredOptimizer, Policy, TrainingDiverged, shards, track
+from pymonitor import MonitoredOptimizer, Policy, TrainingDiverged, track
+from pymonitor.model import shards
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
 from tests.support import (
     assert_bit_identical,

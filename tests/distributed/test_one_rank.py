@@ -11,8 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from pymonitor import MonitoredOptimizer, Policy, shards
-from pymonitor.guard import layouts
+from pymonitor import MonitoredOptimizer, Policy
+from pymonitor.distributed import groups
+from pymonitor.model import shards
 from tests.support import loss_on, make_batch, make_norm_model, set_gradients, train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -31,9 +32,9 @@ def _world_of_one(device):
             patch.setenv(name, "lo")
         # Left alone, one rank makes no collective.
         patch.setattr(
-            layouts,
+            groups,
             "find_group",
-            lambda optimizer, model, roster, choice: (
+            lambda optimizer, model, parameters, choice: (
                 None if choice == "local" else dist.group.WORLD
             ),
         )

@@ -2,7 +2,8 @@
 
 import pytest
 
-from pymonitor import _native, records
+from pymonitor import _native
+from pymonitor.backends import decoding
 from tests.builds import build
 from tests.distributed.launch import torchrun
 
@@ -31,4 +32,4 @@ def test_message_for_1000_tensors_has_the_documented_size(ranks, size):
 def test_masks_name_ranks_beyond_the_first_word():
     masks = [0.0] * _native.mask_words(120)
     masks[0], masks[2] = 2.0**51, 2.0**15 + 1
-    assert records._ranks_at_fault("nonfinite_loss", masks, range(120)) == (51, 104, 119)
+    assert decoding._ranks_at_fault("nonfinite_loss", masks, range(120)) == (51, 104, 119)

@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -51,3 +52,13 @@ def test_message_says_when_the_weights_are_beyond_saving():
         run.model[2].bias[0] = math.nan
     with pytest.raises(TrainingDiverged, match=r"weights themselves are not finite \(2\.bias\)"):
         run.step(math.nan)
+
+
+def test_error_says_from_which_step_and_why():
+    run = Run(policy=Policy(max_consecutive_skips=2)).settle(3)
+    run.step(poison=math.inf)
+    with pytest.raises(TrainingDiverged) as caught:
+        run.step(loss=math.nan)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert (error.step, error.reason) == (3, "nonfinite_grad")
+    assert (TrainingDiverged("by hand").step, TrainingDiverged().reason) == (None, None)

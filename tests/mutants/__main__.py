@@ -15,7 +15,8 @@ COPY = ROOT / "build/mutants"
 
 def copy_sources():
     """Only what differs, so that an earlier build of the copy stays good."""
-    for name in run(["git", "ls-files", "-co", "--exclude-standard"]).stdout.splitlines():
+    names = run(["git", "ls-files", "-co", "--exclude-standard"]).stdout.splitlines()
+    for name in (*names, next(ROOT.glob("pymonitor/_rule*.so")).relative_to(ROOT)):
         source, target = ROOT / name, COPY / name
         if source.exists() and not (target.exists() and target.read_bytes() == source.read_bytes()):
             target.parent.mkdir(parents=True, exist_ok=True)

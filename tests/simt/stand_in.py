@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from pymonitor import self_check
+from pymonitor.backends import self_check
 from tests.simt.disguise import Disguise
 from tests.simt.memory import device_of
 from tests.simt.operators import Operators
@@ -56,6 +56,9 @@ class _Cuda:
         self.runtime = runtime
 
     def is_available(self):
+        return True
+
+    def is_initialized(self):
         return True
 
     def device_count(self):

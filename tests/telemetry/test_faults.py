@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from pymonitor.telemetry import lane
+from pymonitor.telemetry import output_queue
 from tests.support import Run, assert_bit_identical, read_events, read_steps, run_python, wait_until
 
 
@@ -74,7 +74,7 @@ def test_sink_that_never_returns_does_not_hold_up_exit(tmp_path):
 
 
 def test_log_handler_that_hangs_does_not_stop_the_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(lane, "CAPACITY", 1000)
+    monkeypatch.setattr(output_queue, "CAPACITY", 1000)
     gate = threading.Event()
     monkeypatch.setattr(logging.getLogger("pymonitor"), "handle", lambda record: gate.wait())
     run = Run(log_dir=tmp_path)

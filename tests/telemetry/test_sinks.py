@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pymonitor import MonitoredOptimizer, Policy
-from pymonitor.telemetry import lane, writer
+from pymonitor.telemetry import output_queue, writer
 from tests.support import Run, read_steps, wait_until
 
 
@@ -39,7 +39,7 @@ def test_sink_that_raises_warns_once_and_harms_nothing_else(tmp_path, caplog, er
 
 
 def test_full_queue_drops_ordinary_records_first_and_counts_them(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(lane, "CAPACITY", 1000)
+    monkeypatch.setattr(output_queue, "CAPACITY", 1000)
     gate, delivered = threading.Event(), []
     run = Run(log_dir=tmp_path, sinks=[lambda record: gate.wait() and delivered.append(record)])
     for step in range(600):

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.detectors import (
     already_clipped,
     anomaly_mode,
@@ -20,7 +19,9 @@ from pymonitor.diagnosis.detectors import (
     throttled,
 )
 from pymonitor.diagnosis.excursions import Series, find_excursions
-from pymonitor.diagnosis.finding import Finding, in_order
+from pymonitor.diagnosis.finding import in_order
+from pymonitor.formats.curve import Curve
+from pymonitor.records import Finding
 
 _INDEPENDENT = (
     already_clipped,

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import Finding, found
+from pymonitor.diagnosis.finding import found
+from pymonitor.formats.curve import Curve
+from pymonitor.records import Finding
 
 # Below this, a wait is Python's own overhead around a toy model, and workers would not help.
 _NOTICEABLE_SECONDS = 2e-3

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve, Flags
 from pymonitor.diagnosis.excursions import Excursion, Series
-from pymonitor.diagnosis.finding import Finding, counted, found
+from pymonitor.diagnosis.finding import counted, found
+from pymonitor.formats.curve import Curve, Flags
+from pymonitor.records import Finding
 
 _FROZEN_ROWS = 20
 _FLAT_ROWS = 100

@@ -3,7 +3,8 @@
 import numpy as np
 
 from pymonitor.diagnosis.excursions import NOISE_ROWS, Excursion, Series
-from pymonitor.diagnosis.finding import Finding, Severity, counted, found
+from pymonitor.diagnosis.finding import counted, found
+from pymonitor.records import Finding, Severity
 
 # A shorter rise at the end of a log may yet turn out to be a spike.
 _LASTING_ROWS = 20

@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pymonitor.diagnosis.curve import Curve, Flags, Floats, Rows
 from pymonitor.diagnosis.excursions import Series
-from pymonitor.diagnosis.finding import Finding, found
+from pymonitor.diagnosis.finding import found
+from pymonitor.formats.curve import Curve, Flags, Floats, Rows
+from pymonitor.records import Finding
 
 _BEFORE = 3
 _CAUSES = {

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import SEVERITIES, Finding, counted, found
+from pymonitor.diagnosis.finding import counted, found
+from pymonitor.formats.curve import Curve
+from pymonitor.records import SEVERITIES, Finding
 
 _ABOUT_THE_LOSS = ("loss_spike", "divergence", "dead_run")
 _RECURRING = 3

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Flags, Floats, Rows
 from pymonitor.diagnosis.excursions import NOISE_ROWS, Excursion, Series
-from pymonitor.diagnosis.finding import Finding, Severity, counted, found
+from pymonitor.diagnosis.finding import counted, found
+from pymonitor.formats.curve import Flags, Floats, Rows
+from pymonitor.records import Finding, Severity
 
 
 def detect(series: Series, spikes: list[Excursion]) -> Iterator[Finding]:

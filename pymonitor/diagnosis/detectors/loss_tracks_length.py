@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Floats
 from pymonitor.diagnosis.excursions import Series
-from pymonitor.diagnosis.finding import Finding, found
+from pymonitor.diagnosis.finding import found
+from pymonitor.formats.curve import Floats
+from pymonitor.records import Finding
 
 
 def detect(series: Series) -> tuple[list[Finding], Series]:

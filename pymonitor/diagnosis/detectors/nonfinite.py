@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve, Rows
-from pymonitor.diagnosis.finding import Finding, Severity, counted, found
-from pymonitor.records import describe_ranks
+from pymonitor.diagnosis.finding import counted, found
+from pymonitor.formats.curve import Curve, Rows
+from pymonitor.records import Finding, Severity, describe_ranks
 
 _DETAILS = ("input", "tensor", "layer", "ranks", "batch_is_gone")
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.detectors import hook_leak, memory_growth
-from pymonitor.diagnosis.finding import Finding, found
+from pymonitor.diagnosis.finding import found
+from pymonitor.formats.curve import Curve
+from pymonitor.records import Finding
 
 _STAGES = 6
 

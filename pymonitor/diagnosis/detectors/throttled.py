@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve, Flags, Floats
-from pymonitor.diagnosis.finding import Finding, counted, found
-from pymonitor.records import REASONS
+from pymonitor.diagnosis.finding import counted, found
+from pymonitor.formats.curve import Curve, Flags, Floats
+from pymonitor.records import REASONS, Finding
 
 _SHORTEST_WINDOW = 50
 # Fewer are single events, which have findings of their own.

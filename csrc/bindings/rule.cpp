@@ -1,0 +1,58 @@
+// The rule over a logged run. This is a module of its own, with no torch, OpenMP or CUDA, so that
+// reading a log starts quickly. It has no pybind11 either, which would double the build's time.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <algorithm>
+
+#include "core/decide.h"
+
+namespace pymonitor {
+namespace {
+
+struct LoggedStep {
+  double grad_norm;
+  double loss;
+  double has_loss;
+};
+
+struct LoggedVerdict {
+  double action;
+  double reason;
+  double clip_coef;
+};
+
+// What a new guard with the default policy would have made of the steps.
+PyObject* replay(PyObject*, PyObject* arguments) {
+  Py_buffer steps, verdicts;
+  if (!PyArg_ParseTuple(arguments, "y*w*", &steps, &verdicts)) return nullptr;
+  const size_t count =
+      std::min(steps.len / sizeof(LoggedStep), verdicts.len / sizeof(LoggedVerdict));
+  Policy policy{};
+  policy.max_norm = HUGE_VAL;
+  policy.on_spike = OnSpike::kClip;
+  Baseline usual{};
+  for (size_t index = 0; index < count; ++index) {
+    const LoggedStep& step = static_cast<const LoggedStep*>(steps.buf)[index];
+    Measurement now{};
+    now.grad_norm = fabs(step.grad_norm);
+    now.loss = step.loss;
+    now.has_loss = step.has_loss != 0;
+    const Verdict verdict = decide(usual, policy, now);
+    static_cast<LoggedVerdict*>(verdicts.buf)[index] = {static_cast<double>(verdict.action),
+                                                        static_cast<double>(verdict.reason),
+                                                        verdict.clip_coef};
+  }
+  PyBuffer_Release(&steps);
+  PyBuffer_Release(&verdicts);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {{"replay", replay, METH_VARARGS, nullptr}, {}};
+PyModuleDef definition{
+    PyModuleDef_HEAD_INIT, "_rule", nullptr, 0, functions, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace pymonitor
+
+PyMODINIT_FUNC PyInit__rule() { return PyModuleDef_Init(&pymonitor::definition); }

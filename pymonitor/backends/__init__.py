@@ -1,0 +1,1 @@
+"""Where a step is measured and decided: the CPU, a CUDA device, or torch's operators."""

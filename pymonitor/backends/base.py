@@ -1,0 +1,116 @@
+"""What every backend does. It keeps the guard's state, and measures and decides beside it."""
+
+import abc
+import contextlib
+import time
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.backends.decoding import StepContext, decode_latest, split_context
+from pymonitor.backends.measurement import Measurement, StepInputs
+from pymonitor.backends.verdict import Verdict
+from pymonitor.model.table import TensorTable
+from pymonitor.records import StepRecord
+
+# On a device a step looks at the verdict of this many steps ago. The device has nearly always
+# reached it, and since the lag is fixed, every rank raises on the same step.
+HALT_LAG = 32
+
+
+class RecordRing(Protocol):
+    def reserve(self, tensors: int, extra_words: int, pinned: bool) -> _native.Ring:
+        """A ring with room for records of this size."""
+
+    def post(self, context: StepContext, captured: bool) -> int:
+        """Keeps the context until its record arrives, or for good if captured. Returns its id."""
+
+
+class Backend(abc.ABC):
+    """Attributes:
+    gradient_device: Where the gradients that it serves are, or `None` for several devices.
+    obstacle: Why it waits for a device, if it does.
+    """
+
+    decides_on_device = False
+    obstacle: str | None = None
+
+    def __init__(self, state: Tensor, gradient_device: torch.device | None) -> None:
+        self.state, self.device, self.gradient_device = state, state.device, gradient_device
+        self._latest: dict[int, tuple[StepContext, Measurement]] = {}
+        self._captured: dict[int, tuple[StepContext, Measurement]] = {}
+        self._allocate(0)
+
+    @abc.abstractmethod
+    def measure(self, tensors: TensorTable, inputs: StepInputs) -> Measurement:
+        """Reads each tensor once, and brings the inputs to where `decide` can read them."""
+
+    @abc.abstractmethod
+    def pack(self, measured: Measurement) -> None:
+        """Fills the message of the measurement's exchange."""
+
+    def decide(self, measured: Measurement, ring: RecordRing) -> Verdict:
+        """Advances the state by one step, and writes the step's record to the ring."""
+        is_captured = measured.inputs.is_captured
+        context, measured.metric_values = split_context(measured)
+        extra_words = len(context.deferred) + measured.mask_words
+        memory = ring.reserve(len(measured.rows.gradients), extra_words, self.decides_on_device)
+        measured.context_id = ring.post(context, is_captured)
+        # A replayed step has no time of its own: the reader stamps it.
+        measured.time = 0 if is_captured else time.time()
+        verdict = self._decide(measured, memory)
+        if is_captured:
+            self._captured[measured.context_id] = context, measured
+        else:
+            self._latest = {measured.context_id: (context, measured)}
+        return verdict
+
+    @abc.abstractmethod
+    def has_halted(self, verdict: Any, at_once: bool) -> bool:
+        """By this verdict if `at_once` and that takes no wait, and else `HALT_LAG` steps ago."""
+
+    def make_current(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def is_capturing(self) -> bool:
+        return False
+
+    @property
+    def is_captured(self) -> bool:
+        return bool(self._captured)
+
+    def wait(self, deadline: float) -> bool:
+        """Waits until every step so far is decided. False if the deadline came first."""
+        return True
+
+    def is_behind(self) -> bool:
+        """Whether a step is still queued. It makes no call to the device."""
+        return False
+
+    def last_step(self) -> StepRecord | None:
+        state = _native.GuardState(self.read_state())
+        kept = {**self._captured, **self._latest}.get(state.latest_context_id)
+        return decode_latest(state.latest, *kept) if kept else None
+
+    def read_state(self) -> Tensor:
+        return self.state
+
+    def write_state(self, state: Tensor) -> None:
+        # In place, since a captured graph holds its address.
+        self.state.copy_(state)
+
+    @abc.abstractmethod
+    def _decide(self, measured: Measurement, ring: _native.Ring) -> Verdict: ...
+
+    def _new_measurement(self, tensors: TensorTable, inputs: StepInputs) -> Measurement:
+        if len(tensors.views) > self._capacity:
+            self._allocate(len(tensors.views))
+        return Measurement(tensors.rows, inputs, self._norms, self._nonfinite)
+
+    def _allocate(self, rows: int) -> None:
+        self._capacity = rows
+        with torch.inference_mode(False):
+            self._norms = torch.empty(rows, dtype=torch.float64, device=self.device)
+            self._nonfinite = torch.empty(rows, dtype=torch.int64, device=self.device)

@@ -1,0 +1,38 @@
+"""Measures and decides on the host."""
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.backends.base import HALT_LAG, Backend
+from pymonitor.backends.measurement import Measurement, StepInputs
+from pymonitor.backends.scalars import read_scalars
+from pymonitor.backends.verdict import HostVerdict
+from pymonitor.model.table import TensorTable
+
+
+class CpuBackend(Backend):
+    _steps_halted = 0
+
+    def measure(self, tensors: TensorTable, inputs: StepInputs) -> Measurement:
+        measured, threads = self._new_measurement(tensors, inputs), torch.get_num_threads()
+        _native.measure_on_host(tensors.views, threads, measured.norms, measured.nonfinite, None)
+        self.obstacle = None
+        if inputs.move(read_scalars):
+            self.obstacle = "the gradients are on the CPU, but a loss or metric is not"
+        return measured
+
+    def pack(self, measured: Measurement) -> None:
+        _native.pack_on_host(self.state, measured)
+
+    def has_halted(self, verdict: HostVerdict, at_once: bool) -> bool:
+        return self._steps_halted > (0 if at_once else HALT_LAG)
+
+    def write_state(self, state: Tensor) -> None:
+        super().write_state(state)
+        self._steps_halted = 0
+
+    def _decide(self, measured: Measurement, ring: _native.Ring) -> HostVerdict:
+        verdict = HostVerdict._make(_native.decide_on_host(self.state, measured, ring))
+        self._steps_halted = self._steps_halted + 1 if verdict.halts else 0
+        return verdict

@@ -1,0 +1,140 @@
+"""Makes a `StepRecord` of the words that native code wrote, and of what stayed on the host."""
+
+import struct
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.backends.measurement import Measurement
+from pymonitor.model.table import Rows
+from pymonitor.records import ACTIONS, EMPTY, REASONS, FrozenDict, StepFacts, StepRecord
+
+_HEADER = struct.Struct("=qqdqqqqdddqqqq")  # Record in csrc/core/record.h
+
+
+class StepContext(NamedTuple):
+    """What the host knows about a step. It waits on the host until the step's record arrives."""
+
+    rows: Rows
+    ranks: Sequence[int] = ()
+    facts: StepFacts | None = None
+    metrics: Mapping[str, float] = EMPTY
+    tokens: float | None = None
+    # The metrics whose values come from the device, in the record. `None` is the count of tokens.
+    deferred: Sequence[str | None] = ()
+
+
+def split_context(measured: Measurement) -> tuple[StepContext, Tensor | None]:
+    """What stays on the host, and the deferred values as one tensor."""
+    inputs, ranks = measured.inputs, measured.exchange.members if measured.exchange else ()
+    facts = None if inputs.is_captured else inputs.facts
+    if not inputs.metrics and inputs.tokens is None:
+        return StepContext(measured.rows, ranks, facts), None
+    known: dict[Any, Any] = {None: inputs.tokens, **inputs.metrics}
+    deferred = {name: value for name, value in known.items() if isinstance(value, Tensor)}
+    known.update(dict.fromkeys(deferred))
+    tokens = known.pop(None)
+    context = StepContext(measured.rows, ranks, facts, FrozenDict(known), tokens, tuple(deferred))
+    return context, torch.stack(list(deferred.values())).double() if deferred else None
+
+
+def decode(words: bytes, find_context: Callable[[int, int], StepContext]) -> Iterator[StepRecord]:
+    """Reads records as the ring holds them. `find_context` gets each one's context id and clock."""
+    offset = 0
+    while offset < len(words):
+        header = _HEADER.unpack_from(words, offset)
+        offset += _HEADER.size
+        context = find_context(header[1], header[3])
+        metrics, masks, tensors = header[-3:]
+        if not (metrics or masks or tensors):
+            yield _assemble(header, context, (), (), (), ())
+            continue
+        norms, counts = metrics + masks, metrics + masks + tensors
+        body = struct.unpack_from(f"={counts}d{tensors}q", words, offset)
+        offset += 8 * len(body)
+        parts = body[:metrics], body[metrics:norms], body[norms:counts], body[counts:]
+        yield _assemble(header, context, *parts)
+
+
+def decode_latest(header: bytes, context: StepContext, measured: Measurement) -> StepRecord:
+    """The newest record, whose norms are still where they were measured."""
+    gradients = slice(measured.rows.gradients.start, measured.rows.gradients.stop)
+    return _assemble(
+        _HEADER.unpack(header),
+        context,
+        [] if measured.metric_values is None else measured.metric_values.tolist(),
+        measured.exchange.message[: measured.mask_words].tolist() if measured.exchange else [],
+        measured.norms[gradients].tolist(),
+        measured.nonfinite[gradients].tolist(),
+    )
+
+
+def _assemble(
+    header: tuple[Any, ...],
+    context: StepContext,
+    values: Sequence[float],
+    masks: Sequence[float],
+    norms: Sequence[float],
+    counts: Sequence[int],
+) -> StepRecord:
+    step, _, began, _, action, reason, has_loss, loss, norm, coef, layer, _, masked, _ = header
+    rows, metrics, tokens = context.rows, context.metrics, context.tokens
+    grad_norms, nonfinite = _by_name(rows.parameter_names, norms, counts) if norms else (EMPTY,) * 2
+    if values:
+        arrived: dict[Any, float] = dict(zip(context.deferred, values, strict=True))
+        tokens = arrived.pop(None, tokens)
+        metrics = FrozenDict({**metrics, **arrived})
+    return StepRecord(
+        step=step,
+        action=ACTIONS[action],
+        reason=REASONS[reason],
+        loss=loss if has_loss else None,
+        grad_norm=norm,
+        clip_coef=coef,
+        param_norms=grad_norms,
+        nonfinite=nonfinite,
+        metrics=metrics,
+        tokens=tokens,
+        time=began or time.time(),
+        layer=rows.layer_names[layer] if layer >= 0 else None,
+        ranks=_ranks_at_fault(REASONS[reason], masks, context.ranks) if masked else (),
+        _facts=context.facts,
+    )
+
+
+def _ranks_at_fault(
+    reason: str | None, masks: Sequence[float], members: Sequence[int]
+) -> tuple[int, ...]:
+    """Reads the masks that Message::fill in csrc/core/message.h writes."""
+    length, width = len(masks) // _native.RANK_MASKS, _native.RANKS_PER_WORD
+    bad_forward, bad_gradient, high_loss = (
+        tuple(
+            members[index * width + bit]
+            for index, word in enumerate(masks[start : start + length])
+            for bit in range(int(word).bit_length())
+            if int(word) >> bit & 1
+        )
+        for start in range(0, len(masks), length)
+    )
+    if reason in ("nonfinite_loss", "running_stats"):
+        return bad_forward
+    # Once gradients are averaged, every rank has the NaN.
+    if reason in ("overflow", "nonfinite_grad") and len(bad_gradient) < len(members):
+        return bad_gradient
+    return high_loss
+
+
+def _by_name(
+    names: Sequence[str], norms: Sequence[float], counts: Sequence[int]
+) -> tuple[FrozenDict[float], FrozenDict[int]]:
+    if not any(counts):
+        return FrozenDict(zip(names, norms, strict=True)), EMPTY
+    rows = [row for row in zip(names, norms, counts, strict=True) if row[2] != _native.ABSENT]
+    return (
+        FrozenDict({name: norm for name, norm, _ in rows}),
+        FrozenDict({name: count for name, _, count in rows if count}),
+    )

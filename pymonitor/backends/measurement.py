@@ -1,0 +1,89 @@
+"""What a verdict rests on. csrc/bindings/step.cpp reads these fields by their names."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.backends.scalars import Scalar
+from pymonitor.model.table import Rows
+from pymonitor.policy import Policy
+from pymonitor.records import StepFacts
+
+_ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/verdict.h
+
+
+@dataclass
+class StepInputs:
+    """What the program says about a step."""
+
+    policy: _native.Policy
+    loss: Scalar | None = None
+    tokens: Scalar | None = None
+    metrics: dict[str, Scalar] = field(default_factory=dict)
+    facts: StepFacts | None = None
+    # From a GradScaler.
+    grad_scale: Scalar = 1.0
+    found_inf: Scalar = 0.0
+    # Over the groups of SGD. A gain is how much further momentum carries a gradient in the end.
+    lowest_rate: Scalar | None = None
+    highest_rate: Scalar | None = None
+    lowest_gain: float = 1.0
+    highest_gain: float = 1.0
+    is_captured: bool = False  # in a CUDA graph
+
+    def move(self, convert: Callable[[list[Tensor]], Sequence[Scalar]]) -> bool:
+        """Converts all the scalars that are tensors in one call. True if there were any."""
+        places = [
+            (holder, name)
+            for holder in (vars(self), self.metrics)
+            for name, value in holder.items()
+            if type(value) is not float and value is not None and isinstance(value, Tensor)
+        ]
+        if places:
+            values = convert([holder[name] for holder, name in places])  # type: ignore[misc]
+            for (holder, name), value in zip(places, values, strict=True):
+                holder[name] = value
+        return bool(places)
+
+
+class Exchange(NamedTuple):
+    """See Exchange in csrc/core/survey.h."""
+
+    message: Tensor
+    replicas: Tensor
+    rank: int
+    members: Sequence[int]  # the job's own number for each rank
+
+
+@dataclass(slots=True)
+class Measurement:
+    """Every tensor here is on the backend's device."""
+
+    rows: Rows
+    inputs: StepInputs
+    norms: Tensor
+    nonfinite: Tensor
+    exchange: Exchange | None = None
+    metric_values: Tensor | None = None  # those that the host has not seen
+    context_id: int = 0
+    time: float = 0.0
+
+    @property
+    def mask_words(self) -> int:
+        return _native.mask_words(len(self.exchange.members)) if self.exchange else 0
+
+
+def native_policy(policy: Policy, max_norm: float = math.inf) -> _native.Policy:
+    """`max_norm` is a trainer's, which applies beside the policy's own."""
+    is_auto = policy.max_norm == "auto"
+    return _native.Policy(
+        max_norm if is_auto else min(float(policy.max_norm or math.inf), max_norm),
+        is_auto,
+        _ON_SPIKE.index(policy.on_spike),
+        policy.on_nonfinite == "raise",
+        min(int(policy.max_consecutive_skips or 0), 2**63 - 1),
+    )

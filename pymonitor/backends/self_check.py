@@ -1,0 +1,177 @@
+"""Chooses a backend. The CUDA kernels are trusted on a device once they have been tried there."""
+
+import logging
+import math
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.backends import cuda_kernels, devices
+from pymonitor.backends.base import Backend
+from pymonitor.backends.cpu import CpuBackend
+from pymonitor.backends.cuda import CudaBackend
+from pymonitor.backends.decoding import StepContext, decode
+from pymonitor.backends.measurement import Exchange, Measurement, StepInputs, native_policy
+from pymonitor.backends.torch_ops import TorchOpsBackend
+from pymonitor.model.table import Rows
+from pymonitor.model.views import view_all
+from pymonitor.policy import Policy
+
+_obstacles: dict[torch.device, str | None] = {}
+_warned: set[str] = set()
+
+
+def choose_backend(current: Backend, device: torch.device | None) -> Backend:
+    """For gradients on this device, or on several if it is `None`. It takes over the state."""
+    if device == current.gradient_device:
+        return current
+    if device is None:
+        several = "the model is on several devices. Give each device its own optimizer"
+        return TorchOpsBackend(current.read_state(), device, several)
+    if devices.is_host(device):
+        return CpuBackend(current.read_state(), device)
+    if obstacle := kernel_obstacle(device):
+        return TorchOpsBackend(current.read_state(), device, obstacle)
+    with devices.make_current(device):
+        if devices.is_capturing():
+            raise RuntimeError("the parameters moved: take one step before capturing")
+        return CudaBackend(current.read_state(), device)
+
+
+def kernel_obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot be used on this accelerator, or `None` if they can."""
+    if device not in _obstacles:
+        _obstacles[device] = _find_obstacle(device)
+    return _obstacles[device]
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Like `kernel_obstacle`, for callers with no warning of their own to give."""
+    obstacle = kernel_obstacle(device)
+    if obstacle and is_news(obstacle):
+        logging.getLogger("pymonitor").warning(
+            "pymonitor uses torch's operators, and waits for the device: %s.", obstacle
+        )
+    return obstacle is None
+
+
+def is_news(obstacle: str) -> bool:
+    """What keeps the kernels from running is told once, however many callers meet it."""
+    if obstacle in _warned:
+        return False
+    if obstacle in _obstacles.values():
+        _warned.add(obstacle)
+    return True
+
+
+def _find_obstacle(device: torch.device) -> str | None:
+    if not devices.is_cuda(device):
+        return f"there are no kernels for the device {device}, which is not NVIDIA's"
+    if _native.CUDA_VERSION is None:
+        return "it was built without CUDA. Reinstall it with PYMONITOR_CUDA=1"
+    with devices.make_current(device):
+        if devices.is_capturing():
+            raise RuntimeError(
+                f"pymonitor checks its kernels on the first use of {device}, which cannot be "
+                "inside a graph capture: make the same call once before capturing"
+            )
+        try:
+            with devices.waits_allowed():
+                is_right = _gives_known_answers(device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            return _explain_failure(device, error)
+    return (
+        None if is_right else f"its kernels failed their self-check on {device}. Please report it"
+    )
+
+
+def _explain_failure(device: torch.device, error: RuntimeError) -> str:
+    built, driver = str(_native.CUDA_VERSION), _native.driver_version()
+    needed, supported = (int(version.partition(".")[0]) for version in (built, driver))
+    if supported < needed:
+        return (
+            f"its kernels were built with CUDA {built}, and the driver is too old for that: it "
+            f"supports CUDA {driver}. Update the driver, or install a CUDA {supported} toolkit and "
+            "reinstall pymonitor with CUDACXX set to its nvcc"
+        )
+    return (
+        f"its kernels, built with CUDA {built} for {_native.CUDA_ARCHITECTURES}, do not run on "
+        f"{device} ({error}). Reinstall it on this machine, with a toolkit no newer than the "
+        f"driver's CUDA {driver}"
+    )
+
+
+def _gives_known_answers(device: torch.device) -> bool:
+    """Runs every kernel, so none is loaded or found wanting in the middle of a run."""
+    return _skips_a_bad_step(device) and _clips_a_large_step(device) and _adds_a_loss(device)
+
+
+def _skips_a_bad_step(device: torch.device) -> bool:
+    # Tensor, norm, count. The first is unaligned and spans several chunks.
+    cases = {
+        "float32": (_filled(device, 40_001, 3, torch.float32)[1:], 600, 0),
+        "bfloat16": (_filled(device, 100, 2.0**100, torch.bfloat16), 10 * 2.0**100, 0),
+        "float64": (_filled(device, 18, 2, torch.float64)[::2], 6, 0),
+        "float16": (_filled(device, 21, math.inf, torch.float16), math.inf, 21),
+    }
+    names = tuple(cases)
+    views = view_all([tensor for tensor, _, _ in cases.values()], names.__getitem__)
+    verdict, ring = _decide(device, views, math.inf)
+    live, saved = (_filled(device, 3, value, torch.float32) for value in (1, 2))
+    _native.settle_on_device([live], [saved], verdict, cuda_kernels.stream_id(device))
+    if live.tolist() != [2, 2, 2] or ring.finished != 1:
+        return False
+    records = list(decode(ring.take(), lambda *_: StepContext(Rows.of(names, (), False), [0])))
+    return [(r.reason, r.loss, r.param_norms, r.nonfinite) for r in records] == [
+        (
+            "nonfinite_grad",
+            2.5,
+            {name: norm for name, (_, norm, _) in cases.items()},
+            {name: count for name, (_, _, count) in cases.items() if count},
+        )
+    ]
+
+
+def _clips_a_large_step(device: torch.device) -> bool:
+    gradient = _filled(device, 100, 1, torch.bfloat16)
+    views = view_all([gradient], str)
+    verdict, _ = _decide(device, views, max_norm=5)
+    _native.scale_on_device(views, 1, verdict, cuda_kernels.stream_id(device))
+    return gradient.tolist() == [0.5] * 100
+
+
+def _adds_a_loss(device: torch.device) -> bool:
+    state = _filled(device, _native.LOSS_STATS_WORDS, 0, torch.int64)
+    _native.add_loss_on_device(state, 2.5, cuda_kernels.stream_id(device))
+    return _native.LossStats(state.cpu()).mean == 2.5
+
+
+def _decide(
+    device: torch.device, views: _native.TensorList, max_norm: float
+) -> tuple[Tensor, _native.Ring]:
+    """One step, of a rank that is alone in its group."""
+    count = len(views)
+    norms, total, loss, replicas = (
+        _filled(device, length, value, torch.float64)
+        for length, value in ((count, 0), (1, 0), (1, 2.5), (count, 1))
+    )
+    nonfinite, state, verdict = (
+        _filled(device, length, 0, torch.int64)
+        for length in (count, _native.GUARD_STATE_WORDS, _native.VERDICT_WORDS)
+    )
+    message = _filled(device, _native.message_words(count, 0, 1), 0, torch.float64)
+    rows = Rows.of(("",) * count, (), False)
+    inputs = StepInputs(native_policy(Policy(), max_norm), loss)
+    measured = Measurement(rows, inputs, norms, nonfinite, Exchange(message, replicas, 0, [0]))
+    ring = cuda_kernels.pinned_ring(256)
+    cuda_kernels.measure(views, norms, nonfinite, total)
+    _native.pack_on_device(state, measured, cuda_kernels.stream_id(device))
+    cuda_kernels.decide(state, measured, ring, verdict, [])
+    return verdict, ring
+
+
+def _filled(device: torch.device, length: int, value: float, dtype: torch.dtype) -> Tensor:
+    return torch.full((length,), value, dtype=dtype, device=device)

@@ -1,0 +1,106 @@
+"""Measures with torch's own operators, on devices that have no kernels of ours."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.backends import devices
+from pymonitor.backends.cpu import CpuBackend
+from pymonitor.backends.measurement import Measurement, StepInputs
+from pymonitor.backends.scalars import Scalar, read_scalars, widest_float
+from pymonitor.model.table import TensorTable
+
+# The squares of smaller values underflow in float32.
+_SMALLEST_TRUSTED_PEAK = 1e-15
+
+
+class TorchOpsBackend(CpuBackend):
+    """It decides on the host, after one read of each device."""
+
+    def __init__(self, state: Tensor, device: torch.device | None, obstacle: str) -> None:
+        super().__init__(state, device)
+        self.obstacle = obstacle
+
+    def measure(self, tensors: TensorTable, inputs: StepInputs) -> Measurement:
+        measured = self._new_measurement(tensors, inputs)
+
+        def measure_and_read(scalars: Sequence[Scalar]) -> list[float]:
+            norms, counts, values = measure(tensors.views.tensors, scalars)
+            for target, results in ((measured.norms, norms), (measured.nonfinite, counts)):
+                target[: len(results)] = target.new_tensor(results)
+            return values
+
+        if not inputs.move(measure_and_read):
+            measure_and_read([])
+        return measured
+
+    def is_capturing(self) -> bool:
+        return devices.is_any_capturing()
+
+
+@torch.no_grad()
+def measure(
+    tensors: Sequence[Tensor | None], scalars: Sequence[Scalar] = ()
+) -> tuple[list[float], list[int], list[float]]:
+    """Returns norms, non-finite counts and the values of `scalars`.
+
+    All of it takes one read a device. Only a tensor that is non-finite, or whose squares leave
+    float32's range, is looked at again.
+    """
+    present = {
+        index: _as_real(tensor)
+        for index, tensor in enumerate(tensors)
+        if tensor is not None and tensor.numel()
+    }
+    values = read_scalars([*scalars, *_quick_norms(list(present.values()))])
+    norms = [0.0] * len(tensors)
+    counts = [_native.ABSENT if tensor is None else 0 for tensor in tensors]
+    quick = values[len(scalars) :]
+    for index, norm, peak in zip(present, quick[::2], quick[1::2], strict=True):
+        if math.isfinite(norm) and not 0 < peak < _SMALLEST_TRUSTED_PEAK:
+            norms[index] = norm
+        else:
+            tensor = tensors[index]
+            assert tensor is not None
+            norms[index], counts[index] = _careful_norm(tensor, peak)
+    return norms, counts, values[: len(scalars)]
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+
+
+def _quick_norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Each tensor's norm, then its largest magnitude."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(index)
+    results: dict[int, tuple[Tensor, Tensor]] = {}
+    for (device, dtype), indices in groups.items():
+        group = [tensors[index] for index in indices]
+        wide = _sum_dtype(device, dtype)
+        norms = torch._foreach_norm(group, 2, dtype=wide)
+        peaks = torch._foreach_norm(group, math.inf, dtype=wide)
+        results.update(zip(indices, zip(norms, peaks, strict=True), strict=True))
+    return [value for index in range(len(tensors)) for value in results[index]]
+
+
+def _sum_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    # On the CPU a long float32 sum drifts. Accelerators add in a tree, and are slow at float64.
+    return torch.float64 if device.type == "cpu" or dtype == torch.float64 else torch.float32
+
+
+def _careful_norm(tensor: Tensor, peak: float) -> tuple[float, int]:
+    real = _as_real(tensor)
+    if count := tensor.numel() - int(tensor.isfinite().sum()):
+        return math.nan if real.isnan().any() else math.inf, count
+    # In two halves, because the reciprocal of a subnormal peak overflows.
+    half = 1 / math.sqrt(peak)
+    scaled = real.to(widest_float(real.device)) * half * half
+    return peak * math.sqrt(scaled.square().sum()), 0

@@ -1,0 +1,1 @@
+"""Diagnosis of the batches that `track` kept."""

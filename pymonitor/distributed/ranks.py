@@ -1,0 +1,136 @@
+"""The ranks that share a verdict, and the message by which they reach it."""
+
+import contextlib
+import zlib
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from pymonitor import _native
+from pymonitor.backends import devices
+from pymonitor.backends.base import Backend
+from pymonitor.backends.measurement import Exchange, Measurement
+from pymonitor.distributed import groups
+from pymonitor.distributed.collectives import (
+    Collective,
+    HorovodCollective,
+    TorchCollective,
+    is_horovod,
+)
+from pymonitor.model import shards
+from pymonitor.model.table import MeasuredModel, Rows
+
+
+class Ranks:
+    """One process, which has nothing to do."""
+
+    group: Any = None
+    is_leader = True  # whether this rank speaks for its group
+
+    def add_up(self, measured: Measurement, backend: Backend) -> Measurement:
+        return measured
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        return flags
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why adding up a measurement on this device makes the host wait."""
+        return None
+
+
+class ManyRanks(Ranks):
+    def __init__(self, collective: Collective, model: MeasuredModel, has_same_weights: bool):
+        """`has_same_weights` is true where DDP or Horovod sees to that."""
+        self._collective, self._model = collective, model
+        self._has_same_weights = has_same_weights
+        self.group, self.is_leader = collective.group, collective.rank == 0
+        self._exchange_is_for: object = None
+        self._shapes_agreed: object = None
+        self._exchanges: list[Exchange] = []  # a captured graph may still hold an old one's address
+
+    def add_up(self, measured: Measurement, backend: Backend) -> Measurement:
+        measured.exchange = self._exchange_for(measured.rows, backend.device)
+        backend.pack(measured)
+        self._collective.add_up(measured.exchange.message)
+        return measured
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        return [count > 0 for count in self._count(flags)]
+
+    def obstacle(self, device: torch.device) -> str | None:
+        return self._collective.obstacle(device)
+
+    def _exchange_for(self, rows: Rows, device: torch.device) -> Exchange:
+        layers = len(rows.layer_names)
+        purpose = rows.parameter_names, layers, device, self._model.parameters.has_dtensors
+        if purpose != self._exchange_is_for:
+            self._exchanges.append(self._new_exchange(layers, device))
+            self._exchange_is_for = purpose
+        return self._exchanges[-1]
+
+    def _new_exchange(self, layers: int, device: torch.device) -> Exchange:
+        params, members = self._model.parameters.tensors, self._collective.members
+        if not devices.is_host(device) and devices.is_capturing():
+            raise RuntimeError("the ranks have not met yet: take one step before capturing")
+        shapes = [tuple(param.shape) for param in params], layers
+        if shapes != self._shapes_agreed:
+            self._check_agreement(shapes)
+            self._shapes_agreed = shapes
+        words = _native.message_words(len(params), layers, len(members))
+        replicas = [len(members) / shards.count_shards(param) for param in params]
+        with torch.inference_mode(False), _waits_allowed(device):
+            return Exchange(
+                message=torch.zeros(words, dtype=torch.float64, device=device),
+                replicas=torch.tensor(replicas, dtype=torch.float64, device=device),
+                rank=self._collective.rank,
+                members=members,
+            )
+
+    def _check_agreement(self, shapes: object) -> None:
+        """Messages of different lengths would hang. So would a check that only some ranks fail."""
+        parameters = self._model.parameters
+        sampled = [] if self._has_same_weights or parameters.has_dtensors else parameters.tensors
+        with _waits_allowed(parameters.device):
+            sample = [param.detach().flatten()[:4].tolist() for param in sampled]
+            counts = self._count([*_fingerprint(shapes), *_fingerprint(sample)])
+        disputed = [count not in (0, len(self._collective.members)) for count in counts]
+        if any(disputed):
+            raise ValueError(
+                "the ranks of process_group hold "
+                + ("different parameters" if any(disputed[:32]) else "different weights")
+                + ", so they are neither replicas nor DTensor shards of one model. pymonitor "
+                "cannot measure across pipeline stages, experts or shards in plain tensors: pass "
+                'the group of this rank\'s replicas, or "local"'
+            )
+
+    def _count(self, flags: list[bool]) -> list[float]:
+        counts = torch.tensor(flags, dtype=torch.float64, device=devices.HOST)
+        self._collective.add_up(counts)
+        return counts.tolist()
+
+
+def find_ranks(
+    current: Ranks, optimizer: Optimizer, model: MeasuredModel, choice: groups.GroupChoice
+) -> Ranks:
+    """Ranks that have met stay as they are, since a second meeting needs all of them."""
+    collective: Collective
+    if is_horovod(optimizer) and choice != "local":
+        collective = HorovodCollective(optimizer)
+    elif (group := groups.find_group(optimizer, model.module, model.parameters, choice)) is None:
+        return Ranks()
+    else:
+        collective = TorchCollective(group, model.parameters.device)
+    if collective.group is current.group:
+        return current
+    has_same_weights = is_horovod(optimizer) or groups.find_ddp(model.module) is not None
+    return ManyRanks(collective, model, has_same_weights)
+
+
+def _fingerprint(value: object) -> list[bool]:
+    checksum = zlib.crc32(repr(value).encode())
+    return [bool(checksum >> bit & 1) for bit in range(32)]
+
+
+def _waits_allowed(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return devices.waits_allowed() if devices.is_cuda(device) else contextlib.nullcontext()

@@ -1,0 +1,176 @@
+"""The guard's state as one string in `param_groups[0]`. docs/formats.md describes it.
+
+That is the only place and type that survives `weights_only=True`, a bare optimizer and every mode
+of torch.distributed.checkpoint.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pymonitor import _native
+from pymonitor.formats.steps import spell_nonfinite
+from pymonitor.records import REASONS
+
+KEY = "pymonitor"
+FORMAT = "pymonitor.state"
+
+_MAX_CHARACTERS = 100_000
+_LAYOUT = struct.Struct("=" + "".join("qd"[is_float] for _, _, is_float in _native.SAVED_FIELDS))
+_NAMES = [name for name, _, _ in _native.SAVED_FIELDS]
+# Far enough below 2**63 that no sum of counts can overflow.
+_ANY_COUNT = range(2**60)
+_RANGES = {
+    "halted": range(2),
+    "streak.reason": range(len(REASONS)),
+    "streak.layer": range(-1, 2**32),
+    "baseline.has_negative_loss": range(2),
+    "baseline.is_uncapped": range(2),
+}
+
+
+class _Part(NamedTuple):
+    """Fields that change together, under a version of their own.
+
+    Attributes:
+        migrations: From each version to the next. Each returns the fields to add or replace.
+        is_required: False for a part that the first release saved with no version.
+    """
+
+    version_key: str
+    migrations: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = ()
+    is_required: bool = True
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def bring_up_to_date(self, fields: dict[str, Any]) -> None:
+        if not self.is_required:
+            fields.setdefault(self.version_key, 1)
+        _require((saved := _count(fields, self.version_key)) > 0, self.version_key)
+        if saved > self.version:
+            raise ValueError(
+                f"it is from a newer release ({self.version_key} {saved}, and this one reads up "
+                f"to {self.version}), so upgrade pymonitor"
+            )
+        for migrate in self.migrations[saved - 1 :]:
+            fields |= migrate(fields)
+
+
+class Saved(NamedTuple):
+    state: Tensor
+    dropped: int
+    epochs: int
+
+
+def encode(saved: Saved) -> str:
+    values = _LAYOUT.unpack_from(saved.state.numpy().tobytes())
+    fields = {
+        "format": FORMAT,
+        **{part.version_key: part.version for part in _PARTS},
+        "dropped": saved.dropped,
+        "epochs": saved.epochs,
+        **dict(zip(_NAMES, values, strict=True)),
+    }
+    return json.dumps(spell_nonfinite(fields), separators=(",", ":"))
+
+
+def decode(text: object) -> Saved:
+    try:
+        fields = _parse(text)
+        for part in _PARTS:
+            part.bring_up_to_date(fields)
+        values = {
+            name: _number(fields, name) if is_float else _count(fields, name)
+            for name, _, is_float in _native.SAVED_FIELDS
+        }
+        dropped, epochs = _count(fields, "dropped"), _count(fields, "epochs")
+        if values["halted"] or values["streak.length"]:
+            _require(0 < values["streak.reason"] <= REASONS.index("loss_spike"), "streak.reason")
+        _require(not values["losses.squared_deviations"] < 0, "losses.squared_deviations")
+    except ValueError as error:
+        raise ValueError(
+            f"pymonitor cannot load its state from this checkpoint: {error}. Nothing was changed. "
+            f'To load the optimizer alone, first delete param_groups[0]["{KEY}"]'
+        ) from None
+    words = _LAYOUT.pack(*values.values()).ljust(8 * _native.GUARD_STATE_WORDS, b"\0")
+    return Saved(torch.frombuffer(bytearray(words), dtype=torch.int64), dropped, epochs)
+
+
+def attach(state_dict: Mapping[str, Any], text: str) -> dict[str, Any]:
+    if not state_dict.get("param_groups"):
+        return dict(state_dict)
+    first, *others = state_dict["param_groups"]
+    return {**state_dict, "param_groups": [{**first, KEY: text}, *others]}
+
+
+def text_in(state_dict: object) -> object:
+    """The empty string for a bare optimizer's. What else is wrong is for torch to say."""
+    groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
+    if isinstance(groups, list | tuple) and groups and isinstance(groups[0], Mapping):
+        return groups[0].get(KEY, "")
+    return ""
+
+
+def _parse(text: object) -> dict[str, Any]:
+    if not isinstance(text, str) or len(text) > _MAX_CHARACTERS:
+        raise ValueError("it is corrupt (not a short string)")
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is corrupt ({error})") from None
+    _require(isinstance(fields, dict) and fields.get("format") == FORMAT, "format")
+    return fields  # type: ignore[no-any-return]
+
+
+def _added_in_rule_2(fields: dict[str, Any]) -> dict[str, Any]:
+    """Rule 1 kept levels but no records. These are generous, so that they limit no sound step."""
+    mean, deviation = (_number(fields, f"baseline.log_norm.{n}") for n in ("mean", "deviation"))
+    losses = (_number(fields, f"baseline.{name}") for name in ("highest_loss", "loss.mean"))
+    has_norms = _count(fields, "baseline.log_norm.count") > 0
+    return {
+        "baseline.absurd_steps": 0,
+        "baseline.norm_record": math.exp(min(mean + 4 * deviation, 700)) if has_norms else 0.0,
+        "baseline.widening": 1.0,
+        "baseline.loss_record": max(map(abs, losses)),
+        "baseline.has_negative_loss": int(_number(fields, "losses.min") < 0),
+        # A run that was still under rule 1's early cap may owe its life to it.
+        "baseline.capped_steps": int(
+            _number(fields, "baseline.peak_rate") > 0 and not _count(fields, "baseline.is_uncapped")
+        ),
+    }
+
+
+_PARTS = (
+    _Part("version"),  # the counts of steps, and the current run of skips
+    _Part("rule_version", (_added_in_rule_2,)),  # baseline.*
+    _Part("losses_version", is_required=False),  # losses.*
+    _Part("telemetry_version", is_required=False),  # dropped
+    _Part("tracking_version", is_required=False),  # epochs
+)
+
+
+def _count(fields: dict[str, Any], name: str) -> int:
+    value = fields.get(name)
+    _require(type(value) is int and value in _RANGES.get(name, _ANY_COUNT), name)
+    return value  # type: ignore[return-value]
+
+
+def _number(fields: dict[str, Any], name: str) -> float:
+    value = fields.get(name)
+    # Finite losses near the largest double can overflow their own variance.
+    if value in ("NaN", "Infinity", "-Infinity") and name.startswith("losses."):
+        return float(value)
+    _require(isinstance(value, float) and math.isfinite(value), name)
+    return value  # type: ignore[return-value]
+
+
+def _require(holds: bool, name: str) -> None:
+    if not holds:
+        raise ValueError(f"it is corrupt ({name} is missing or out of range)")

@@ -1,0 +1,90 @@
+"""Saves bad batches, and loads them again. docs/formats.md describes the file."""
+
+import collections
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pymonitor.records import StepRecord
+
+FORMAT = "pymonitor.incident"
+VERSION = 1
+MAX_FILES = 5
+MAX_BYTES = 512 * 2**20
+
+# `weights_only=True` takes no named tuple, so one is saved as a dict under this key.
+_FIELDS = "__fields__"
+
+
+class Fields(dict[str, Any]):
+    """Stands for a named tuple or a dataclass."""
+
+
+class Incidents:
+    def __init__(self, folder: Path, job_rank: int) -> None:
+        self._folder = folder / "incidents"
+        self._suffix = f"-rank-{job_rank}.pt" if job_rank else ".pt"
+        self._is_full = False
+
+    def save(self, record: StepRecord, batches: list[Any], size: int) -> None:
+        if self._is_full:
+            return
+        # Counted on disk, so that the limits hold across restarts and ranks.
+        sizes = [path.stat().st_size for path in self._folder.glob("step-*.pt")]
+        self._is_full = len(sizes) >= MAX_FILES
+        if self._is_full or sum(sizes) + size > MAX_BYTES:
+            return
+        incident = {
+            "format": FORMAT,
+            "version": VERSION,
+            "step": record.step,
+            "reason": record.reason,
+            "batches": _plain(batches),
+        }
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / f"step-{record.step}{self._suffix}"
+        with (draft := path.with_suffix(".partial")).open("wb") as file:
+            torch.save(incident, file)
+        draft.replace(path)
+
+
+def load(path: str | os.PathLike[str], device: torch.device) -> tuple[int, list[Any]]:
+    """The step, and its micro-batches."""
+    try:
+        incident = torch.load(path, map_location=device, weights_only=True)
+    except OSError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is not an incident file, or is damaged") from error
+    if not isinstance(incident, dict) or incident.get("format") != FORMAT:
+        raise ValueError(f"{path} is not an incident file")
+    if incident["version"] > VERSION:
+        raise ValueError(f"{path} is from a newer release, so upgrade pymonitor")
+    return incident["step"], _rebuilt(incident["batches"])
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return torch.from_numpy(item.copy()) if item.dtype.kind in "biufc" else None
+    if isinstance(item, torch.Tensor):
+        # A view would take all of its storage along.
+        return item.as_subclass(torch.Tensor).clone()
+    if isinstance(item, dict):
+        plain = {k if type(k) is int else str(k): _plain(value) for k, value in item.items()}
+        return {_FIELDS: plain} if isinstance(item, Fields) else plain
+    if isinstance(item, list | tuple):
+        return type(item)(map(_plain, item))
+    # Subclasses, such as enums and NumPy's scalars, would not load.
+    return next((kind(item) for kind in (bool, int, float, str) if isinstance(item, kind)), None)
+
+
+def _rebuilt(item: Any) -> Any:
+    if isinstance(item, dict) and _FIELDS in item:
+        fields = _rebuilt(item[_FIELDS])
+        return collections.namedtuple("Batch", fields, rename=True)(*fields.values())
+    if isinstance(item, dict):
+        return {key: _rebuilt(value) for key, value in item.items()}
+    return type(item)(map(_rebuilt, item)) if isinstance(item, list | tuple) else item

@@ -1,0 +1,78 @@
+"""Turns a log into a curve. Formats are told apart by their content, never by a suffix."""
+
+import codecs
+import io
+import itertools
+from pathlib import Path
+
+from pymonitor.formats import event_framing, steps
+from pymonitor.formats.logs import console, delimited, folders, json_rows, steps_file
+from pymonitor.formats.logs.names import Keys
+from pymonitor.formats.logs.table import Log, Table
+
+MAX_BYTES = 2**30
+_HEAD_BYTES = 2**16
+_PACKED = {
+    b"\x1f\x8b": "is compressed with gzip. Unpack it first",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first",
+    b"PK\x03\x04": "is a zip archive, such as a checkpoint or a workbook. Save a workbook as CSV",
+}
+
+
+def read(path: Path, keys: Keys) -> Log:
+    files = folders.find_log(path) if path.is_dir() else [path]
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise ValueError(
+            f"{path} is {size / 2**30:.1f} GiB, and the limit is {MAX_BYTES / 2**30:g} GiB. Cut "
+            "out the part that matters"
+        )
+    try:
+        return _read_files(files, keys)
+    except ValueError as error:
+        raise ValueError(f"cannot read {files[0] if len(files) == 1 else path}: {error}") from None
+
+
+def _read_files(files: list[Path], keys: Keys) -> Log:
+    if not files[0].is_file():
+        raise ValueError("it is not a regular file. Save the log to one")
+    with files[0].open("rb") as binary:
+        head = binary.read(_HEAD_BYTES)
+        table = Table(keys)
+        if event_framing.starts_with_frame(head) or len(files) > 1:
+            # Imported here because protobuf is slow to load.
+            from pymonitor.formats.logs import events
+
+            events.read(files, table)
+            return table.to_log("TensorBoard events")
+        for magic, complaint in _PACKED.items():
+            if head.startswith(magic):
+                raise ValueError(f"it {complaint}")
+        binary.seek(0)
+        # PowerShell and Excel write UTF-16, and say so in a byte-order mark.
+        encoding = "utf-16" if head[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+        with io.TextIOWrapper(binary, encoding, errors="replace") as text:
+            lines = list(itertools.islice(io.StringIO(text.read(_HEAD_BYTES)), 200))
+            text.seek(0)
+            return _read_text(text, lines, table, files[0])
+
+
+def _read_text(text: io.TextIOBase, lines: list[str], table: Table, path: Path) -> Log:
+    first = next(filter(str.strip, lines), None)
+    if first is None:
+        raise ValueError("it is empty")
+    if table.keys.pattern:
+        console.read_by_pattern(text, table, table.keys.pattern)
+        return table.to_log("text, by the pattern")
+    if (version := steps.version_in(first.encode())) is not None:
+        return steps_file.read(text, version, table.keys, path.parent)
+    if json_rows.is_lines(lines):
+        json_rows.read_lines(text, table)
+        return table.to_log("JSON Lines")
+    if json_rows.is_document("".join(lines)):
+        json_rows.read_document(text.read().encode(), table)
+        return table.to_log("JSON")
+    if header := delimited.find_header(lines, table.keys):
+        delimited.read(text, header, table)
+        return table.to_log("a table")
+    console.read(text, table)
+    return table.to_log("console output")

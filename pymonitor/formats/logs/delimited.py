@@ -1,0 +1,115 @@
+"""CSV and its kin, as Lightning, W&B, TensorBoard and spreadsheets save them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pymonitor.formats.logs.cells import add_cells, in_chunks
+from pymonitor.formats.logs.names import MODES, Keys, is_held_out
+from pymonitor.formats.logs.table import Table
+
+_DELIMITERS = ("\t", ";", ",", "|", " ")
+_NUMBER = re.compile(
+    r"[-+\N{MINUS SIGN}]?(\d[\d.,' \s]*|\.\d+)(e[-+]?\d+)?|-?(nan|inf)", re.IGNORECASE
+)
+_NAMED_LOSS = re.compile(r"(loss|trl)[\s:=]+-?\d|loss[\s:=]*$", re.IGNORECASE)
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def find_header(lines: list[str], keys: Keys) -> Header | None:
+    """The widest row of names, with one that we look for, that has rows of numbers under it."""
+    headers = []
+    if sum(bool(_NAMED_LOSS.search(line)) for line in lines) > 5:
+        return None  # console output, though it may begin with a table of settings
+    for delimiter in _DELIMITERS:
+        rows = [next(_rows([line], delimiter), []) for line in lines]
+        for number, row in enumerate(rows[:30]):
+            names = [name.strip() for name in row]
+            places = [
+                p for p, name in enumerate(names) if keys.wants(name) or "loss" in name.lower()
+            ]
+            if (
+                places
+                and not any(map(_is_number, names))
+                and _is_table(names, places, rows[number + 1 :])
+            ):
+                headers.append(Header(number, delimiter, names))
+    return max(headers, key=lambda h: (sum(map(bool, h.names)), h.line), default=None)
+
+
+def read(lines: Iterable[str], header: Header, table: Table) -> None:
+    names = header.names
+    positions = {name: place for place, name in enumerate(names) if name and table.wants(name)}
+    for name in positions:
+        if names.count(name) > 1:
+            table.complain(name, f"two columns are named {name!r}. Rename one")
+    modes = [place for place, name in enumerate(names) if name.lower() in MODES]
+    start = header.line + 1
+    body = _without_torn_end(itertools.islice(lines, start, None), header)
+    for rows in in_chunks(_rows(body, header.delimiter)):
+        numbers = range(start, start + len(rows))
+        start = numbers.stop
+        if max(map(len, rows)) > len(names):
+            _refuse_wide_rows(zip(numbers, rows, strict=True), len(names))
+        # A row of empty cells brings the columns to the header's width.
+        columns = list(itertools.zip_longest(*rows, [""] * len(names), fillvalue=""))
+        is_kept = [
+            not is_held_out(" ".join(cells))
+            for cells in zip(*(columns[p] for p in modes), strict=True)
+        ]
+        for name, place in positions.items():
+            cells = columns[place][:-1]
+            if modes:
+                cells = tuple(cell * kept for cell, kept in zip(cells, is_kept, strict=False))
+            add_cells(table, name, numbers, cells, "line", header.delimiter == ";")
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    if delimiter == " ":
+        yield from map(str.split, lines)
+        return
+    try:
+        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    except csv.Error as error:
+        raise ValueError(f"its quotes do not pair up, or a cell is too long ({error})") from None
+
+
+def _without_torn_end(lines: Iterable[str], header: Header) -> Iterator[str]:
+    for line in lines:
+        if line.endswith("\n") or (
+            line.count('"') % 2 == 0
+            and len(next(_rows([line], header.delimiter), [])) >= len(header.names)
+        ):
+            yield line
+
+
+def _refuse_wide_rows(rows: Iterable[tuple[int, list[str]]], width: int) -> None:
+    for number, row in rows:
+        if any(map(_is_number, row[width:])):
+            raise ValueError(
+                f"line {number + 1} has {len(row)} cells and the header has {width}. If the "
+                "numbers have decimal commas, quote them or separate the cells with semicolons"
+            )
+
+
+def _is_table(names: list[str], places: list[int], below: list[list[str]]) -> bool:
+    filled = [row for row in below if any(cell.strip("-=: ") for cell in row)][:100]
+    fitting = [
+        row
+        for row in filled
+        if (len(row) == 1) == (len(names) == 1)
+        and any(_is_number(row[place]) for place in places if place < len(row))
+        and not any(_NAMED_LOSS.search(cell) for cell in row)
+    ]
+    return len(fitting) >= len(filled) / 2 > 0 and any(len(r) >= len(names) for r in fitting)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))

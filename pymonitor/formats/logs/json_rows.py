@@ -1,0 +1,92 @@
+"""JSON Lines, and JSON documents such as the trainer_state.json of Hugging Face."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jiter
+
+from pymonitor.formats.logs.cells import add_cells, in_chunks
+from pymonitor.formats.logs.names import MODES, is_held_out
+from pymonitor.formats.logs.table import Table
+
+_DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
+
+
+def is_lines(lines: list[str]) -> bool:
+    filled = list(filter(str.strip, lines))
+    objects = [row for line in filled if line[0] == "{" and (row := _parse_line(line)) is not None]
+    if len(objects) == 1:  # a whole document can be on one line
+        return len(filled) <= 2 and not any(isinstance(v, list) for v in objects[0].values())
+    return len(objects) > len(filled) / 2
+
+
+def is_document(start: str) -> bool:
+    return bool(_DOCUMENT.match(start))
+
+
+def parse_lines(lines: Iterable[str]) -> Iterator[list[dict[str, Any]]]:
+    """The objects, in chunks. A line that is not one, such as a torn one, is passed over."""
+    return in_chunks(row for row in map(_parse_line, lines) if row is not None)
+
+
+def read_lines(lines: Iterable[str], table: Table) -> None:
+    _add_chunks(parse_lines(lines), table)
+
+
+def read_document(data: bytes, table: Table) -> None:
+    try:
+        rows = _rows_of(jiter.from_json(data))
+    except ValueError as error:
+        if not str(error).startswith("EOF"):
+            raise ValueError(f"its JSON is damaged ({error})") from None
+        # The file was cut short, perhaps inside its last row.
+        rows = _rows_of(jiter.from_json(data, partial_mode=True))[:-1]
+    _add_chunks(in_chunks(rows), table)
+
+
+def _parse_line(line: str) -> dict[str, Any] | None:
+    try:
+        row = jiter.from_json(line.encode())
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def _rows_of(document: Any) -> list[Any]:
+    """From a list of rows, at the top or under any key, or from a list for each column."""
+    if isinstance(document, list):
+        return [  # TensorBoard exports a time, a step and a value
+            {"step": row[1], "value": row[2]} if isinstance(row, list) and len(row) == 3 else row
+            for row in document
+        ]
+    lists = {name: value for name, value in document.items() if isinstance(value, list) and value}
+    if tables := [rows for rows in lists.values() if isinstance(rows[0], dict)]:
+        return lists.get("log_history") or max(tables, key=len)
+    return [dict(zip(lists, row, strict=True)) for row in itertools.zip_longest(*lists.values())]
+
+
+def _add_chunks(chunks: Iterable[list[Any]], table: Table) -> None:
+    start = 0
+    for chunk in chunks:
+        rows = [row for row in chunk if isinstance(row, dict)]
+        _add(rows, range(start, start + len(rows)), "", table)
+        start += len(rows)
+
+
+def _add(rows: list[dict[str, Any]], numbers: Sequence[int], prefix: str, table: Table) -> None:
+    names = set().union(*rows)
+    for mode in MODES.intersection(names):
+        kept = {
+            n: r for n, r in zip(numbers, rows, strict=True) if not is_held_out(str(r.get(mode)))
+        }
+        numbers, rows = list(kept), list(kept.values())
+    for name in sorted(names)[:1000]:
+        sample = next((row[name] for row in rows if row.get(name) is not None), None)
+        if isinstance(sample, dict) and prefix.count("/") < 2:
+            pairs = zip(numbers, rows, strict=True)
+            nested = {n: row[name] for n, row in pairs if isinstance(row.get(name), dict)}
+            _add(list(nested.values()), list(nested), f"{prefix}{name}/", table)
+        elif sample is not None and table.wants(prefix + name):
+            add_cells(table, prefix + name, numbers, [row.get(name) for row in rows], "entry")

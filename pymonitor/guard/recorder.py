@@ -1,0 +1,170 @@
+"""Joins a guard to what `track` gathers, to the writer and to diagnosis."""
+
+import math
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+
+from pymonitor.backends.scalars import Scalar, read_scalars
+from pymonitor.backends.verdict import Verdict
+from pymonitor.diagnosis.live import LiveDiagnosis
+from pymonitor.distributed.collectives import job_rank
+from pymonitor.formats import checkpoint
+from pymonitor.guard import shutdown
+from pymonitor.guard.pending import Pending
+from pymonitor.guard.step import Guard
+from pymonitor.records import Finding, StepFacts
+from pymonitor.telemetry import vitals
+from pymonitor.telemetry.destinations import Destinations
+from pymonitor.telemetry.output import Complaints
+from pymonitor.telemetry.ring import RingReader
+from pymonitor.telemetry.tally import Tally
+from pymonitor.telemetry.writer import DEFAULT_TIMEOUT, Writer
+from pymonitor.tracking.tracker import BatchTracker
+
+
+class Recorder:
+    def __init__(self, guard: Guard, destinations: Destinations) -> None:
+        self.guard, self.destinations = guard, destinations
+        self.tally = Tally()
+        self._writer: Writer | None = None
+        self._dropped_earlier = 0
+        self._begin_diagnosis()
+
+    @property
+    def dropped(self) -> int:
+        return self._dropped_earlier + (self._writer.dropped if self._writer else 0)
+
+    @property
+    def job_rank(self) -> int:
+        return job_rank(self.guard.optimizer)
+
+    def is_device_busy(self) -> bool:
+        return self.guard.backend.is_behind()
+
+    def start(self) -> None:
+        """Opens the outputs now, unless only the first step can tell which are this rank's."""
+        if self.guard.is_leader:
+            self._open()
+        else:
+            self.guard.prepare(None)
+
+    def begin_step(self) -> tuple[RingReader, StepFacts | None]:
+        writer, guard = self._writer or self._open(), self.guard
+        writer.make_room()
+        facts = self.tracker.deliver(guard.optimizer.param_groups)
+        if guard.steps % vitals.INTERVAL == 0:
+            facts = (facts or StepFacts())._replace(vitals=vitals.take_vitals(guard.model))
+        return writer.ring, facts
+
+    def end_step(self, verdict: Verdict) -> None:
+        self.tracker.settle(verdict)
+
+    def catch_up(self) -> None:
+        """Brings the tally up to the steps that are decided, waiting for no device or output."""
+        if self._writer:
+            self._writer.flush(_deadline_after(1), outputs=())
+
+    def findings(self, reread: bool) -> list[Finding]:
+        self.guard.backend.wait(math.inf)
+        if self._writer:
+            self._writer.flush(_deadline_after(DEFAULT_TIMEOUT), [self.diagnosis])
+        return self.diagnosis.findings(reread)
+
+    def save(self) -> str:
+        state = self.guard.backend.read_state()
+        return checkpoint.encode(checkpoint.Saved(state, self.dropped, self.tracker.epochs))
+
+    def load(self, saved: checkpoint.Saved | None) -> None:
+        # Whatever resumed the optimizer has loaded the model too, and perhaps in place.
+        self.guard.model.running_stats.accept_current()
+        # Accelerate loads the state that it has just saved.
+        if saved and checkpoint.encode(saved) != self.save():
+            self.guard.load_state(saved.state)
+            self._dropped_earlier += saved.dropped - self.dropped
+            self.tracker.epochs = saved.epochs
+
+    def flush(self, timeout: float | None) -> bool:
+        deadline = _deadline_after(timeout)
+        is_decided = self.guard.backend.wait(deadline)
+        in_time = self._writer is None or self._writer.flush(deadline)
+        self.tracker.release_seen()
+        if is_decided:
+            self.guard.raise_if_halted()
+        return is_decided and in_time
+
+    def close(self, timeout: float | None, may_raise: bool = True) -> bool:
+        deadline = _deadline_after(timeout)
+        is_decided = in_time = self.guard.backend.wait(deadline)
+        if self._writer and self.guard.backend.is_captured:
+            # A graph can be replayed with no word to us, and its records need a reader.
+            in_time &= self._writer.flush(deadline)
+        elif writer := self._begin_close(deadline, is_decided):
+            in_time &= writer.finish_close()
+            self._dropped_earlier += writer.dropped
+        self.tracker.release_seen()
+        if is_decided and may_raise:
+            self.guard.raise_if_halted()
+        return in_time
+
+    def begin_last_close(self, deadline: float) -> None:
+        try:
+            # Half the time, so that a hung device leaves the outputs some.
+            is_decided = self.guard.backend.wait(deadline - DEFAULT_TIMEOUT / 2)
+        except Exception:  # the device has failed, which the program has already heard of
+            is_decided = False
+        self._begin_close(deadline, is_decided)
+
+    def forget_parent(self) -> object:
+        inherited, epochs = (self.tracker, self.diagnosis, self._writer), self.tracker.epochs
+        self._forget_writer()
+        self._begin_diagnosis()  # the parent's thread may have held its lock
+        self.tracker.epochs = epochs
+        return inherited
+
+    def _open(self) -> Writer:
+        is_leader, complaints = self.guard.is_leader, Complaints()
+        outputs, folder = self.destinations.open(is_leader, self.job_rank, complaints)
+        self.diagnosis.settle_in(folder, is_leader, self.job_rank)
+        self._writer = Writer([*outputs, self.diagnosis], complaints, self.tally)
+        self._finalizer = weakref.finalize(self, _abandon, self._writer, self.guard.pending)
+        self._finalizer.atexit = False
+        shutdown.register(self)
+        self.guard.prepare(self._writer.ring)
+        return self._writer
+
+    def _begin_close(self, deadline: float, may_read_device: bool) -> Writer | None:
+        metrics = self.guard.pending.metrics
+        if self._writer is None and not metrics:
+            return None
+        writer = self._writer or self._open()
+        if may_read_device:
+            metrics.update(zip(metrics, read_scalars(list(metrics.values())), strict=True))
+        writer.begin_close(deadline, _on_host(metrics))
+        metrics.clear()
+        self._forget_writer()
+        return writer
+
+    def _begin_diagnosis(self) -> None:
+        self.diagnosis = LiveDiagnosis(self.destinations.name)
+        self.tracker = BatchTracker(self.diagnosis.deliveries)
+
+    def _forget_writer(self) -> None:
+        self._finalizer.detach()
+        self._writer = None
+        shutdown.unregister(self)
+
+
+def _deadline_after(timeout: float | None) -> float:
+    longest = threading.TIMEOUT_MAX / 2
+    return time.monotonic() + (longest if timeout is None else min(timeout, longest))
+
+
+def _on_host(metrics: Mapping[str, Scalar]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, float)}
+
+
+def _abandon(writer: Writer, pending: Pending) -> None:
+    # A finalizer can run on any thread, so it must not touch a device.
+    writer.begin_close(_deadline_after(DEFAULT_TIMEOUT), _on_host(pending.metrics))

@@ -1,0 +1,1 @@
+"""What is measured: named parameters, their gradients and shards, and running statistics."""

@@ -1,0 +1,39 @@
+"""DTensors, as the plain tensors that this rank holds."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pymonitor.torch_internals import local_tensors
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Importing it takes a second, and a program that has not has no DTensors.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    return local_tensors([tensor])[0] if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def local_gradients(params: list[Any]) -> list[Tensor | None]:
+    gradients = [param.grad for param in params]
+    for index, (param, gradient) in enumerate(zip(params, gradients, strict=True)):
+        if (placements := getattr(gradient, "placements", None)) and placements != param.placements:
+            # The squares of partial sums do not add up to the square of their sum. The optimizer
+            # would have to reduce them anyway.
+            with torch.no_grad():
+                gradients[index] = param.grad = gradient.redistribute(placements=param.placements)
+    return local_tensors(gradients)
+
+
+def count_shards(param: Any) -> int:
+    if not is_dtensor(param):
+        return 1
+    # Not `is_shard`, which is false for the strided shards of FSDP over tensor parallelism.
+    placed = zip(param.placements, param.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in placed if not placement.is_replicate())

@@ -1,0 +1,71 @@
+"""The table of tensors that one pass measures."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pymonitor import _native
+from pymonitor.model import shards
+from pymonitor.model.naming import Model, named_modules
+from pymonitor.model.parameters import Parameters
+from pymonitor.model.running_stats import RunningStats
+from pymonitor.model.views import view_all
+
+
+class Rows(NamedTuple):
+    """Where each part of the table lies, and the names of its parameters and layers."""
+
+    gradients: range  # one for each parameter
+    running_stats: range  # four for each layer: see LayerNorms in csrc/core/survey.h
+    weights: range  # none, or one for each parameter
+    parameter_names: tuple[str, ...]
+    layer_names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, parameters: tuple[str, ...], layers: tuple[str, ...], has_weights: bool) -> "Rows":
+        stats = range(len(parameters), len(parameters) + 4 * len(layers))
+        weights = range(stats.stop, stats.stop + has_weights * len(parameters))
+        return cls(range(stats.start), stats, weights, parameters, layers)
+
+    def describe(self, row: int) -> str:
+        if row in self.gradients:
+            return f"the gradient of {self.parameter_names[row]}"
+        if row in self.weights:
+            return self.parameter_names[self.weights.index(row)]
+        return f"a running statistic of {self.layer_names[self.running_stats.index(row) // 4]}"
+
+
+class TensorTable(NamedTuple):
+    """It keeps the gradients alive, so it must not outlast its step."""
+
+    rows: Rows
+    views: _native.TensorList
+    gradients: list[Tensor | None]
+    device: torch.device | None  # `None` for several
+
+
+class MeasuredModel:
+    def __init__(self, optimizer: Optimizer, module: Model | None) -> None:
+        self.module = module
+        self.parameters = Parameters(optimizer, module)
+        self.running_stats = RunningStats()
+        self.find_modules()
+
+    def find_modules(self) -> None:
+        self.modules = named_modules(self.module)
+        self.running_stats.find_layers(self.modules)
+
+    def tensors(self, with_weights: bool) -> TensorTable:
+        parameters, stats = self.parameters, self.running_stats
+        gradients = parameters.gradients()
+        stats.gather()
+        listed = [*gradients, *stats.measured]
+        if with_weights:
+            pairs = zip(parameters.tensors, gradients, strict=True)
+            listed += [None if gradient is None else shards.local(p) for p, gradient in pairs]
+        rows = Rows.of(parameters.names, stats.names, with_weights)
+        views = view_all(listed, rows.describe)
+        device = parameters.device if views.first is None else views.first.device
+        return TensorTable(rows, views, gradients, None if views.is_mixed else device)

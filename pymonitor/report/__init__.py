@@ -1,0 +1,1 @@
+"""A diagnosed run as text, JSON or a page."""

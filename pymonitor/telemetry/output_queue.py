@@ -1,0 +1,148 @@
+"""One output's bounded queue and thread, so that a slow output holds up nothing else."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from pymonitor.records import StepRecord, is_notable
+from pymonitor.telemetry.output import Complaints, Output, Sink
+
+# The queue is bounded by the numbers it holds, since one record can carry thousands of norms.
+# This is room for 50,000 ordinary records, in about 15 MB.
+CAPACITY = 400_000
+_COUNTED = 'Training goes on, and summary()["dropped"] counts the records missed.'
+
+
+class OutputQueue:
+    def __init__(self, output: Output, complaints: Complaints) -> None:
+        self.dropped = 0
+        self.output = output
+        self._complaints = complaints
+        self._changed = threading.Condition()
+        self._queue: deque[StepRecord] = deque()
+        self._load = 0
+        self._may_hold_ordinary = False
+        self._in_flight = 0
+        self._leftovers: tuple[int, Mapping[str, float]] | None = None
+        self._is_closing = self._has_overflowed = False
+        self._thread = threading.Thread(
+            target=self._run, name=f"pymonitor: {output.name}", daemon=True
+        )
+        self._thread.start()
+
+    def offer(self, records: Sequence[StepRecord], load: int) -> None:
+        """Queues the records, whose total `weight` is `load`, or drops those that do not fit."""
+        with self._changed:
+            overflows = self._load + load > CAPACITY
+            if overflows:
+                for record in records:
+                    self._squeeze_in(record)
+            else:
+                self._queue += records
+                self._load += load
+                self._may_hold_ordinary = True
+            self._changed.notify_all()
+        if overflows and self.dropped and not self._has_overflowed:
+            self._has_overflowed = True
+            message = f"pymonitor: {self.output.name} cannot keep up. {_COUNTED}"
+            # On a thread of its own, since the log may be the very output that is stuck.
+            threading.Thread(target=self._complain, args=("slow", message), daemon=True).start()
+
+    def wait_until_idle(self, deadline: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: not (self._queue or self._in_flight), deadline - time.monotonic()
+            )
+
+    def begin_close(self, leftovers: tuple[int, Mapping[str, float]] | None) -> None:
+        with self._changed:
+            self._leftovers, self._is_closing = leftovers, True
+            self._changed.notify_all()
+
+    def finish_close(self, deadline: float) -> bool:
+        """Waits for the queue to empty. At the deadline, what is left counts as dropped."""
+        self._thread.join(max(0, deadline - time.monotonic()))
+        if not self._thread.is_alive():
+            return True
+        with self._changed:
+            missed = len(self._queue) + self._in_flight
+            self.dropped += missed
+            self._queue.clear()
+            self._in_flight = 0
+        if missed:
+            self._complain(
+                "slow",
+                f"pymonitor: {self.output.name} ran out of time and missed {missed} records.",
+            )
+        return False
+
+    def _squeeze_in(self, record: StepRecord) -> None:
+        if self._load + weight(record) > CAPACITY and is_notable(record):
+            self._shed_ordinary()
+        if self._queue and self._load + weight(record) > CAPACITY:
+            self.dropped += 1
+        else:
+            self._queue.append(record)
+            self._load += weight(record)
+            self._may_hold_ordinary |= not is_notable(record)
+
+    def _shed_ordinary(self) -> None:
+        if self._may_hold_ordinary:
+            notable = deque(filter(is_notable, self._queue))
+            self.dropped += len(self._queue) - len(notable)
+            self._queue, self._load = notable, sum(map(weight, notable))
+            self._may_hold_ordinary = False
+
+    def _run(self) -> None:
+        while batch := self._next_batch():
+            try:
+                self.output.write(batch)
+            except BaseException as error:  # even sys.exit() in a sink must not end this thread
+                self._report(error)
+                with self._changed:
+                    self.dropped += self._in_flight
+                    self._in_flight = 0
+        try:
+            try:
+                if self._leftovers:
+                    self.output.write_leftovers(*self._leftovers)
+            finally:
+                self.output.close()
+        except Exception as error:
+            self._report(error)
+
+    def _next_batch(self) -> list[StepRecord]:
+        with self._changed:
+            self._in_flight = 0
+            while not self._queue:
+                self._changed.notify_all()
+                if self._is_closing:
+                    return []
+                self._changed.wait()
+            if len(self._queue) <= self.output.batch_size:
+                batch, self._load = list(self._queue), 0
+                self._queue.clear()
+            else:
+                batch = [self._queue.popleft() for _ in range(self.output.batch_size)]
+                self._load -= sum(map(weight, batch))
+            self._in_flight = len(batch)
+            return batch
+
+    def _report(self, error: BaseException) -> None:
+        message = (
+            f"pymonitor could not write to {self.output.name} "
+            f"({type(error).__name__}: {error}). {_COUNTED}"
+        )
+        if isinstance(error, OSError) and not isinstance(self.output, Sink):
+            # The files share a disk, and so its trouble.
+            self._complaints.warn_once(error.errno, message)
+        else:
+            self._complain("error", message)
+
+    def _complain(self, trouble: str, message: str) -> None:
+        self._complaints.warn_once((id(self), trouble), message)
+
+
+def weight(record: StepRecord) -> int:
+    return 8 + len(record.param_norms) + len(record.metrics)

@@ -1,0 +1,1 @@
+"""`track`, and what it learns about batches."""

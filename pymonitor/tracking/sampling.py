@@ -1,0 +1,70 @@
+"""Learns which samples a DataLoader puts in each batch, without changing what it draws."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from pymonitor import torch_internals
+from pymonitor.tracking.batches import Batch, Contents, Source
+
+
+class Pass:
+    """One pass over a loader."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self._drawn: deque[Any] = deque()
+        self._source: Source | None = None
+        self._is_unbatched = False
+        if not _draws_indices_in_order(loader):
+            self.iterator = iter(loader)
+            return
+        assert isinstance(loader, DataLoader)
+        self._is_unbatched = loader.batch_sampler is None
+        self._source = Source(
+            loader.dataset, loader.num_workers > 0, not self._is_unbatched, loader.collate_fn
+        )
+        with torch_internals.index_sampler_replaced(loader, lambda s: _Watched(s, self._drawn)):
+            self.iterator = iter(loader)
+
+    def describe(self, contents: Contents) -> Batch:
+        """The batch that the iterator has just given."""
+        indices = self._drawn.popleft() if self._drawn else None
+        if not self._source:
+            indices = None
+        is_one_sample = self._is_unbatched and isinstance(indices, int)
+        kept = contents if contents.is_on_host and contents.arrays else None
+        indices = [indices] if is_one_sample else indices
+        return Batch(kept, indices, self._source, is_one_sample, contents.is_on_host)
+
+    def lose_track(self) -> None:
+        """After an error, which may or may not have used up a draw."""
+        self._source = None
+
+
+class _Watched:
+    def __init__(self, sampler: Any, drawn: deque[Any]) -> None:
+        self._sampler, self._drawn = sampler, drawn
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator, so that a sampler draws its random numbers exactly when it would have.
+        return map(self._note, iter(self._sampler))
+
+    def _note(self, indices: Any) -> Any:
+        # A sampler may refill one list.
+        self._drawn.append(list(indices) if isinstance(indices, list) else indices)
+        return indices
+
+
+def _draws_indices_in_order(loader: object) -> bool:
+    """A subclass with an iterator of its own may skip, split or reorder batches."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.in_order
+    )

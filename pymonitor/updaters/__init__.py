@@ -1,0 +1,1 @@
+"""How a verdict reaches the optimizer."""

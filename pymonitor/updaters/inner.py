@@ -1,0 +1,69 @@
+"""Calls the wrapped optimizer's own `step`."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pymonitor.distributed.collectives import is_horovod
+
+
+class InnerOptimizer:
+    """Groups in which the user chose neither `fused` nor `foreach` are fused for the length of a
+    step only, so whatever reads or saves them sees the user's own flags.
+
+    Attributes:
+        has_fused_counters: Whether those groups' step counters are where a fused step needs them.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer: Any = optimizer
+        self.has_fused_counters = False
+        self._is_horovod = is_horovod(optimizer)
+
+    def finish_reducing(self) -> None:
+        if self._is_horovod:
+            self.optimizer.synchronize()
+
+    def step(self) -> Any:
+        """Under the user's own flags."""
+        if self.has_fused_counters:
+            _move_counters_to_host(self.optimizer.state, self.optimizer.param_groups)
+            self.has_fused_counters = False
+        if not self._is_horovod:
+            return self.optimizer.step()
+        with self.optimizer.skip_synchronize():  # the gradients are reduced already
+            return self.optimizer.step()
+
+    def step_fused(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
+        optimizer = self.optimizer
+        switched = list(filter(is_unchosen, optimizer.param_groups))
+        try:
+            for group in switched:
+                group["fused"] = True
+            optimizer.found_inf, optimizer.grad_scale = found_inf, grad_scale
+            optimizer.step()
+        finally:
+            for group in switched:
+                group["fused"] = None
+            for name in ("found_inf", "grad_scale"):
+                vars(optimizer).pop(name, None)
+
+    def as_if_never_fused(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A bare optimizer would load the counters where they are, then read each on every step."""
+        if not self.has_fused_counters:
+            return state_dict
+        states = {key: dict(state) for key, state in state_dict["state"].items()}
+        _move_counters_to_host(states, state_dict["param_groups"])
+        return {**state_dict, "state": states}
+
+
+def is_unchosen(group: dict[str, Any]) -> bool:
+    return group["fused"] is None and group["foreach"] is None
+
+
+def _move_counters_to_host(states: Any, groups: list[dict[str, Any]]) -> None:
+    for group in groups:
+        if is_unchosen(group) and not group.get("capturable"):
+            for state in (states[p] for p in group["params"] if "step" in states.get(p, ())):
+                state["step"] = state["step"].cpu()

@@ -1,0 +1,114 @@
+"""Calls torch's fused kernels as its optimizers do, without their Python for each tensor.
+
+The lists are taken anew from the optimizer on every step. So no change to its groups, state or
+settings can be missed, and state that a program has offloaded is not kept alive.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Optimizer
+
+from pymonitor import _native, torch_internals
+from pymonitor.model.parameters import Parameters
+from pymonitor.model.table import TensorTable
+from pymonitor.records import EMPTY
+
+PLAIN_TYPES = (nn.Parameter, Tensor)
+
+
+class GroupTensors(NamedTuple):
+    """A group's parameters that have a gradient, and this rank's share of their tensors."""
+
+    group: dict[str, Any]
+    params: list[Tensor]
+    weights: list[Tensor]
+    gradients: list[Any]
+    moments: dict[str, list[Any]]  # by their key in the state, with `None` for a missing one
+    counters: list[Any]
+    fit: _native.FusedFit
+
+
+def gather(optimizer: Optimizer, parameters: Parameters, table: TensorTable) -> list[GroupTensors]:
+    gathered, stop = [], 0
+    as_local = torch_internals.local_tensors if parameters.has_dtensors else list
+    for group in optimizer.param_groups:
+        start, stop = stop, stop + len(group["params"])
+        params, gradients = parameters.tensors[start:stop], table.gradients[start:stop]
+        if table.views.has_absent:
+            params = [p for p, g in zip(params, gradients, strict=True) if g is not None]
+            gradients = [gradient for gradient in gradients if gradient is not None]
+        states = list(map(optimizer.state.get, params, itertools.repeat(EMPTY)))
+        keys = _moment_keys(optimizer, group)
+        moments = {key: as_local([state.get(key) for state in states]) for key in keys}
+        counters = [] if type(optimizer) is SGD else [state.get("step") for state in states]
+        weights = as_local(params)
+        fit = _native.FusedFit(weights, [gradients, *moments.values()], counters, PLAIN_TYPES)
+        gathered.append(GroupTensors(group, params, weights, gradients, moments, counters, fit))
+    return gathered
+
+
+def can_launch(optimizer: Optimizer, groups: list[GroupTensors]) -> bool:
+    """New state, and rates that are tensors, are left to the optimizer."""
+    return torch_internals.has_known_step(type(optimizer)) and all(
+        part.fit.is_complete and type(part.group["lr"]) in (float, int) for part in groups
+    )
+
+
+def launch(
+    optimizer: Optimizer,
+    groups: list[GroupTensors],
+    found_inf: Tensor | None,
+    grad_scale: Tensor | None,
+) -> None:
+    torch_internals.note_step_call(optimizer)
+    with torch_internals.as_optimizer_step(optimizer):
+        for part in groups:
+            columns = [part.weights, part.gradients, *part.moments.values(), part.counters]
+            for same_dtype in (
+                [columns] if part.fit.has_one_dtype else torch_internals.group_by_dtype(columns)
+            ):
+                if same_dtype[0]:
+                    _launch_kernel(optimizer, part.group, same_dtype, found_inf, grad_scale)
+
+
+def _moment_keys(optimizer: Optimizer, group: dict[str, Any]) -> tuple[str, ...]:
+    if type(optimizer) is SGD:
+        return ("momentum_buffer",) if group["momentum"] else ()
+    if type(optimizer) is Adagrad:
+        return ("sum",)
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+def _launch_kernel(
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    columns: list[list[Any]],
+    found_inf: Tensor | None,
+    grad_scale: Tensor | None,
+) -> None:
+    weights, gradients, *moments, counters = columns
+    settings = {name: group[name] for name in ("lr", "weight_decay", "maximize")}
+    settings.update(found_inf=found_inf, grad_scale=grad_scale)
+    if type(optimizer) is SGD:
+        settings.update({name: group[name] for name in ("momentum", "dampening", "nesterov")})
+        buffers = moments[0] if moments else []
+        torch._fused_sgd_(weights, gradients, buffers, is_first_step=False, **settings)
+        return
+    if found_inf is None:
+        _native.count_step_on_host(counters)
+    else:
+        torch._foreach_add_(counters, 1)
+    if type(optimizer) is Adagrad:
+        settings.update(eps=group["eps"], lr_decay=group["lr_decay"])
+        torch._fused_adagrad_(weights, gradients, moments[0], counters, **settings)
+    else:
+        beta1, beta2 = group["betas"]
+        settings.update(eps=group["eps"], beta1=beta1, beta2=beta2, amsgrad=group["amsgrad"])
+        maxima = moments[2] if group["amsgrad"] else []
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        kernel(weights, gradients, moments[0], moments[1], maxima, counters, **settings)
+    if found_inf is not None:
+        torch._foreach_sub_(counters, [found_inf] * len(counters))
