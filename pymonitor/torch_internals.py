@@ -99,6 +99,18 @@ def local_tensors(tensors: Iterable[Any]) -> list[Any]:
     return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
+def gradients_of_subclasses(params: list[torch.Tensor]) -> list[Any]:
+    """Most of the time of a subclass's `grad` goes into looking for an override."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return [param.grad for param in params]
+
+
+def find_other_layouts(gradients: list[Any], params: list[Any]) -> list[int]:
+    """Where a DTensor gradient may not be placed as its parameter is."""
+    pairs = enumerate(zip(gradients, params, strict=True))
+    return [i for i, (g, p) in pairs if (spec := getattr(g, "_spec", None)) and spec is not p._spec]
+
+
 def has_fused_adagrad(device: torch.device) -> bool:
     # The dispatcher has the CUDA kernel before 2.12, but the optimizer refuses to call it.
     if device.type == "cuda" and torch.__version__ < "2.12":

@@ -3,11 +3,12 @@
 import logging
 import sys
 
-from benchmarks.load import costs, long_run, reading
+from benchmarks.load import costs, long_run, reading, sharded
 
 PARTS = {
     "track": costs.tracking,
     "tensors": costs.many_tensors,
+    "fsdp": sharded.fsdp_step,
     "gpt2": costs.whole_training_step,
     "million": long_run.million_steps,
     "reading": reading.million_rows,

@@ -18,6 +18,7 @@ from pymonitor.records import StepRecord
 # On a device a step looks at the verdict of this many steps ago. The device has nearly always
 # reached it, and since the lag is fixed, every rank raises on the same step.
 HALT_LAG = 32
+_NOTHING_TO_DO = contextlib.nullcontext()
 
 
 class RecordRing(Protocol):
@@ -72,7 +73,7 @@ class Backend(abc.ABC):
         """By this verdict if `at_once` and that takes no wait, and else `HALT_LAG` steps ago."""
 
     def make_current(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+        return _NOTHING_TO_DO
 
     def is_capturing(self) -> bool:
         return False

@@ -1,6 +1,7 @@
 """What a verdict rests on. csrc/bindings/step.cpp reads these fields by their names."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,10 @@ from pymonitor.policy import Policy
 from pymonitor.records import StepFacts
 
 _ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/verdict.h
+_ON_HOST = {float, type(None)}
+_scalars_of = operator.attrgetter(
+    "loss", "tokens", "grad_scale", "found_inf", "lowest_rate", "highest_rate"
+)
 
 
 @dataclass
@@ -37,11 +42,13 @@ class StepInputs:
 
     def move(self, convert: Callable[[list[Tensor]], Sequence[Scalar]]) -> bool:
         """Converts all the scalars that are tensors in one call. True if there were any."""
+        if not self.metrics and _ON_HOST.issuperset(map(type, _scalars_of(self))):
+            return False
         places = [
             (holder, name)
             for holder in (vars(self), self.metrics)
             for name, value in holder.items()
-            if type(value) is not float and value is not None and isinstance(value, Tensor)
+            if isinstance(value, Tensor)
         ]
         if places:
             values = convert([holder[name] for holder, name in places])  # type: ignore[misc]

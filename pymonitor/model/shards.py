@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pymonitor.torch_internals import local_tensors
+from pymonitor import torch_internals
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -17,18 +17,19 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    return local_tensors([tensor])[0] if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+    return torch_internals.local_tensors([tensor])[0]  # type: ignore[no-any-return]
 
 
 def local_gradients(params: list[Any]) -> list[Tensor | None]:
-    gradients = [param.grad for param in params]
-    for index, (param, gradient) in enumerate(zip(params, gradients, strict=True)):
-        if (placements := getattr(gradient, "placements", None)) and placements != param.placements:
+    gradients = torch_internals.gradients_of_subclasses(params)
+    for index in torch_internals.find_other_layouts(gradients, params):
+        param, gradient = params[index], gradients[index]
+        if gradient.placements != param.placements:
             # The squares of partial sums do not add up to the square of their sum. The optimizer
             # would have to reduce them anyway.
             with torch.no_grad():
                 gradients[index] = param.grad = gradient.redistribute(placements=param.placements)
-    return local_tensors(gradients)
+    return torch_internals.local_tensors(gradients)
 
 
 def count_shards(param: Any) -> int:

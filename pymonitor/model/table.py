@@ -51,6 +51,7 @@ class MeasuredModel:
         self.module = module
         self.parameters = Parameters(optimizer, module)
         self.running_stats = RunningStats()
+        self._rows = Rows.of((), (), has_weights=False)
         self.find_modules()
 
     def find_modules(self) -> None:
@@ -65,7 +66,10 @@ class MeasuredModel:
         if with_weights:
             pairs = zip(parameters.tensors, gradients, strict=True)
             listed += [None if gradient is None else shards.local(p) for p, gradient in pairs]
-        rows = Rows.of(parameters.names, stats.names, with_weights)
+        rows = self._rows
+        is_current = rows.parameter_names is parameters.names and rows.layer_names is stats.names
+        if not is_current or bool(rows.weights) != with_weights:
+            self._rows = rows = Rows.of(parameters.names, stats.names, with_weights)
         views = view_all(listed, rows.describe)
-        device = parameters.device if views.first is None else views.first.device
+        device = parameters.device if (first := views.first) is None else first.device
         return TensorTable(rows, views, gradients, None if views.is_mixed else device)

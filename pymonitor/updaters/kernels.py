@@ -4,7 +4,7 @@ The lists are taken anew from the optimizer on every step. So no change to its g
 settings can be missed, and state that a program has offloaded is not kept alive.
 """
 
-import itertools
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -40,10 +40,11 @@ def gather(optimizer: Optimizer, parameters: Parameters, table: TensorTable) -> 
         if table.views.has_absent:
             params = [p for p, g in zip(params, gradients, strict=True) if g is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
-        states = list(map(optimizer.state.get, params, itertools.repeat(EMPTY)))
-        keys = _moment_keys(optimizer, group)
-        moments = {key: as_local([state.get(key) for state in states]) for key in keys}
-        counters = [] if type(optimizer) is SGD else [state.get("step") for state in states]
+        states = list(map(optimizer.state.get, params, repeat(EMPTY)))
+        moments = {}
+        for key in _moment_keys(optimizer, group):
+            moments[key] = as_local(map(dict.get, states, repeat(key)))
+        counters = [] if type(optimizer) is SGD else list(map(dict.get, states, repeat("step")))
         weights = as_local(params)
         fit = _native.FusedFit(weights, [gradients, *moments.values()], counters, PLAIN_TYPES)
         gathered.append(GroupTensors(group, params, weights, gradients, moments, counters, fit))
@@ -90,25 +91,30 @@ def _launch_kernel(
     grad_scale: Tensor | None,
 ) -> None:
     weights, gradients, *moments, counters = columns
-    settings = {name: group[name] for name in ("lr", "weight_decay", "maximize")}
-    settings.update(found_inf=found_inf, grad_scale=grad_scale)
+    common = {
+        "lr": group["lr"],
+        "weight_decay": group["weight_decay"],
+        "maximize": group["maximize"],
+        "found_inf": found_inf,
+        "grad_scale": grad_scale,
+    }
     if type(optimizer) is SGD:
-        settings.update({name: group[name] for name in ("momentum", "dampening", "nesterov")})
+        own = {name: group[name] for name in ("momentum", "dampening", "nesterov")}
         buffers = moments[0] if moments else []
-        torch._fused_sgd_(weights, gradients, buffers, is_first_step=False, **settings)
+        torch._fused_sgd_(weights, gradients, buffers, is_first_step=False, **own, **common)
         return
-    if found_inf is None:
+    if found_inf is None:  # the verdict was read on the host
         _native.count_step_on_host(counters)
     else:
         torch._foreach_add_(counters, 1)
     if type(optimizer) is Adagrad:
-        settings.update(eps=group["eps"], lr_decay=group["lr_decay"])
-        torch._fused_adagrad_(weights, gradients, moments[0], counters, **settings)
+        own = {"eps": group["eps"], "lr_decay": group["lr_decay"]}
+        torch._fused_adagrad_(weights, gradients, moments[0], counters, **own, **common)
     else:
         beta1, beta2 = group["betas"]
-        settings.update(eps=group["eps"], beta1=beta1, beta2=beta2, amsgrad=group["amsgrad"])
+        own = {"eps": group["eps"], "beta1": beta1, "beta2": beta2, "amsgrad": group["amsgrad"]}
         maxima = moments[2] if group["amsgrad"] else []
         kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-        kernel(weights, gradients, moments[0], moments[1], maxima, counters, **settings)
+        kernel(weights, gradients, moments[0], moments[1], maxima, counters, **own, **common)
     if found_inf is not None:
         torch._foreach_sub_(counters, [found_inf] * len(counters))

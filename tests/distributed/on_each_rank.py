@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pymonitor import MonitoredOptimizer, Policy, TrainingDiverged, track
 from pymonitor.model import shards
+from pymonitor.updaters import kernels
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
 from tests.support import (
     assert_bit_identical,
@@ -115,6 +116,21 @@ def test_norms_verdicts_and_weights_match_one_process(layout, make):
     assert optimizer.summary()["clipped"] > 0
     torch.testing.assert_close(whole_weights(model), list(alone.parameters()))
     assert_same_on_every_rank(optimizer.state_dict()["param_groups"][0]["pymonitor"])
+
+
+@pytest.mark.parametrize("layout", ["FSDP2", "HSDP"])
+def test_fused_kernel_on_the_shards_is_bit_identical_to_the_optimizers(layout):
+    model, twin = (LAYOUTS[layout][0](make_model()) for _ in range(2))
+    optimizer = monitored(model, lambda params: optim.AdamW(params, fused=True))
+    bare = optim.AdamW(twin.parameters(), fused=True)
+    with mock.patch.object(kernels, "launch", wraps=kernels.launch) as launch:
+        for step in range(3):
+            train_step(model, optimizer, batch := make_batch(10 * step + RANK))
+            bare.zero_grad()
+            loss_on(twin, batch).backward()
+            bare.step()
+    assert launch.call_count == 2  # the first step creates the state
+    assert_bit_identical(local_weights(model), local_weights(twin))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
