@@ -66,6 +66,7 @@ set(binding_sources
   csrc/bindings/layout.cpp
   csrc/bindings/module.cpp
   csrc/bindings/ring.cpp
+  csrc/bindings/sigterm.cpp
   csrc/bindings/state.cpp
   csrc/bindings/step.cpp
   csrc/bindings/tensor_list.cpp)
@@ -85,6 +86,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   target_compile_definitions(_native PRIVATE PYMONITOR_AVX2)
 endif()
+
+find_package(Threads REQUIRED)
+target_link_libraries(_native PRIVATE Threads::Threads)
 
 # torch is imported first, so the module shares its OpenMP runtime and threads.
 find_package(OpenMP COMPONENTS CXX)

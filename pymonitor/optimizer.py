@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from pymonitor import _native
 from pymonitor.backends.scalars import capture_loss, capture_scalar, is_loss
+from pymonitor.diagnosis.listener import Listener
 from pymonitor.distributed.groups import GroupChoice, portable_choice, restore_choice
 from pymonitor.formats import checkpoint
-from pymonitor.guard.delegate import DelegatingOptimizer
+from pymonitor.guard.arguments import Evaluated, inner_arguments, takes_closure_first
+from pymonitor.guard.delegate import SCALER_ATTRIBUTES, DelegatingOptimizer
 from pymonitor.guard.eligibility import check_wrappable
 from pymonitor.guard.outline import Outline
 from pymonitor.guard.recorder import Recorder
@@ -22,10 +24,13 @@ from pymonitor.policy import Policy
 from pymonitor.records import Finding, StepRecord
 from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
-from pymonitor.torch_internals import delegates_hooks, is_initializing_state
-
-# What a GradScaler leaves on an optimizer for the length of its step.
-_SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+from pymonitor.torch_internals import (
+    delegates_hooks,
+    is_initializing_state,
+    never_compiled,
+    tell_accelerate_of_overflow,
+)
+from pymonitor.updaters.inner import NO_ARGUMENTS, Arguments
 
 
 class MonitoredOptimizer(DelegatingOptimizer):
@@ -41,6 +46,8 @@ class MonitoredOptimizer(DelegatingOptimizer):
         sinks: Callables that each receive every `StepRecord`, on a background thread.
         process_group: The ranks that must agree on each step, or `"local"` for this one alone.
             Left out, it is inferred from a DDP model or DTensor parameters.
+        on_finding: Called with each new `Finding`, on a background thread.
+        mute: The codes of findings to leave out, or `"all"`, which turns diagnosis off.
     """
 
     # Makes a GradScaler leave its scale and its flag here and always call `step`, with no wait.
@@ -56,48 +63,55 @@ class MonitoredOptimizer(DelegatingOptimizer):
         name: str | None = None,
         sinks: Iterable[Callable[[StepRecord], object]] = (),
         process_group: GroupChoice = None,
+        on_finding: Callable[[Finding], object] | None = None,
+        mute: str | Iterable[str] = (),
     ) -> None:
         check_wrappable(optimizer, model)
         if not isinstance(policy, Policy):
             raise TypeError(f"policy must be a pymonitor.Policy, not {type(policy).__name__}")
         destinations = Destinations.from_arguments(log_dir, name, sinks)
+        listener = Listener(on_finding, mute)
         # All mutable state is in these two, as Lightning's proxy keeps attribute writes to itself.
         self._guard = Guard(optimizer, model, policy, process_group)
-        self._recorder = Recorder(self._guard, destinations)
+        self._recorder = Recorder(self._guard, destinations, listener)
         self._recorder.start()
         super().__init__(optimizer)
         self._reserve_checkpoint_key()
 
     @delegates_hooks
     def step(
-        self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None
+        self,
+        closure: Callable[[], Any] | None = None,
+        *args: Any,
+        loss: Tensor | float | None = None,
+        **kwargs: Any,
     ) -> Any:
         """Measures the gradients, then applies, clips or skips the update.
 
+        Further arguments go to the inner optimizer's `step`, and so does `loss` if it takes one.
+
         Args:
-            closure: Runs once, first. Its result is returned, and is the step's loss if none was
-                given or observed.
+            closure: Runs once, first. Its result is the step's loss if none was given or observed.
             loss: The step's loss, in place of the sum of those given to `observe`.
+
+        Returns:
+            The closure's result, or else that of the inner `step`, which is `None` on a skip.
 
         Raises:
             TrainingDiverged: The policy allows no further skip.
         """
         if is_initializing_state(self._inner):
             return self._guard.inner.step()
+        if not (closure is None or callable(closure) or takes_closure_first(self._inner)):
+            closure, args = None, (closure, *args)
         try:
-            captured = None if loss is None else capture_loss(loss)
-            result = None if closure is None else _evaluate(closure)
-            if captured is None and self._guard.pending.loss is None and is_loss(result):
-                captured = capture_loss(result)
-            scaling = {
-                name: capture_scalar(value, name)
-                for name in _SCALER_ATTRIBUTES
-                if (value := vars(self).get(name)) is not None
-            }
-            self._guard.step(captured, scaling, self._recorder)
+            if closure is None:
+                return self._take_step(loss, Arguments(args, kwargs), None)
+            result = _evaluate(closure)
+            self._take_step(loss, Arguments(args, kwargs), Evaluated(result))
         except BaseException:
             # The scaler would not get to remove these, and would multiply its next scale by this.
-            for name in _SCALER_ATTRIBUTES:
+            for name in SCALER_ATTRIBUTES:
                 vars(self).pop(name, None)
             raise
         return result
@@ -177,7 +191,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         self._recorder.load(saved)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy keeps the history and `log_dir`, but not the sinks."""
+        """A copy keeps the history and `log_dir`, but not the sinks or `on_finding`."""
         guard, model = self._guard, self._guard.model
         return {
             "optimizer": self._inner,
@@ -186,6 +200,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
             "folder": self._recorder.destinations.folder,
             "name": self._recorder.destinations.name,
             "group": portable_choice(guard.process_group, guard.ranks.group, model.module),
+            "mute": self._recorder.listener.muted,
             "state": self._recorder.save(),
         }
 
@@ -193,10 +208,32 @@ class MonitoredOptimizer(DelegatingOptimizer):
         saved = checkpoint.decode(state["state"])
         group = restore_choice(state["group"])
         self._guard = Guard(state["optimizer"], state["model"], state["policy"], group)
+        destinations = Destinations(state["folder"], state["name"], ())
         # Not started, so that a copy that never steps does not compete for the folder.
-        self._recorder = Recorder(self._guard, Destinations(state["folder"], state["name"], ()))
+        self._recorder = Recorder(self._guard, destinations, Listener(None, state.get("mute", ())))
         self._recorder.load(saved)
         super().__init__(state["optimizer"])
+
+    @never_compiled
+    def _take_step(self, loss: object, given: Arguments, closure: Evaluated | None) -> Any:
+        guard = self._guard
+        captured = None if loss is None else capture_loss(loss)
+        if loss is None and closure and is_loss(closure.result):
+            loss = closure.result
+            captured = capture_loss(loss) if guard.pending.loss is None else None
+        scaling = {
+            name: capture_scalar(value, name)
+            for name in SCALER_ATTRIBUTES
+            if (value := vars(self).get(name)) is not None
+        }
+        guard.inner.arguments = inner_arguments(self._inner, given, loss, closure)
+        try:
+            verdict, returned = guard.step(captured, scaling, self._recorder)
+        finally:
+            guard.inner.arguments = NO_ARGUMENTS  # they may hold the loss, with its graph
+        if scaling and verdict.known and verdict.known.skips and scaling.get("found_inf"):
+            tell_accelerate_of_overflow(vars(self).get("step"))
+        return returned
 
     def _reserve_checkpoint_key(self) -> None:
         # torch.distributed.checkpoint unflattens only the keys that the live group has.

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -63,15 +64,15 @@ def has_patched_step(optimizer: Optimizer) -> bool:
 
 def has_known_step(kind: type[Optimizer]) -> bool:
     """Whether this class's `step` does nothing but what updaters/kernels.py does in its place."""
-    return _IS_KNOWN_RELEASE and _is_torchs_own(kind.step)
+    return _IS_KNOWN_RELEASE and is_torchs_own(kind.step)
 
 
 @functools.lru_cache(maxsize=16)
-def _is_torchs_own(step: Any) -> bool:
+def is_torchs_own(step: Any) -> bool:
     """A patch may copy the name and module of what it wraps, but not its globals."""
     module = getattr(step, "__globals__", {}).get("__name__", "")
     inner = getattr(step, "__wrapped__", None)
-    return module.startswith("torch.optim.") and (inner is None or _is_torchs_own(inner))
+    return module.startswith("torch.optim.") and (inner is None or is_torchs_own(inner))
 
 
 def as_optimizer_step(optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
@@ -117,6 +118,33 @@ def has_fused_adagrad(device: torch.device) -> bool:
         return False
     key = device.type.upper()
     return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adagrad_", key)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write in place. Tensors made under inference_mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_unscaling(frame: FrameType | None) -> bool:
+    """Whether this is where a GradScaler goes through an optimizer's gradients."""
+    return frame is not None and frame.f_code.co_name == "_unscale_grads_"
+
+
+def tell_accelerate_of_overflow(step: object) -> None:
+    """It learns of an overflow from the scaler not calling `step`, which it patches to see."""
+    if inspect.isfunction(step) and step.__module__ == "accelerate.optimizer":
+        wrapper = inspect.getclosurevars(step).nonlocals.get("accelerated_optimizer")
+        if wrapper is not None:
+            wrapper._accelerate_step_called = False
+
+
+def length_without_a_trace(loader: Any) -> int:
+    """Once asked for its length, a DataLoader warns of every batch beyond it."""
+    asked = vars(loader).get("_IterableDataset_len_called") if hasattr(loader, "__dict__") else None
+    length = len(loader)
+    if isinstance(loader, torch.utils.data.DataLoader):
+        loader._IterableDataset_len_called = asked
+    return length
 
 
 def buffers_of(layer: nn.Module) -> Any:

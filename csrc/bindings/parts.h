@@ -9,6 +9,7 @@ void bind_state(py::module_& module);
 void bind_ring(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_fused(py::module_& module);
+void bind_sigterm(py::module_& module);
 void bind_host(py::module_& module);
 void bind_device(py::module_& module);
 

@@ -1,6 +1,5 @@
 """Chooses a backend. The CUDA kernels are trusted on a device once they have been tried there."""
 
-import logging
 import math
 
 import torch
@@ -14,6 +13,7 @@ from pymonitor.backends.cuda import CudaBackend
 from pymonitor.backends.decoding import StepContext, decode
 from pymonitor.backends.measurement import Exchange, Measurement, StepInputs, native_policy
 from pymonitor.backends.torch_ops import TorchOpsBackend
+from pymonitor.formats.messages import say
 from pymonitor.model.table import Rows
 from pymonitor.model.views import view_all
 from pymonitor.policy import Policy
@@ -50,9 +50,7 @@ def has_kernels(device: torch.device) -> bool:
     """Like `kernel_obstacle`, for callers with no warning of their own to give."""
     obstacle = kernel_obstacle(device)
     if obstacle and is_news(obstacle):
-        logging.getLogger("pymonitor").warning(
-            "pymonitor uses torch's operators, and waits for the device: %s.", obstacle
-        )
+        say(f"pymonitor uses torch's operators, and waits for the device: {obstacle}.")
     return obstacle is None
 
 

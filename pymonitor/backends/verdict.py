@@ -8,6 +8,10 @@ from torch import Tensor
 
 class Verdict(Protocol):
     @property
+    def known(self) -> "HostVerdict | None":
+        """The verdict, if it has been read."""
+
+    @property
     def is_notable(self) -> bool | None:
         """`None` while the host does not know. Asking is never a wait."""
 
@@ -24,6 +28,10 @@ class HostVerdict(NamedTuple):
     restores_statistics: bool
     halts: bool
     is_notable: bool
+
+    @property
+    def known(self) -> "HostVerdict":
+        return self
 
     def read(self) -> "HostVerdict":
         return self

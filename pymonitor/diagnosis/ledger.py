@@ -7,19 +7,19 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from pymonitor.diagnosis.finding import FROM_BATCHES, in_order
+from pymonitor.diagnosis.listener import Listener
 from pymonitor.formats import findings as findings_file
+from pymonitor.formats.messages import FINDINGS_LOGGER, say
 from pymonitor.records import Finding
 
-_logger = logging.getLogger("pymonitor.findings")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _EVENTS = ("loss_spike", "divergence")
 _MAX_SPIKES = 1000
-_MAX_LOGGED_A_KIND = 10
 
 
 class Ledger:
-    def __init__(self, speaker: str) -> None:
-        self.speaker = speaker
+    def __init__(self, speaker: str, listener: Listener) -> None:
+        self.speaker, self._listener = speaker, listener
         self.folder: Path | None = None
         self.is_leader = True
         self._open_from = 0  # spikes and rises before this step are no longer revised
@@ -27,20 +27,24 @@ class Ledger:
         self._current: dict[Hashable, Finding] = {}
         self._saved: list[Finding] | None = None
         self._logged: set[Hashable] = set()
-        self._logged_counts: Counter[Hashable] = Counter()
+        self._event_counts: Counter[tuple[str, str]] = Counter()
+        self._untold_events: dict[tuple[str, str], Finding] = {}  # the latest of each kind
 
     def take_over(self, step: int) -> None:
         """Carries on the findings of the run that is resumed, which have been logged already."""
         if step and self.folder:
             with contextlib.suppress(ValueError, OSError):
                 self._saved = findings_file.load(self.folder)
-        self._settled = {_key(finding): finding for finding in self._saved or ()}
+        self._settled = {
+            _key(f): f for f in self._saved or () if f.code not in self._listener.muted
+        }
         self._logged.update((_key(f), f.severity) for f in self._saved or ())
         self._open_from = step
 
     def revise(self, findings: list[Finding]) -> None:
+        wanted = (finding for finding in findings if finding.code not in self._listener.muted)
         self._current = {
-            _key(f): f for f in findings if f.code not in _EVENTS or f.step >= self._open_from
+            _key(f): f for f in wanted if f.code not in _EVENTS or f.step >= self._open_from
         }
 
     def settle(self, before: float, reopen_from: int) -> None:
@@ -71,19 +75,30 @@ class Ledger:
                 findings_file.save(self.folder, findings)
             self._saved = findings
 
+    def log_counts(self) -> None:
+        untold, self._untold_events = self._untold_events, {}
+        for kind, last in untold.items():
+            count = f"{last.code} {self._event_counts[kind]} times in all"
+            text = f"{self.speaker} found {count}, the last at step {last.step}. See findings()."
+            say(text, _LEVELS[last.severity], FINDINGS_LOGGER)
+
     def _log(self, finding: Finding) -> None:
-        key, kind = (_key(finding), finding.severity), (finding.code, finding.severity)
-        if key in self._logged or self._logged_counts[kind] >= _MAX_LOGGED_A_KIND:
+        if (key := (_key(finding), finding.severity)) in self._logged:
             return
+        self._logged.add(key)
+        self._listener.add(finding)
         # Every rank has the same curve, but its own batches.
-        if self.is_leader or finding.code in FROM_BATCHES:
-            self._logged.add(key)
-            self._logged_counts[kind] += 1
-            # The guard has already warned of each step that it skipped.
-            is_repeat = finding.code == "nonfinite" and finding.evidence.get("origin") != "input"
-            level = logging.INFO if is_repeat else _LEVELS[finding.severity]
-            text = f"{self.speaker} found {finding.code} at step {finding.step}. {finding.message}"
-            _logger.log(level, "%s", text)
+        if not (self.is_leader or finding.code in FROM_BATCHES):
+            return
+        if finding.code in _EVENTS:
+            self._event_counts[kind := (finding.code, finding.severity)] += 1
+            if self._event_counts[kind] > 1:
+                self._untold_events[kind] = finding
+                return
+        # The guard has already warned of the step that it skipped.
+        is_repeat = finding.code == "nonfinite" and finding.evidence.get("origin") != "input"
+        text = f"{self.speaker} found {finding.code} at step {finding.step}. {finding.message}"
+        say(text, logging.INFO if is_repeat else _LEVELS[finding.severity], FINDINGS_LOGGER)
 
 
 def _key(finding: Finding) -> Hashable:

@@ -1,25 +1,27 @@
 """Diagnosis of a run while it goes on. To the writer it is one more output."""
 
 import contextlib
-import logging
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from pymonitor.diagnosis.batches import flaky_loader
-from pymonitor.diagnosis.batches.inspector import Inspector, blames_batch, refetch
+from pymonitor.diagnosis.batches import reread
+from pymonitor.diagnosis.batches.inspector import Inspector, blames_batch
 from pymonitor.diagnosis.detectors import analyse
 from pymonitor.diagnosis.ledger import Ledger
+from pymonitor.diagnosis.listener import Listener
 from pymonitor.formats.curve import Curve
 from pymonitor.formats.incidents import Incidents
+from pymonitor.formats.messages import say
 from pymonitor.formats.steps import step_fields
 from pymonitor.records import Finding, StepRecord, is_notable, unbroken_runs
-from pymonitor.tracking.batches import Delivery
+from pymonitor.tracking.batches import SAMPLED_STEPS, Batch, Delivery
 
 # So that memory stays flat, only this many steps are looked at again.
 WINDOW = 16_384
@@ -28,20 +30,21 @@ _REST_FACTOR = 200
 _MIN_REST_SECONDS = 2.0
 # A spike is logged once this many more steps have shown what it is.
 _HINDSIGHT = 60
-
-_logger = logging.getLogger("pymonitor")
+_PATIENCE_SECONDS = 10.0  # with on_finding
 
 
 class LiveDiagnosis:
     name = "the diagnosis"
     batch_size = 4096
 
-    def __init__(self, label: str | None) -> None:
+    def __init__(self, label: str | None, listener: Listener) -> None:
         # Indices outlast their batches here. Bounded, in case the records never come.
         self.deliveries: deque[Delivery] = deque(maxlen=8192)
         self._speaker = "pymonitor" if label is None else f"pymonitor ({label})"
         self._lock = threading.Lock()
-        self._ledger = Ledger(self._speaker)
+        self._ledger = Ledger(self._speaker, listener)
+        self._listener = listener
+        self._waiting: list[StepRecord] = []
         self._inspector = Inspector()
         self._incidents: Incidents | None = None
         self._job_rank = 0
@@ -63,95 +66,123 @@ class LiveDiagnosis:
         with self._lock, np.errstate(all="ignore"):
             may_be_urgent = self._urgent_turns > 0 and bool(self.deliveries)
             before = self._inspector.findings() if may_be_urgent else None
-            for run in unbroken_runs(records):
-                if self._last_step is None or run[0].step <= self._last_step:
-                    self._resume_from(run[0].step)
-                self._last_step = run[-1].step
-                self._add(run)
+            self._waiting += records
+            self._take_waiting(self._count_ready())
             # What only the batches show is saved at once, since a report cannot work it out.
             is_urgent = may_be_urgent and before != self._inspector.findings()
             self._urgent_turns -= is_urgent
-            if is_urgent or self._rows > WINDOW or time.monotonic() > self._due:
+            if self._is_stale and (
+                is_urgent or self._rows > WINDOW or time.monotonic() > self._due
+            ):
                 self._revise()
                 self._ledger.publish(spikes_before=records[-1].step - _HINDSIGHT)
+        self._listener.tell()
 
     def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
         """Metrics are not diagnosed."""
 
     def close(self) -> None:
-        with self._lock:
-            self._conclude()
+        try:
+            with self._lock:
+                self._conclude()
+                self._ledger.log_counts()
+        finally:
+            self._listener.tell()
 
-    def findings(self, reread: bool) -> list[Finding]:
-        if reread:
+    def findings(self, may_reread: bool) -> list[Finding]:
+        if may_reread:
             self._reread()
         with self._lock:
-            with contextlib.suppress(OSError):  # a full disk is reported by the outputs
+            try:
                 self._conclude()
-            return self._ledger.all()
+            except OSError:
+                pass  # a full disk is reported by the outputs
+            except Exception as error:
+                say(f"pymonitor could not bring its findings up to date ({error!r}).")
+            findings = self._ledger.all()
+        self._listener.tell_on_another_thread(_PATIENCE_SECONDS)
+        return findings
 
     def _reread(self) -> None:
         """The user's code runs outside the lock."""
         with self._lock:
-            suspects = list(self._inspector.to_reread.values())
-            lost = dict(self._inspector.to_refetch)
-        flaky = flaky_loader.reread(suspects)
-        with self._lock:
-            self._inspector.conclude_rereading(suspects, flaky)
-            self._is_stale |= bool(suspects)
-        for step, batches in lost.items():
-            try:
-                fetched = list(map(refetch, batches))
-            except Exception as error:  # such as a data set that works only in a worker
-                _logger.warning("pymonitor could not fetch step %d's batch again: %r", step, error)
-                fetched = []
+            self._take_waiting(len(self._waiting))
+            lost = list(self._inspector.to_refetch.values())
+        for record, batches in lost:
+            fetched: list[Batch] = []
+            with _reporting_failure(record.step):
+                fetched = list(map(reread.refetch, batches))
             with self._lock, np.errstate(all="ignore"):
-                self._is_stale = True
-                seen = self._inspector.look_again(step, fetched)
-                for details in (part.details[step] for part in self._parts if step in part.details):
-                    details.pop("can_refetch", None)
-                    if seen is not None:
-                        details.pop("batch_is_gone", None)
-                        details.update(seen)
+                self._is_stale, details = True, self._details_of(record.step)
+                details.pop("can_refetch", None)
+                if (seen := self._inspector.look_again(record, fetched)) is not None:
+                    details.pop("batch_is_gone", None)
+                    details.update(seen)
+        with self._lock:
+            suspects, self._inspector.suspects = self._inspector.suspects, {}
+            self._is_stale |= bool(suspects)
+        for suspect in suspects.values():
+            with _reporting_failure(suspect.fault.step):
+                outcome = reread.find_nonfinite(suspect.batch, suspect.indices)
+                with self._lock:
+                    self._inspector.conclude(suspect, *outcome)
 
     def _conclude(self) -> None:
+        self._take_waiting(len(self._waiting))
         if self._last_step is not None:
             self._revise()
             self._ledger.publish(spikes_before=math.inf)
 
+    def _count_ready(self) -> int:
+        """A device's record can get here before the training thread has copied its batch."""
+        unsettled = [d.number for d in self.deliveries.copy() if not d.is_settled]
+        for count, record in enumerate(self._waiting if unsettled else ()):
+            number = record._facts.delivery if record._facts else 0
+            if number in unsettled and (is_notable(record) or number <= SAMPLED_STEPS):
+                return count
+        return len(self._waiting)
+
+    def _take_waiting(self, count: int) -> None:
+        records, self._waiting = self._waiting[:count], self._waiting[count:]
+        for run in unbroken_runs(records) if records else ():
+            if not self._listener.is_off:
+                self._add(run)
+            for record in run if self.deliveries else ():
+                if record._facts and (delivery := self._delivery_numbered(record._facts.delivery)):
+                    with np.errstate(all="ignore"):
+                        self._inspect(record, delivery)
+
     def _add(self, records: Sequence[StepRecord]) -> None:
-        part = Curve.of_steps(list(map(step_fields, records)))
-        self._parts.append(part)
-        self._rows += len(part)
+        if self._last_step is None or records[0].step <= self._last_step:
+            self._resume_from(records[0].step)
+        self._last_step = records[-1].step
+        self._parts.append(Curve.of_steps(list(map(step_fields, records))))
+        self._rows += len(records)
         self._is_stale = True
-        for record in records if self.deliveries else ():
-            if record._facts and (delivery := self._delivery_numbered(record._facts.delivery)):
-                self._inspect(record, delivery, part)
 
     def _delivery_numbered(self, number: int) -> Delivery | None:
+        """Those before it lost their records."""
         while self.deliveries and self.deliveries[0].number <= number:
             if (delivery := self.deliveries.popleft()).number == number:
                 return delivery
-            for batch in delivery.batches:  # its record was lost
-                batch.is_seen = True
         return None
 
-    def _inspect(self, record: StepRecord, delivery: Delivery, part: Curve) -> None:
-        if not (is_notable(record) or self._inspector.is_sampling):
-            self._inspector.pass_over(delivery.batches)
-            return
-        contents = [held for batch in delivery.batches if (held := batch.contents)]
-        is_ours = not record.ranks or self._job_rank in record.ranks
-        is_bad = blames_batch(record) and is_ours
-        try:
-            if details := self._inspector.look(record.step, is_bad, delivery.batches):
-                part.details.setdefault(record.step, {}).update(details)
-        finally:
-            for batch in delivery.batches:
-                batch.is_seen = True
-        if is_bad and delivery.saves_incidents and contents and self._incidents:
-            trees = [held.tree for held in contents]
-            self._incidents.save(record, trees, sum(held.bytes for held in contents))
+    def _inspect(self, record: StepRecord, delivery: Delivery) -> None:
+        is_bad = blames_batch(record) and (not record.ranks or self._job_rank in record.ranks)
+        is_early, batches = delivery.number <= SAMPLED_STEPS, delivery.batches
+        if not self._listener.is_off and (
+            seen := self._inspector.look(record, is_bad, is_early, batches)
+        ):
+            self._details_of(record.step).update(seen)
+        if is_bad and delivery.saves_incidents and self._incidents:
+            copies = [b.copy for b in batches if b.copy and not b.copy.overwritten]
+            if copies:
+                trees = [copy.tree for copy in copies]
+                self._incidents.save(record, trees, sum(copy.bytes for copy in copies))
+
+    def _details_of(self, step: int) -> dict[str, Any]:
+        holder = next((part for part in self._parts if step in part.details), self._parts[-1])
+        return holder.details.setdefault(step, {})
 
     def _resume_from(self, step: int) -> None:
         if self._last_step is None:
@@ -183,3 +214,11 @@ class LiveDiagnosis:
         columns = {name: column.copy() for name, column in curve.columns.items()}
         details = {step: d for step, d in curve.details.items() if first <= step <= last}
         self._parts, self._rows = [Curve(columns, details, is_guarded=True)], len(curve)
+
+
+@contextlib.contextmanager
+def _reporting_failure(step: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # such as a data set that works only in a worker
+        say(f"pymonitor could not fetch step {step}'s batch again: {error!r}")

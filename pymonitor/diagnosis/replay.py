@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from pymonitor.diagnosis.finding import found
-from pymonitor.diagnosis.random_state import random_state_restored
 from pymonitor.formats import incidents
 from pymonitor.model.naming import named_modules, unwrapped
 from pymonitor.records import Finding
-from pymonitor.tracking.batches import Contents, named_arrays
+from pymonitor.tracking.contents import Contents, named_arrays
+from pymonitor.tracking.random_state import random_state_restored
 
 LossFunction = Callable[[Any, Any], Tensor]
 

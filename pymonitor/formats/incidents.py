@@ -10,6 +10,7 @@ import torch
 
 from pymonitor.records import StepRecord
 
+FOLDER = "incidents"
 FORMAT = "pymonitor.incident"
 VERSION = 1
 MAX_FILES = 5
@@ -25,11 +26,12 @@ class Fields(dict[str, Any]):
 
 class Incidents:
     def __init__(self, folder: Path, job_rank: int) -> None:
-        self._folder = folder / "incidents"
+        self._folder = folder / FOLDER
         self._suffix = f"-rank-{job_rank}.pt" if job_rank else ".pt"
         self._is_full = False
 
     def save(self, record: StepRecord, batches: list[Any], size: int) -> None:
+        """`batches` are private copies: a view would take all of its storage along."""
         if self._is_full:
             return
         # Counted on disk, so that the limits hold across restarts and ranks.
@@ -68,10 +70,9 @@ def load(path: str | os.PathLike[str], device: torch.device) -> tuple[int, list[
 
 def _plain(item: Any) -> Any:
     if isinstance(item, np.ndarray):
-        return torch.from_numpy(item.copy()) if item.dtype.kind in "biufc" else None
+        return torch.from_numpy(item) if item.dtype.kind in "biufc" else None
     if isinstance(item, torch.Tensor):
-        # A view would take all of its storage along.
-        return item.as_subclass(torch.Tensor).clone()
+        return item
     if isinstance(item, dict):
         plain = {k if type(k) is int else str(k): _plain(value) for k, value in item.items()}
         return {_FIELDS: plain} if isinstance(item, Fields) else plain

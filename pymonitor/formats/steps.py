@@ -8,6 +8,7 @@ from typing import Any
 from pymonitor.records import StepRecord
 
 FILE_NAME = "steps.jsonl"
+EARLIER_RUN = "earlier-{}"  # the subfolder that a run is moved to when a fresh one begins
 FORMAT = "pymonitor.steps"
 VERSION = 1
 NORM_INTERVAL = 100  # kNormInterval in csrc/core/guard.h

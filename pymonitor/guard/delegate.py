@@ -2,14 +2,19 @@
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from pymonitor.torch_internals import initialize_base
+from pymonitor.torch_internals import initialize_base, is_unscaling
+
+# What a GradScaler leaves on an optimizer for the length of its step.
+SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 
 
 def _inner_attribute(name: str) -> Any:
@@ -39,7 +44,6 @@ def _inner_hook(method: str) -> Any:
 
 
 class DelegatingOptimizer(Optimizer):
-    param_groups = _inner_attribute("param_groups")
     state = _inner_attribute("state")
     defaults = _inner_attribute("defaults")
 
@@ -54,11 +58,34 @@ class DelegatingOptimizer(Optimizer):
         self._inner = inner
         initialize_base(self)
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        groups = self._inner.param_groups
+        if is_unscaling(sys._getframe().f_back):
+            return [{**group, "params": list(map(_as_real, group["params"]))} for group in groups]
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._inner.param_groups = groups
+
     def __getattr__(self, name: str) -> Any:
         # Such as the `train` and `eval` of schedule-free optimizers.
         if name.startswith("_") or isinstance(getattr(type(self), name, None), property):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_inners(name):
+            setattr(self._inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_inners(name):
+            delattr(self._inner, name)
+        else:
+            super().__delattr__(name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._inner!r})"
@@ -78,6 +105,20 @@ class DelegatingOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._inner.load_state_dict(state_dict)
+
+    def _is_inners(self, name: str) -> bool:
+        is_own = name.startswith("_") or name in (*SCALER_ATTRIBUTES, *vars(self))
+        return not (is_own or hasattr(type(self), name)) and hasattr(self._inner, name)
+
+
+def _as_real(param: torch.Tensor) -> torch.Tensor:
+    """A GradScaler takes no complex gradient, but can unscale one in place through a real view."""
+    if not param.is_complex() or param.grad is None or param.grad.is_sparse:
+        return param
+    param.grad = param.grad.resolve_conj()
+    real = torch.view_as_real(param.detach().resolve_conj())
+    real.grad = torch.view_as_real(param.grad)
+    return real
 
 
 @functools.lru_cache(maxsize=16)

@@ -14,6 +14,12 @@ _DIVIDING_OPTIMIZERS = (
     *(torch.optim.Adam, torch.optim.AdamW, torch.optim.Adamax, torch.optim.NAdam),
     *(torch.optim.RAdam, torch.optim.RMSprop, torch.optim.Adagrad),
 )
+# The usual interfaces of sharpness-aware minimisation.
+_TWO_PASSES = (
+    ("first_step", "second_step"),
+    ("ascent_step", "descent_step"),
+    ("perturb_weights", "unperturb"),
+)
 
 
 def check_wrappable(optimizer: object, model: object) -> None:
@@ -32,6 +38,8 @@ def check_wrappable(optimizer: object, model: object) -> None:
             "in one step while it moves the parameters, so there is no one gradient to judge "
             "before they change"
         )
+    if passes := next((p for p in _TWO_PASSES if all(hasattr(optimizer, n) for n in p)), None):
+        raise TypeError(two_pass_refusal(optimizer, f"in {' and '.join(passes)}"))
     if isinstance(optimizer, _DIVIDING_OPTIMIZERS) and any(
         param.dtype == torch.float16
         for group in optimizer.param_groups
@@ -44,6 +52,14 @@ def check_wrappable(optimizer: object, model: object) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def two_pass_refusal(optimizer: Optimizer, where: str) -> str:
+    return (
+        f"{type(optimizer).__name__} cannot be guarded: it takes two gradients for one update "
+        f"({where}), and moves the parameters in between. Wrap the optimizer inside it instead, as "
+        "in sam.base_optimizer = MonitoredOptimizer(sam.base_optimizer, model)"
+    )
 
 
 def _describe(value: object) -> str:

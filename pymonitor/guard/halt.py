@@ -7,7 +7,7 @@ from pymonitor.records import REASONS, describe_nonfinite
 
 _CAUSES = {
     "nonfinite_loss": "the loss was not finite",
-    "running_stats": "a corrupt batch",
+    "running_stats": "a layer's running statistics went wrong",
     "overflow": "the scaled gradients overflowed",
     "nonfinite_grad": "the gradient norm overflowed",
     "grad_spike": "a spike in the gradient norm",
@@ -45,7 +45,8 @@ def explain_halt(
         )
         causes = [tensor] if reason == "nonfinite_grad" else [*causes, tensor]
     if 0 <= streak.layer < len(layers):
-        causes.append(f"corrupt running statistics in {layers[streak.layer]}")
+        corrupt = f"corrupt running statistics in {layers[streak.layer]}"
+        causes = [corrupt, *causes[1:]] if reason == "running_stats" else [*causes, corrupt]
 
     if streak.length == 1:
         skipped = f"step {streak.first_step} was skipped. Cause"

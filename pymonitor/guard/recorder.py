@@ -5,9 +5,11 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 
 from pymonitor.backends.scalars import Scalar, read_scalars
 from pymonitor.backends.verdict import Verdict
+from pymonitor.diagnosis.listener import Listener
 from pymonitor.diagnosis.live import LiveDiagnosis
 from pymonitor.distributed.collectives import job_rank
 from pymonitor.formats import checkpoint
@@ -16,19 +18,23 @@ from pymonitor.guard.pending import Pending
 from pymonitor.guard.step import Guard
 from pymonitor.records import Finding, StepFacts
 from pymonitor.telemetry import vitals
+from pymonitor.telemetry.alerts import Alerts
 from pymonitor.telemetry.destinations import Destinations
-from pymonitor.telemetry.output import Complaints
+from pymonitor.telemetry.output import Complaints, Output, Sink
 from pymonitor.telemetry.ring import RingReader
+from pymonitor.telemetry.steps_file import StepsFile
 from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT, Writer
 from pymonitor.tracking.tracker import BatchTracker
 
 
 class Recorder:
-    def __init__(self, guard: Guard, destinations: Destinations) -> None:
-        self.guard, self.destinations = guard, destinations
+    def __init__(self, guard: Guard, destinations: Destinations, listener: Listener) -> None:
+        self.guard, self.destinations, self.listener = guard, destinations, listener
         self.tally = Tally()
         self._writer: Writer | None = None
+        self._steps_file: StepsFile | None = None  # open or not
+        self._has_stepped = False
         self._dropped_earlier = 0
         self._begin_diagnosis()
 
@@ -46,16 +52,19 @@ class Recorder:
     def start(self) -> None:
         """Opens the outputs now, unless only the first step can tell which are this rank's."""
         if self.guard.is_leader:
-            self._open()
+            self._open(may_raise=True)
         else:
             self.guard.prepare(None)
 
     def begin_step(self) -> tuple[RingReader, StepFacts | None]:
         writer, guard = self._writer or self._open(), self.guard
         writer.make_room()
+        if not self._has_stepped:
+            self._begin_run()
         facts = self.tracker.deliver(guard.optimizer.param_groups)
         if guard.steps % vitals.INTERVAL == 0:
             facts = (facts or StepFacts())._replace(vitals=vitals.take_vitals(guard.model))
+            shutdown.watch_sigterm()
         return writer.ring, facts
 
     def end_step(self, verdict: Verdict) -> None:
@@ -67,7 +76,7 @@ class Recorder:
             self._writer.flush(_deadline_after(1), outputs=())
 
     def findings(self, reread: bool) -> list[Finding]:
-        self.guard.backend.wait(math.inf)
+        self._wait_for_verdicts(math.inf)
         if self._writer:
             self._writer.flush(_deadline_after(DEFAULT_TIMEOUT), [self.diagnosis])
         return self.diagnosis.findings(reread)
@@ -87,23 +96,21 @@ class Recorder:
 
     def flush(self, timeout: float | None) -> bool:
         deadline = _deadline_after(timeout)
-        is_decided = self.guard.backend.wait(deadline)
+        is_decided = self._wait_for_verdicts(deadline)
         in_time = self._writer is None or self._writer.flush(deadline)
-        self.tracker.release_seen()
         if is_decided:
             self.guard.raise_if_halted()
         return is_decided and in_time
 
     def close(self, timeout: float | None, may_raise: bool = True) -> bool:
         deadline = _deadline_after(timeout)
-        is_decided = in_time = self.guard.backend.wait(deadline)
+        is_decided = in_time = self._wait_for_verdicts(deadline)
         if self._writer and self.guard.backend.is_captured:
             # A graph can be replayed with no word to us, and its records need a reader.
             in_time &= self._writer.flush(deadline)
         elif writer := self._begin_close(deadline, is_decided):
             in_time &= writer.finish_close()
             self._dropped_earlier += writer.dropped
-        self.tracker.release_seen()
         if is_decided and may_raise:
             self.guard.raise_if_halted()
         return in_time
@@ -111,10 +118,17 @@ class Recorder:
     def begin_last_close(self, deadline: float) -> None:
         try:
             # Half the time, so that a hung device leaves the outputs some.
-            is_decided = self.guard.backend.wait(deadline - DEFAULT_TIMEOUT / 2)
+            is_decided = self._wait_for_verdicts(deadline - DEFAULT_TIMEOUT / 2)
         except Exception:  # the device has failed, which the program has already heard of
             is_decided = False
         self._begin_close(deadline, is_decided)
+
+    def save_records(self, deadline: float, is_final: bool) -> None:
+        if (writer := self._writer) and is_final:
+            writer.begin_close(deadline, _on_host(self.guard.pending.metrics))
+        elif writer:
+            writer.wait_for_device(deadline)
+            writer.flush(deadline)
 
     def forget_parent(self) -> object:
         inherited, epochs = (self.tracker, self.diagnosis, self._writer), self.tracker.epochs
@@ -123,14 +137,47 @@ class Recorder:
         self.tracker.epochs = epochs
         return inherited
 
-    def _open(self) -> Writer:
-        is_leader, complaints = self.guard.is_leader, Complaints()
-        outputs, folder = self.destinations.open(is_leader, self.job_rank, complaints)
-        self.diagnosis.settle_in(folder, is_leader, self.job_rank)
-        self._writer = Writer([*outputs, self.diagnosis], complaints, self.tally)
+    def _wait_for_verdicts(self, deadline: float) -> bool:
+        is_decided = self.guard.backend.wait(deadline)
+        self.tracker.catch_up()
+        return is_decided
+
+    def _begin_run(self) -> None:
+        """Only now is it known that no checkpoint was loaded."""
+        self._has_stepped = True
+        if self._steps_file and self.guard.steps == 0:
+            try:
+                self._steps_file.begin_fresh_run()
+            except OSError as error:
+                message = f"pymonitor could not move the earlier run aside ({error})."
+                self._complaints.warn_once("earlier run", f"{message} This one is appended to it.")
+
+    def _open_outputs(self, may_raise: bool) -> tuple[list[Output], Path | None]:
+        """Every rank feeds its sinks, but only the first of a group logs and writes files."""
+        outputs: list[Output] = [*map(Sink, self.destinations.sinks)]
+        if not self.guard.is_leader:
+            return outputs, self.destinations.folder
+        outputs.append(self._alerts)
+        if self.destinations.folder is None:
+            return outputs, None
+        try:
+            files = self.destinations.open_files(self.job_rank, self._complaints, self._steps_file)
+        except OSError as error:
+            if may_raise:
+                raise
+            self._complaints.warn_once("folder", f"pymonitor {error}. Training goes on without it.")
+            return outputs, None
+        self._steps_file = files[0]
+        return [*outputs, *files], self._steps_file.folder
+
+    def _open(self, may_raise: bool = False) -> Writer:
+        outputs, folder = self._open_outputs(may_raise)
+        self.diagnosis.settle_in(folder, self.guard.is_leader, self.job_rank)
+        self._writer = Writer([*outputs, self.diagnosis], self._complaints, self.tally)
         self._finalizer = weakref.finalize(self, _abandon, self._writer, self.guard.pending)
         self._finalizer.atexit = False
         shutdown.register(self)
+        shutdown.watch_sigterm()
         self.guard.prepare(self._writer.ring)
         return self._writer
 
@@ -147,8 +194,9 @@ class Recorder:
         return writer
 
     def _begin_diagnosis(self) -> None:
-        self.diagnosis = LiveDiagnosis(self.destinations.name)
-        self.tracker = BatchTracker(self.diagnosis.deliveries)
+        self._complaints, self._alerts = Complaints(), Alerts(self.destinations.name)
+        self.diagnosis = LiveDiagnosis(self.destinations.name, self.listener)
+        self.tracker = BatchTracker(self.diagnosis.deliveries, not self.listener.is_off)
 
     def _forget_writer(self) -> None:
         self._finalizer.detach()

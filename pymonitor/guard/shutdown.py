@@ -1,21 +1,30 @@
-"""Sees the open recorders through the end of the process, and through a fork."""
+"""Sees the open recorders through exit, SIGTERM and fork."""
 
 import atexit
 import multiprocessing.util
 import os
+import signal
+import threading
 import time
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
+from pymonitor import _native
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT, forget_writers, wait_for_closing_writers
 
 
 class _Recorder(Protocol):
     def begin_last_close(self, deadline: float) -> None: ...
 
+    def save_records(self, deadline: float, is_final: bool) -> None:
+        """It makes no call to a device, so any thread may call it."""
+
     def forget_parent(self) -> object:
         """Returns what the child has inherited and must not use."""
 
+
+_SIGTERM_SECONDS = 5.0  # schedulers allow 10 to 30 before they kill
 
 _open: weakref.WeakSet[_Recorder] = weakref.WeakSet()
 # Never freed: freeing pinned memory is a CUDA call, which a forked DataLoader worker cannot make.
@@ -34,6 +43,42 @@ def register(recorder: _Recorder) -> None:
 
 def unregister(recorder: _Recorder) -> None:
     _open.discard(recorder)
+    handler = signal.getsignal(signal.SIGTERM)
+    if not _open and isinstance(handler, _SaveFirst) and _is_main_thread():
+        signal.signal(signal.SIGTERM, handler.programs_own)
+
+
+def watch_sigterm() -> None:
+    """Call it now and then, since a program may set its own handler at any time."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not callable(handler):
+        _native.catch_sigterm(_save_before_the_end, _SIGTERM_SECONDS + 1)
+    elif not isinstance(handler, _SaveFirst) and _is_main_thread():
+        signal.signal(signal.SIGTERM, _SaveFirst(handler))
+
+
+class _SaveFirst:
+    """The program's own handler may leave through os._exit() or another signal, past atexit."""
+
+    def __init__(self, programs_own: Callable[..., Any]) -> None:
+        self.programs_own = programs_own
+
+    def __call__(self, *arguments: Any) -> Any:
+        deadline = time.monotonic() + _SIGTERM_SECONDS
+        for recorder in tuple(_open):
+            recorder.save_records(deadline, is_final=False)
+        return self.programs_own(*arguments)
+
+
+def _save_before_the_end() -> None:
+    deadline = time.monotonic() + _SIGTERM_SECONDS
+    for recorder in tuple(_open):
+        recorder.save_records(deadline, is_final=True)
+    wait_for_closing_writers()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @atexit.register
@@ -42,6 +87,7 @@ def _close_all() -> None:
     for recorder in tuple(_open):
         recorder.begin_last_close(deadline)
     wait_for_closing_writers()
+    _native.release_sigterm()  # its thread could no longer enter the interpreter
 
 
 def _forget_parent() -> None:

@@ -1,6 +1,5 @@
 """One step: measure, add up, decide, enforce."""
 
-import logging
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +16,7 @@ from pymonitor.backends.verdict import Verdict
 from pymonitor.distributed import groups
 from pymonitor.distributed.collectives import job_rank
 from pymonitor.distributed.ranks import Ranks, find_ranks
+from pymonitor.formats.messages import say
 from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.pending import Pending
 from pymonitor.guard.sgd import add_sgd_rates
@@ -25,11 +25,8 @@ from pymonitor.model.naming import Model
 from pymonitor.model.table import MeasuredModel, TensorTable
 from pymonitor.policy import Policy
 from pymonitor.records import StepFacts
-from pymonitor.torch_internals import never_compiled
 from pymonitor.updaters.choice import Updater, choose_updater
 from pymonitor.updaters.inner import InnerOptimizer
-
-_logger = logging.getLogger("pymonitor")
 
 
 class StepRecorder(Protocol):
@@ -54,8 +51,10 @@ class Guard:
         self._choose_for(devices.HOST)
         self._has_warned = False
 
-    @never_compiled
-    def step(self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: StepRecorder) -> Any:
+    def step(
+        self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: StepRecorder
+    ) -> tuple[Verdict, Any]:
+        """Returns the verdict, and what the optimizer's own `step` returned."""
         self._follow_parameters()
         ring, facts = recorder.begin_step()
         inputs = self.pending.inputs(loss, scaling, facts)
@@ -70,7 +69,7 @@ class Guard:
             result = self.updater.apply(verdict, tensors)
         recorder.end_step(verdict)
         self._conclude(verdict)
-        return result
+        return verdict, result
 
     def prepare(self, ring: RecordRing | None) -> None:
         """Does now what a first step could not do inside a graph capture."""
@@ -151,6 +150,6 @@ class Guard:
         if not self._has_warned and (obstacle := self.obstacle):
             self._has_warned = True
             if is_news(obstacle):
-                _logger.warning("pymonitor waits for the device once a step, because %s.", obstacle)
+                say(f"pymonitor waits for the device once a step, because {obstacle}.")
         if self.backend.has_halted(verdict, at_once=self._may_halt_at_once):
             self.raise_if_halted(may_communicate=True)

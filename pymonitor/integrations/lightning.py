@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pymonitor import MonitoredOptimizer, Policy, StepRecord
+from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.backends.scalars import Scalar, capture_loss
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.integrations._lightning_precision import PrecisionPatch
@@ -31,6 +31,8 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         log_dir: str | os.PathLike[str] | None = None,
         sinks: Iterable[Callable[[StepRecord], object]] = (),
         process_group: GroupChoice = None,
+        on_finding: Callable[[Finding], object] | None = None,
+        mute: str | Iterable[str] = (),
     ) -> None:
         self.monitors: list[MonitoredOptimizer] = []
         self._arguments = {
@@ -38,6 +40,8 @@ class MonitorCallback(Callback):  # type: ignore[misc]
             "log_dir": log_dir,
             "sinks": tuple(sinks),
             "process_group": process_group,
+            "on_finding": on_finding,
+            "mute": mute,
         }
         self._loss: Scalar | None = None
         self._patch: PrecisionPatch | None = None

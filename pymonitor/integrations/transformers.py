@@ -8,7 +8,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from transformers import Trainer
 
-from pymonitor import MonitoredOptimizer, Policy, StepRecord
+from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.integrations._shared import adopt, limit_coming_step
 
@@ -37,6 +37,8 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         log_dir: str | os.PathLike[str] | None = None,
         sinks: Iterable[Callable[[StepRecord], object]] = (),
         process_group: GroupChoice = None,
+        on_finding: Callable[[Finding], object] | None = None,
+        mute: str | Iterable[str] = (),
         **kwargs: Any,
     ) -> None:
         self.monitor: MonitoredOptimizer | None = None
@@ -45,6 +47,8 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
             "log_dir": log_dir,
             "sinks": tuple(sinks),
             "process_group": process_group,
+            "on_finding": on_finding,
+            "mute": mute,
         }
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:

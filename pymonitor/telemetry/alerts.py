@@ -1,23 +1,14 @@
-"""Reports skips and spikes through `logging`, without flooding it."""
+"""Reports skips and spikes through `logging`: the first of each kind, and a count at the end."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from pymonitor.formats.messages import say
 from pymonitor.records import StepRecord, describe_nonfinite, describe_ranks, is_notable
-from pymonitor.telemetry.output import Output, logger
+from pymonitor.telemetry.output import Output
 
-# Each reason is reported this many times in full, and after that once in an interval.
-_BURST = 5
-_INTERVAL_SECONDS = 30.0
-
-
-@dataclass
-class _Topic:
-    reported: int = 0
-    reported_at: float = 0.0
-    held_back: int = 0
-    latest: StepRecord | None = None
+_VERBS = {"skip": "skipped", "clip": "clipped", "apply": "applied"}
 
 
 class Alerts(Output):
@@ -25,38 +16,29 @@ class Alerts(Output):
 
     def __init__(self, label: str | None) -> None:
         self._speaker = "pymonitor" if label is None else f"pymonitor ({label})"
-        self._topics: dict[tuple[str, str | None], _Topic] = {}
+        self._counts: Counter[tuple[str, str | None]] = Counter()
+        self._untold: dict[tuple[str, str | None], StepRecord] = {}  # the latest of each kind
 
     def write(self, records: Sequence[StepRecord]) -> None:
         for record in filter(is_notable, records):
-            topic = self._topics.setdefault((record.action, record.reason), _Topic())
-            topic.latest = record
-            topic.held_back += 1
-            if topic.reported < _BURST:
-                self._report(topic)
-        for topic in self._topics.values():
-            if records[-1].time - topic.reported_at >= _INTERVAL_SECONDS:
-                self._report(topic)
+            self._counts[kind := (record.action, record.reason)] += 1
+            if self._counts[kind] == 1:
+                self._say(record, f"step {record.step} ({record.reason}): {_cause(record)}.")
+            else:
+                self._untold[kind] = record
 
     def close(self) -> None:
-        for topic in self._topics.values():
-            self._report(topic)
+        untold, self._untold = self._untold, {}
+        for kind, record in untold.items():
+            count = f"{self._counts[kind]} steps in all ({record.reason})"
+            self._say(record, f"{count}. The last was step {record.step}: {_cause(record)}.")
 
-    def _report(self, topic: _Topic) -> None:
-        if not (record := topic.latest):
-            return
-        verb = {"skip": "skipped", "clip": "clipped", "apply": "applied"}[record.action]
-        message = f"{self._speaker} {verb} step {record.step} ({record.reason}): {_cause(record)}."
-        if topic.held_back > 1:
-            message += (
-                f" {topic.held_back - 1} more were {verb} for this reason since the last message."
-            )
+    def _say(self, record: StepRecord, text: str) -> None:
         # A loss scaler finds its scale by overflowing, so that is no cause for alarm.
         is_undone = record.action == "skip" or record.reason == "running_stats"
         is_alarming = is_undone and record.reason != "overflow"
-        logger.log(logging.WARNING if is_alarming else logging.INFO, "%s", message)
-        topic.reported += 1
-        topic.reported_at, topic.held_back, topic.latest = record.time, 0, None
+        level = logging.WARNING if is_alarming else logging.INFO
+        say(f"{self._speaker} {_VERBS[record.action]} {text}", level)
 
 
 def _cause(record: StepRecord) -> str:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from pymonitor.records import StepRecord
-from pymonitor.telemetry.alerts import Alerts
-from pymonitor.telemetry.output import Complaints, Output, Sink
+from pymonitor.telemetry.output import Complaints, Output
 from pymonitor.telemetry.steps_file import StepsFile
 from pymonitor.telemetry.writer import wait_for_closing_writers
 
@@ -38,30 +37,19 @@ class Destinations:
         folder = None if log_dir is None else Path(log_dir, name or "").expanduser().absolute()
         return cls(folder, name, listed)
 
-    def open(
-        self, is_leader: bool, job_rank: int, complaints: Complaints
-    ) -> tuple[list[Output], Path | None]:
-        """The outputs, and the run's folder. Every rank feeds its sinks, but only the first of a
-        group logs and writes files."""
-        outputs: list[Output] = [*map(Sink, self.sinks)]
-        if not is_leader:
-            return outputs, self.folder
-        outputs.append(Alerts(self.name))
-        if self.folder is None:
-            return outputs, None
+    def open_files(
+        self, job_rank: int, complaints: Complaints, earlier: StepsFile | None
+    ) -> tuple[StepsFile, Output]:
+        """`earlier` is this run's file from before a `close`, which is then carried on."""
+        # Imported here because protobuf is slow to load, and only runs with a log_dir need it.
+        from pymonitor.telemetry.tensorboard import EventFile
+
+        assert self.folder is not None
         folder = self.folder / f"rank-{job_rank}" if job_rank else self.folder
-        steps, events = _open_files(folder, complaints)
-        return [*outputs, steps, events], steps.folder
-
-
-def _open_files(folder: Path, complaints: Complaints) -> tuple[StepsFile, Output]:
-    # Imported here because protobuf is slow to load, and only runs with a log_dir need it.
-    from pymonitor.telemetry.tensorboard import EventFile
-
-    # An optimizer that was just dropped may be about to let go of this folder.
-    wait_for_closing_writers(patience=1)
-    try:
-        steps = StepsFile(folder, complaints)
-    except OSError as error:
-        raise type(error)(f"cannot write to log_dir {folder}: {error}") from error
-    return steps, EventFile(steps.folder)
+        # An optimizer that was just dropped may be about to let go of this folder.
+        wait_for_closing_writers(patience=1)
+        try:
+            steps = StepsFile(earlier.folder if earlier else folder, complaints, earlier)
+        except OSError as error:
+            raise type(error)(f"cannot write to log_dir {folder}: {error}") from error
+        return steps, EventFile(steps.folder)

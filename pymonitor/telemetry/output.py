@@ -1,13 +1,11 @@
 """What every destination of records has in common."""
 
-import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
+from pymonitor.formats.messages import say
 from pymonitor.records import StepRecord
-
-logger = logging.getLogger("pymonitor")
 
 
 class Output(Protocol):
@@ -51,4 +49,4 @@ class Complaints:
             is_new = trouble not in self._seen
             self._seen.add(trouble)
         if is_new:
-            logger.warning("%s", message)
+            say(message)

@@ -4,11 +4,16 @@ import errno
 import fcntl
 import itertools
 import os
+import re
 import weakref
 from pathlib import Path
 
-from pymonitor.formats.steps import FILE_NAME
-from pymonitor.telemetry.output import logger
+from pymonitor.formats import findings, incidents
+from pymonitor.formats.messages import say
+from pymonitor.formats.steps import EARLIER_RUN, FILE_NAME
+
+# As telemetry/tensorboard.py names them. A program's own event files have no nanoseconds.
+_OUR_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{9}\..*")
 
 _open_files: weakref.WeakSet["AppendFile"] = weakref.WeakSet()
 
@@ -29,6 +34,10 @@ class AppendFile:
             # Any other error is a file system without locks, which is no reason not to log.
             return error.errno not in (errno.EAGAIN, errno.EACCES)
         return True
+
+    @property
+    def is_closed(self) -> bool:
+        return self._file.closed
 
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
@@ -56,13 +65,24 @@ def claim(folder: Path) -> AppendFile:
             break
         steps.close()
     if number:
-        logger.warning(
-            "pymonitor: another run is writing to %s, so this one writes to %s. Give each "
-            "optimizer a name=, or close() the earlier one.",
-            folder,
-            steps.path.parent,
+        say(
+            f"pymonitor: another run is writing to {folder}, so this one writes to "
+            f"{steps.path.parent}. Give each optimizer a name=, or close() the earlier one."
         )
     return steps
+
+
+def set_aside(folder: Path) -> Path:
+    """Moves the run in this folder into a new subfolder, which it returns."""
+    names = (EARLIER_RUN.format(number) for number in itertools.count(1))
+    earlier = next(folder / name for name in names if not (folder / name).exists())
+    earlier.mkdir()
+    events = [path.name for path in folder.iterdir() if _OUR_EVENTS.fullmatch(path.name)]
+    # The steps go last, so that after a kill the next run sets aside what is left.
+    for name in (*events, findings.NAME, incidents.FOLDER, FILE_NAME):
+        if (folder / name).exists():
+            (folder / name).rename(earlier / name)
+    return earlier
 
 
 def _close_inherited_files() -> None:

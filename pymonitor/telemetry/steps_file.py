@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pymonitor.formats import steps as steps_format
+from pymonitor.formats.messages import say
 from pymonitor.records import StepRecord, unbroken_runs
 from pymonitor.telemetry.output import Complaints, Output
-from pymonitor.telemetry.run_folder import AppendFile, claim
+from pymonitor.telemetry.run_folder import AppendFile, claim, set_aside
 
 
 class StepsFile(Output):
-    def __init__(self, folder: Path, complaints: Complaints) -> None:
-        """Claims the folder now, so that one that cannot be written to fails before training."""
+    def __init__(self, folder: Path, complaints: Complaints, earlier: "StepsFile | None") -> None:
+        """Claims the folder now, so that one that cannot be written to fails before training.
+
+        `earlier` is the same run's file, from before it was closed.
+        """
         self._complaints = complaints
         self._file = claim(folder)
         self.folder = self._file.path.parent
@@ -24,7 +28,16 @@ class StepsFile(Output):
         except BaseException:
             self._file.close()
             raise
-        self._last_step: int | None = None
+        self._last_step: int | None = earlier._last_step if earlier else None
+
+    def begin_fresh_run(self) -> None:
+        """Call it before the first step, which nothing else writes ahead of."""
+        if self._has_history and not self._file.is_closed:
+            earlier = set_aside(self.folder)
+            say(f"pymonitor: this run starts from step 0, so the one before it moved to {earlier}.")
+            self._has_history = False
+            self._reopen()
+            self._append("")
 
     def write(self, records: Sequence[StepRecord]) -> None:
         lines = []
@@ -58,15 +71,18 @@ class StepsFile(Output):
             self._complaints.warn_once(
                 "deleted", f"pymonitor: {self.name} was deleted. The run goes on in a new file."
             )
-            deleted, self._file = self._file, AppendFile(self._file.path)
-            deleted.close()
-            self._file.try_lock()
-            self._may_be_torn = True
+            self._reopen()
         if self._may_be_torn:
             text = self._repair() + text
         self._may_be_torn = True
         self._file.write(text.encode())
         self._may_be_torn = False
+
+    def _reopen(self) -> None:
+        old, self._file = self._file, AppendFile(self._file.path)
+        old.close()
+        self._file.try_lock()
+        self._may_be_torn = True
 
     def _repair(self) -> str:
         """What must be written before a new line can start, after a kill or a full disk."""

@@ -49,6 +49,12 @@ class Writer:
             queue.wait_until_idle(deadline) for queue in queues
         )
 
+    def wait_for_device(self, deadline: float) -> None:
+        """For half the time left, and with no call to the device."""
+        patience = (time.monotonic() + deadline) / 2
+        while self.ring.awaits_device() and time.monotonic() < patience:
+            time.sleep(0.01)
+
     def begin_close(self, deadline: float, leftovers: Mapping[str, float]) -> None:
         """Returns at once and takes no lock, so a finalizer may call it."""
         self._deadline, self._leftovers = deadline, leftovers
@@ -79,11 +85,7 @@ class Writer:
             self._drain()
             request.set()
         assert self._deadline is not None
-        # An optimizer that was dropped did not wait for its last steps.
-        patience = (time.monotonic() + self._deadline) / 2
-        while self.ring.awaits_device() and time.monotonic() < patience:
-            self._drain()
-            time.sleep(0.01)
+        self.wait_for_device(self._deadline)  # an optimizer that was dropped has not
         self._drain()
         for queue in self._queues:
             queue.begin_close((self._next_step, self._leftovers) if self._leftovers else None)

@@ -1,13 +1,26 @@
 """Learns which samples a DataLoader puts in each batch, without changing what it draws."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    default_convert,
+)
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pymonitor import torch_internals
-from pymonitor.tracking.batches import Batch, Contents, Source
+from pymonitor.tracking.batches import Batch, Source
+from pymonitor.tracking.contents import Contents
+
+_numbers = WeakIdKeyDictionary()
+_next_number = itertools.count()
 
 
 class Pass:
@@ -23,7 +36,12 @@ class Pass:
         assert isinstance(loader, DataLoader)
         self._is_unbatched = loader.batch_sampler is None
         self._source = Source(
-            loader.dataset, loader.num_workers > 0, not self._is_unbatched, loader.collate_fn
+            dataset=loader.dataset,
+            number=_number_of(loader),
+            has_workers=loader.num_workers > 0,
+            is_batched=not self._is_unbatched,
+            collate=loader.collate_fn,
+            keeps_order=_keeps_order(loader),
         )
         with torch_internals.index_sampler_replaced(loader, lambda s: _Watched(s, self._drawn)):
             self.iterator = iter(loader)
@@ -58,6 +76,20 @@ class _Watched:
         # A sampler may refill one list.
         self._drawn.append(list(indices) if isinstance(indices, list) else indices)
         return indices
+
+
+def _number_of(loader: DataLoader[Any]) -> int:
+    # A list takes no weak reference.
+    owner = loader.dataset if type(loader.dataset).__weakrefoffset__ else loader
+    return _numbers.setdefault(owner, next(_next_number))  # type: ignore[no-any-return]
+
+
+def _keeps_order(loader: DataLoader[Any]) -> bool:
+    """Any other function may sort, drop or pack the samples."""
+    if loader.batch_sampler is not None:
+        return loader.collate_fn is default_collate
+    is_indexed_plainly = type(loader.dataset) in (Tensor, TensorDataset)
+    return loader.collate_fn is default_convert and is_indexed_plainly
 
 
 def _draws_indices_in_order(loader: object) -> bool:

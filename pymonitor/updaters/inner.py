@@ -1,6 +1,6 @@
 """Calls the wrapped optimizer's own `step`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -8,16 +8,26 @@ from torch.optim import Optimizer
 from pymonitor.distributed.collectives import is_horovod
 
 
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+NO_ARGUMENTS = Arguments((), {})
+
+
 class InnerOptimizer:
     """Groups in which the user chose neither `fused` nor `foreach` are fused for the length of a
     step only, so whatever reads or saves them sees the user's own flags.
 
     Attributes:
+        arguments: For the step that is under way.
         has_fused_counters: Whether those groups' step counters are where a fused step needs them.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
+        self.arguments = NO_ARGUMENTS
         self.has_fused_counters = False
         self._is_horovod = is_horovod(optimizer)
 
@@ -30,10 +40,11 @@ class InnerOptimizer:
         if self.has_fused_counters:
             _move_counters_to_host(self.optimizer.state, self.optimizer.param_groups)
             self.has_fused_counters = False
+        args, kwargs = self.arguments
         if not self._is_horovod:
-            return self.optimizer.step()
+            return self.optimizer.step(*args, **kwargs)
         with self.optimizer.skip_synchronize():  # the gradients are reduced already
-            return self.optimizer.step()
+            return self.optimizer.step(*args, **kwargs)
 
     def step_fused(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
         optimizer = self.optimizer
@@ -42,7 +53,7 @@ class InnerOptimizer:
             for group in switched:
                 group["fused"] = True
             optimizer.found_inf, optimizer.grad_scale = found_inf, grad_scale
-            optimizer.step()
+            optimizer.step(*self.arguments.args, **self.arguments.kwargs)
         finally:
             for group in switched:
                 group["fused"] = None

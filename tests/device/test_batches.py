@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from pymonitor import track
-from pymonitor.diagnosis.batches import inspector
+from pymonitor.diagnosis.batches import reread
 from pymonitor.telemetry import writer
 from pymonitor.tracking import tracker
 from tests.device.script import BAD, GOOD, SCRIPT, ScriptedRun
@@ -74,7 +74,7 @@ def test_data_set_that_cannot_be_read_again_costs_one_warning(card, monkeypatch,
     with card.no_reads():
         for step, _ in batches:
             run.step(step)
-    monkeypatch.setattr(inspector, "Contents", mock.Mock(side_effect=OSError("the file is gone")))
+    monkeypatch.setattr(reread, "Contents", mock.Mock(side_effect=OSError("the file is gone")))
     for _ in range(2):
         finding = only(run.optimizer.findings(reread=True), "nonfinite")
     assert (finding.evidence["batch_is_gone"], "reread" in finding.message) == (True, False)

@@ -49,8 +49,9 @@ def test_killed_run_is_readable_and_its_folder_can_be_used_again(tmp_path):
         job.kill()
     assert len(read_events(tmp_path)["pymonitor/loss"]) >= 10
     Run(log_dir=tmp_path).settle(1).optimizer.close()
-    lines = (tmp_path / "steps.jsonl").read_text().splitlines()
-    assert [json.loads(line)["step"] for line in [*lines[1:11], lines[-1]]] == [*range(10), 0]
+    lines = (tmp_path / "earlier-1/steps.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines[1:11]] == list(range(10))
+    assert [line["step"] for line in read_steps(tmp_path)] == [0]
 
 
 def test_forked_workers_neither_write_nor_hold_the_folder(tmp_path):
@@ -67,7 +68,8 @@ def test_forked_workers_neither_write_nor_hold_the_folder(tmp_path):
         Run(log_dir=sys.argv[1]).settle(1)
     """
     run_python(source, tmp_path)
-    assert [line["step"] for line in read_steps(tmp_path)] == [*range(10), 0]
+    steps = read_steps(tmp_path / "earlier-1") + read_steps(tmp_path)
+    assert [line["step"] for line in steps] == [*range(10), 0]
 
 
 def test_multiprocessing_child_loses_nothing(tmp_path):
@@ -85,7 +87,8 @@ def test_multiprocessing_child_loses_nothing(tmp_path):
 def test_dropped_optimizer_frees_its_folder_for_the_next(tmp_path):
     for _ in range(3):
         Run(log_dir=tmp_path).settle(2)
-    wait_until(lambda: len(read_steps(tmp_path)) == 6)
+    folders = tmp_path / "earlier-1", tmp_path / "earlier-2", tmp_path
+    wait_until(lambda: [len(read_steps(folder)) for folder in folders] == [2, 2, 2])
     assert not (tmp_path / "1").exists()
 
 

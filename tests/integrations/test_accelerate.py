@@ -63,3 +63,11 @@ def test_resume(device, tmp_path):
     second.train(range(6, 10))
     assert second.monitor.summary() == first.monitor.summary()
     assert_bit_identical(second.model.state_dict(), first.model.state_dict())
+
+
+def test_overflow_is_known_wherever_that_takes_no_wait(device):
+    loop, flags = Loop(device, "fp16"), []
+    for first_seed in (0, 4, 6):
+        loop.train(range(first_seed, first_seed + 2))
+        flags.append(loop.optimizer.step_was_skipped)
+    assert flags == [False, device.type == "cpu", False]

@@ -18,16 +18,18 @@ def test_skip_is_reported_with_step_reason_and_tensor(caplog):
     ]
 
 
-def test_flood_is_limited_yet_every_skip_is_counted_and_a_new_reason_gets_through(caplog):
+def test_each_reason_is_told_once_and_counted_at_the_end(caplog):
     run = Run()
     for _ in range(60):
         run.step(poison=math.nan)
     run.step(loss=math.inf)
+    run.optimizer.flush()
+    assert len(caplog.messages) == 2
+    assert "step 60 (nonfinite_loss): the loss is inf" in caplog.messages[1]
     run.optimizer.close()
-    assert len(caplog.messages) == 7
-    assert "step 60 (nonfinite_loss): the loss is inf" in caplog.messages[5]
-    assert "step 59" in caplog.messages[6]
-    assert "54 more were skipped" in caplog.messages[6]
+    assert "skipped 60 steps in all (nonfinite_grad). The last was step 59" in caplog.messages[2]
+    run.settle(1).optimizer.close()
+    assert len(caplog.messages) == 3
 
 
 def test_clipped_spike_is_no_warning(caplog):

@@ -1,11 +1,16 @@
+import copy
 import math
 import os
+import shutil
 import sys
 import threading
 
 import pytest
+import torch
 
-from tests.support import Run, read_events, read_lines, read_steps
+from pymonitor import diagnose, track
+from pymonitor.cli import main
+from tests.support import Run, codes, read_events, read_lines, read_steps
 
 
 def test_both_files_get_every_step(tmp_path):
@@ -66,32 +71,74 @@ def test_leftover_metrics_are_written_at_close(tmp_path):
     assert read_events(tmp_path)["metrics/test_loss"] == [(3, 0.5)]
 
 
-def test_second_run_appends_after_a_marker_and_a_torn_line(tmp_path):
-    Run(log_dir=tmp_path).settle(5).optimizer.close()
+def test_resumed_run_appends_after_a_marker_and_a_torn_line(tmp_path):
+    first = Run(log_dir=tmp_path).settle(2)
+    state = copy.deepcopy(first.optimizer.state_dict())
+    first.settle(3).optimizer.close()
     with (tmp_path / "steps.jsonl").open("a") as file:
         file.write('{"step":5,"act')
     before = (tmp_path / "steps.jsonl").read_text()
     run = Run(log_dir=tmp_path)
+    run.optimizer.load_state_dict(state)
     run.step(loss=7.0)
     run.optimizer.close()
     after = (tmp_path / "steps.jsonl").read_text()
-    assert after.startswith(before + '\n{"event":"resume","from_step":0}\n{"step":0,')
-    assert read_events(tmp_path)["pymonitor/loss"] == [(0, 7)]
+    assert after.startswith(before + '\n{"event":"resume","from_step":2}\n{"step":2,')
+    assert read_events(tmp_path)["pymonitor/loss"] == [(0, 1), (1, 1), (2, 7)]
 
 
-def test_step_after_close_opens_the_files_again(tmp_path):
+def test_fresh_run_sets_the_earlier_ones_aside_whole(tmp_path, capsys):
+    (programs_own := tmp_path / "events.out.tfevents.1700000000.host.123.0").touch()
+    for steps, loss in ((3, math.nan), (2, 2.0), (1, 3.0)):
+        with (run := Run(log_dir=tmp_path)).optimizer:
+            for _ in track([torch.ones(2)] * steps, run.optimizer, save_incidents=True):
+                run.step(loss=loss)
+    first, second = tmp_path / "earlier-1", tmp_path / "earlier-2"
+    assert [len(read_lines(folder)) for folder in (first, second, tmp_path)] == [4, 3, 2]
+    assert read_events(second)["pymonitor/loss"] == [(0, 2), (1, 2)]
+    assert read_events(tmp_path)["pymonitor/loss"] == [(0, 3)]
+    assert {path.parent.parent for path in tmp_path.rglob("step-*.pt")} == {first}
+    assert [path.parent for path in tmp_path.rglob("findings.json")] == [first]
+    assert ("nonfinite" in codes(diagnose(first)), diagnose(tmp_path)) == (True, [])
+    assert programs_own.exists()
+    main(["report", str(tmp_path)])
+    said = " ".join(capsys.readouterr().out.split())
+    assert "the latest of 3 pymonitor runs" in said
+    assert "earlier-1 to earlier-2" in said.replace("- ", "-")
+
+
+def test_wrapper_that_never_steps_moves_nothing(tmp_path):
+    Run(log_dir=tmp_path).settle(2).optimizer.close()
+    Run(log_dir=tmp_path).optimizer.close()
+    assert len(read_steps(tmp_path)) == 2
+
+
+def test_step_after_close_opens_the_files_again_and_is_no_resume(tmp_path):
     run = Run(log_dir=tmp_path).settle(2)
     assert run.optimizer.close()
     assert run.optimizer.close()
     run.settle(2).optimizer.close()
-    assert [line["step"] for line in read_steps(tmp_path)] == [0, 1, 2, 3]
+    assert [line["step"] for line in read_lines(tmp_path)[1:]] == [0, 1, 2, 3]
     assert len(read_events(tmp_path)["pymonitor/loss"]) == 4
+
+
+def test_step_after_close_goes_on_when_the_folder_cannot_be_opened(tmp_path, caplog):
+    records = []
+    run = Run(log_dir=tmp_path / "run", sinks=[records.append]).settle(1)
+    run.optimizer.close()
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "run").touch()
+    for _ in range(2):
+        run.settle(1).optimizer.close()
+    assert [record.action for record in records] == ["apply"] * 3
+    assert caplog.text.count("cannot write to log_dir") == 1
 
 
 def test_second_live_writer_gets_a_numbered_subfolder(tmp_path, caplog):
     first, second = Run(log_dir=tmp_path), Run(log_dir=tmp_path)
     first.settle(2).optimizer.close()
-    second.settle(3).optimizer.close()
+    second.settle(2).optimizer.close()
+    second.settle(1).optimizer.close()  # in its own folder, though the other is free by now
     assert (len(read_steps(tmp_path)), len(read_steps(tmp_path / "1"))) == (2, 3)
     assert f"this one writes to {tmp_path / '1'}" in caplog.text
 

@@ -1,145 +1,177 @@
 """Which samples are corrupt: from their values, or else from their turning up in bad batches."""
 
+import itertools
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from pymonitor.diagnosis.batches.samples import Sample, SampleKey, indices_of, keys_of
 from pymonitor.diagnosis.finding import counted, found
-from pymonitor.formats.curve import Floats
 from pymonitor.records import Finding
+from pymonitor.tracking.batches import Batch
 
-_EXTREME = 30  # times the usual magnitude
 _MAX_SAMPLES = 1000
 _MAX_SUSPECTS = 20_000
+_RECURRING = 3
+
+
+class Fault(NamedTuple):
+    """An unusual value in a batch."""
+
+    step: int
+    input: str
+    row: int
+    value: float
+    did_harm: bool  # or else the guard took the step for a sound one
 
 
 class BadSamples:
     def __init__(self) -> None:
-        self._usual: dict[str, list[float]] = {}
-        # By dataset index, or by step and position where the loader tells none.
-        self._corrupt: dict[Hashable, tuple[int, str, float]] = {}
-        self._placed: set[Hashable] = set()
-        self._strikes: Counter[Hashable] = Counter()
-        self._first_strike: dict[Hashable, int] = {}
+        self._corrupt: dict[SampleKey, tuple[Sample, Fault]] = {}
+        # By step and row, where the sample is not certain, with the indices drawn for its batch.
+        self._rows: dict[tuple[int, int], tuple[list[Hashable], Fault]] = {}
+        self._strikes: Counter[SampleKey] = Counter()
+        self._first_strike: dict[SampleKey, int] = {}
+        self._struck_often: dict[SampleKey, tuple[Sample, bool]] = {}  # and whether it did harm
         self._batch_size = self._steps = self._unexplained_steps = 0
         self.steps_unseen: list[int] = []
+        self.steps_spoiled_by_collating: set[int] = set()
 
-    def learn(self, name: str, values: Floats) -> None:
-        peaks = _peaks(values)
-        self._usual.setdefault(name, []).append(np.sort(peaks)[int(0.8 * len(peaks))])
+    def convict(self, fault: Fault, batch: Batch, sample: Sample | None) -> None:
+        if len(self._corrupt) + len(self._rows) >= _MAX_SAMPLES:
+            return
+        if sample:
+            self._corrupt.setdefault(sample.key, (sample, fault))
+        else:
+            self._rows.setdefault((fault.step, fault.row), (indices_of(batch), fault))
 
-    def inspect(self, name: str, values: Floats) -> dict[int, float]:
-        """The position and the magnitude of each corrupt sample."""
-        peaks, usual = _peaks(values), self._usual.get(name, [])
-        finite = [peak for peak in usual if np.isfinite(peak)]
-        if len(usual) > 2 and len(finite) < len(usual) / 2:
-            return {}  # padded with NaN, or masked with infinities
-        references = [np.median(finite)] if finite else []
-        if len(ordinary := peaks[np.isfinite(peaks)]) >= 4:
-            references.append(np.median(ordinary))
-        limit = _EXTREME * max(references, default=0) or np.finfo(float).max
-        return {int(row): float(peaks[row]) for row in np.flatnonzero(~(peaks <= limit))}
+    def identify(self, fault: Fault, samples: list[Sample]) -> None:
+        """Puts the samples in the place of that step's rows."""
+        self._rows = {place: row for place, row in self._rows.items() if place[0] != fault.step}
+        for sample in samples:
+            self._corrupt.setdefault(sample.key, (sample, fault))
 
-    def convict(self, step: int, index: Hashable, position: int, name: str, value: float) -> None:
-        if len(self._corrupt) < _MAX_SAMPLES:
-            if index is None:
-                self._placed.add(index := (step, position))
-            self._corrupt.setdefault(index, (step, name, value))
+    def acquit(self, sample: Sample) -> None:
+        self._corrupt.pop(sample.key, None)
 
-    def acquit(self, index: Hashable) -> None:
-        self._corrupt.pop(index, None)
-
-    @property
-    def has_suspects(self) -> bool:
-        return bool(self._strikes)
-
-    def count_good_step(self, indices: Sequence[Hashable]) -> None:
+    def count_good_step(self, batches: list[Batch]) -> None:
         """A corrupt sample spoils every batch that it is in, so one good batch clears it."""
         self._steps += 1
-        for index in indices:
-            if self._strikes.pop(index, None):
-                del self._first_strike[index]
+        for batch in batches if self._strikes else ():
+            for key in self._strikes.keys() & keys_of(batch):
+                del self._strikes[key], self._first_strike[key]
+                self._struck_often.pop(key, None)
 
-    def count_unexplained_step(self, step: int, indices: Sequence[Hashable]) -> None:
+    def count_unexplained_step(self, step: int, batches: list[Batch], did_harm: bool) -> None:
+        drawn = {key: batch for batch in batches for key in keys_of(batch)}
+        if not self._corrupt.keys().isdisjoint(drawn):
+            return
         self._steps += 1
         if len(self._strikes) < _MAX_SUSPECTS:
             self._unexplained_steps += 1
-            self._batch_size = max(self._batch_size, len(indices))
-            self._strikes.update(set(indices))
-            for index in indices:
-                self._first_strike.setdefault(index, step)
+            self._batch_size = max(self._batch_size, len(drawn))
+            self._strikes.update(drawn.keys())
+            for key, batch in drawn.items():
+                self._first_strike.setdefault(key, step)
+                if self._strikes[key] >= _RECURRING:
+                    self._struck_often[key] = Sample.at(batch, key[1]), did_harm
 
-    def is_known(self, indices: Sequence[Hashable]) -> bool:
-        return not self._corrupt.keys().isdisjoint(indices)
-
-    def finding(self, may_be_flaky: bool) -> Finding | None:
+    def finding(self, can_reread: bool) -> Finding | None:
         recurring = self._recurring()
-        steps = [step for step, _, _ in self._corrupt.values()]
-        steps += map(self._first_strike.__getitem__, recurring)
+        faults = [fault for _, fault in (*self._corrupt.values(), *self._rows.values())]
+        steps = [fault.step for fault in faults] + [self._first_strike[s.key] for s in recurring]
         if not steps:
             return None
-        sentences = []
-        evidence: dict[str, Any] = {}
-        known = _sorted([index for index in self._corrupt if index not in self._placed])
-        if self._corrupt:
-            _, name, value = next(iter(self._corrupt.values()))
-            evidence = {"input": name, "value": value, "positions": _sorted(list(self._placed))}
-            which = (
-                f"dataset indices {_listed(known)}"
-                if known
-                else f"at (step, position in the batch) {_listed(evidence['positions'])}"
+        corrupt = [sample for sample, _ in self._corrupt.values()]
+        named = _in_order({sample.key: sample for sample in corrupt + recurring}.values())
+        evidence: dict[str, Any] = {
+            "indices": [sample.key[1] for sample in named],
+            "recurring": [sample.key[1] for sample in _in_order(recurring)],
+            "datasets": [sample.dataset for sample in named],
+        }
+        if any(sample.underlying for sample in named):
+            evidence["underlying"] = [sample.underlying for sample in named]
+        if faults:
+            evidence.update(
+                input=faults[0].input, value=faults[0].value, positions=sorted(self._rows)
             )
-            sentences.append(
-                f"{counted(len(self._corrupt), 'sample')} held non-finite or extreme values, such "
-                f"as {value:.4g} in {name}: {which}."
-            )
-        if recurring:
-            sentences.append(
-                f"Every batch with one of the dataset indices {_listed(recurring)} was bad, at "
-                f"least {min(map(self._strikes.__getitem__, recurring))} times each."
-            )
-        sentences.append("Fix or drop those samples.")
-        if may_be_flaky:
-            sentences.append("findings(reread=True) tells whether the loader is at fault instead.")
-        if self.steps_unseen:
-            sentences.append(
-                f"The batches of steps {_listed(self.steps_unseen)} were already gone."
-            )
+        did_harm = any(fault.did_harm for fault in faults) or any(
+            self._struck_often[sample.key][1] for sample in recurring
+        )
+        message = " ".join(self._sentences(corrupt, recurring, did_harm, can_reread))
         return found(
-            "bad_samples",
-            "warning",
-            min(steps),
-            " ".join(sentences),
-            indices=_sorted([*{*known, *recurring}]),
-            recurring=recurring,
-            **evidence,
+            "bad_samples", "warning" if did_harm else "info", min(steps), message, **evidence
         )
 
-    def _recurring(self) -> list[Any]:
-        if not self._strikes:
+    def _sentences(
+        self, corrupt: list[Sample], recurring: list[Sample], did_harm: bool, can_reread: bool
+    ) -> Iterable[str]:
+        if corrupt:
+            _, fault = next(iter(self._corrupt.values()))
+            yield f"{counted(len(corrupt), 'sample')} {_held(fault)}: {_named(corrupt)}."
+        if self._rows:
+            drawn, fault = next(iter(self._rows.values()))
+            rows = counted(len(self._rows), "row")
+            yield f"{rows} {_held(fault)}: at (step, row) {_listed(sorted(self._rows))}."
+            if drawn:
+                yield (
+                    f"For step {fault.step} the loader drew the indices {_listed(drawn)}, but it "
+                    "may have reordered, dropped or joined those samples."
+                )
+        if recurring:
+            strikes = min(self._strikes[sample.key] for sample in recurring)
+            yield (
+                f"Every batch with one of the {_named(recurring)} was bad, at least {strikes} "
+                "times each."
+            )
+        if self.steps_spoiled_by_collating:
+            steps = _listed(sorted(self.steps_spoiled_by_collating))
+            yield f"The samples of step {steps} are finite, so look at the collate function."
+        elif did_harm:
+            yield "If those values are errors, fix or drop the samples."
+        else:
+            yield "The guard applied those steps whole, so the samples may be rare but sound."
+        if can_reread:
+            yield "findings(reread=True) reads them again, to tell the data from the loader."
+        if self.steps_unseen:
+            yield f"The batches of steps {_listed(self.steps_unseen)} were already gone."
+
+    def _recurring(self) -> list[Sample]:
+        if not self._struck_often:
             return []
         # How many innocent suspects would be expected to have this many strikes by chance.
         chance, suspects = self._unexplained_steps / self._steps, len(self._strikes)
-        recurring = [
-            index
-            for index, strikes in self._strikes.items()
-            if strikes >= 3 and suspects * chance ** (strikes - 1) < 0.2
-        ]
+        keys = [k for k in self._struck_often if suspects * chance ** (self._strikes[k] - 1) < 0.2]
         # With no shuffling, whole batches recur, and their samples cannot be told apart.
-        total = sum(map(self._strikes.__getitem__, recurring))
+        total = sum(map(self._strikes.__getitem__, keys))
         is_apart = total <= self._unexplained_steps * max(1, self._batch_size / 4)
-        return _sorted(recurring) if is_apart else []
+        return [self._struck_often[key][0] for key in keys] if is_apart else []
 
 
-def _peaks(values: Floats) -> Floats:
-    peaks: Floats = np.abs(values).reshape(len(values), -1).max(axis=1)
-    return peaks
+def _held(fault: Fault) -> str:
+    return f"held non-finite or extreme values, such as {fault.value:.4g} in {fault.input}"
 
 
-def _sorted(indices: list[Any]) -> list[Any]:
-    return sorted(indices, key=lambda i: (0, i, "") if isinstance(i, int) else (1, 0, repr(i)))
+def _named(samples: list[Sample]) -> str:
+    by_dataset = [
+        list(part) for _, part in itertools.groupby(_in_order(samples), lambda s: s.key[0])
+    ]
+    phrases = []
+    for count, part in enumerate(by_dataset[:5]):
+        owner = "another loader's" if count else "the loader's"
+        underlying = [sample.underlying for sample in part if sample.underlying]
+        under = f" (that is, {_listed(underlying)})" if underlying else ""
+        indices = _listed([sample.key[1] for sample in part])
+        phrases.append(f"indices {indices} of {owner} {part[0].dataset}{under}")
+    return "; ".join(phrases)
+
+
+def _in_order(samples: Iterable[Sample]) -> list[Sample]:
+    def place(sample: Sample) -> tuple[int, int, str]:
+        number, index = sample.key
+        return (number, index, "") if isinstance(index, int) else (number, 0, repr(index))
+
+    return sorted(samples, key=place)
 
 
 def _listed(items: Sequence[Any]) -> str:

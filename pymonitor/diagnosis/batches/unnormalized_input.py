@@ -4,19 +4,33 @@ import re
 
 import numpy as np
 
+from pymonitor.diagnosis.batches.arrays import Rows
 from pymonitor.diagnosis.finding import found
-from pymonitor.formats.curve import Floats
 from pymonitor.records import Finding
 
 _NOT_PIXELS = re.compile(r"(?<![a-z])(ids?|y)(?![a-z])|token|mask|label|target|box", re.IGNORECASE)
+_PIXELS = re.compile(r"im(a?g)e?|pixel|frame|video", re.IGNORECASE)
 
 
-def detect(step: int, name: str, values: Floats, dtype: str) -> Finding | None:
-    """`values` has one sample in each row. Integers other than bytes are ids, not pixels."""
-    is_bytes = dtype == "uint8" and values.ndim >= 3
-    if not ("float" in dtype or is_bytes) or values[0].size < 16 or _NOT_PIXELS.search(name):
+def detect(step: int, arrays: list[Rows]) -> Finding | None:
+    """Unless its name says otherwise, an array after the first may be a target."""
+    # Integers other than bytes are ids.
+    arrays = [
+        rows
+        for rows in arrays
+        if ("float" in rows.dtype or (rows.dtype == "uint8" and len(rows.shape) >= 3))
+        and not _NOT_PIXELS.search(rows.name)
+    ]
+    inputs = arrays[:1] + [rows for rows in arrays[1:] if _PIXELS.search(rows.name)]
+    return next(filter(None, (_describe(step, rows) for rows in inputs)), None)
+
+
+def _describe(step: int, rows: Rows) -> Finding | None:
+    is_bytes, name = rows.dtype == "uint8", rows.name
+    are_points = len(rows.shape) == 3 and rows.shape[-1] in (2, 4)
+    if rows.stored.shape[1] < 16 or are_points:
         return None
-    finite = values[np.isfinite(values)]
+    finite = (values := rows.some_values())[np.isfinite(values)]
     if not finite.size or finite.min() < 0 or not 100 < finite.max() <= 255.001:
         return None
     # A mask has a few small classes and perhaps 255.

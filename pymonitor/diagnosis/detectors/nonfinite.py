@@ -8,7 +8,15 @@ from pymonitor.diagnosis.finding import counted, found
 from pymonitor.formats.curve import Curve, Rows
 from pymonitor.records import Finding, Severity, describe_ranks
 
-_DETAILS = ("input", "tensor", "layer", "ranks", "batch_is_gone")
+_DETAILS = (
+    "input",
+    "tensor",
+    "layer",
+    "ranks",
+    "batch_is_gone",
+    "edited_input",
+    "inputs_are_clean",
+)
 
 
 def detect(curve: Curve, dead: list[Finding]) -> Iterator[Finding]:
@@ -36,7 +44,8 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         advice = "Fix the data or the loader."
     elif origin == "loss":
         what = f"The loss was {curve['loss'][rows[0]]}"
-        advice = "Look for a division by zero, a log of zero, a fully masked batch or a bad input."
+        advice = "Look for a division by zero, the log or root of a bad value, or a masked batch"
+        advice += "." if detail.get("inputs_are_clean") else ", and check the inputs."
     else:
         tensor = f"of {detail['tensor']}" if "tensor" in detail else "norm"
         others = detail.get("tensors", 1) - 1
@@ -49,6 +58,13 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
     where = f", on {describe_ranks(detail['ranks'])}" if detail.get("ranks") else ""
     message = f"{what}{where}. It happened on {counted(len(rows), 'step')}"
     message += f", which the guard skipped. {advice}" if curve.is_guarded else f". {advice}"
+    if detail.get("inputs_are_clean"):
+        message += " That step's batch held nothing unusual, so the value was made after loading."
+    if "edited_input" in detail:
+        message += (
+            f" After the loop had changed it in place, {detail['edited_input']} was not finite or "
+            "was extreme. Check that change first."
+        )
     if detail.get("batch_is_gone"):
         message += " The batch was no longer held, so its inputs were not checked."
     if detail.get("can_refetch"):

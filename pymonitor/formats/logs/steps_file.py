@@ -43,7 +43,16 @@ def read(lines: Iterable[str], version: int, keys: Keys, folder: Path) -> Log:
     for role in ("loss", "grad_norm"):
         if keys.given(role) and not np.any(curve.has(role)):
             raise ValueError(f"no step has a metric named {keys.given(role)!r}")
-    return Log(curve, "a pymonitor run", folder, snapshots)
+    return Log(curve, _describe(folder), folder, snapshots)
+
+
+def _describe(folder: Path) -> str:
+    earlier = list(folder.glob(f"{steps.EARLIER_RUN.format('[0-9]*')}/{steps.FILE_NAME}"))
+    if not earlier:
+        return "a pymonitor run"
+    names = sorted((path.parent.name for path in earlier), key=lambda name: (len(name), name))
+    where = f"one is in {names[0]}" if len(names) == 1 else f"are in {names[0]} to {names[-1]}"
+    return f"the latest of {len(names) + 1} pymonitor runs in its folder (the earlier {where})"
 
 
 def _with_keys(row: dict[str, Any], keys: Keys) -> dict[str, Any]:

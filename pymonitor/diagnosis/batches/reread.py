@@ -1,0 +1,52 @@
+"""Fetches samples again, in this process. It runs the program's data set and collate function."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pymonitor.diagnosis.batches.samples import indices_of
+from pymonitor.tracking.batches import Batch
+from pymonitor.tracking.contents import Contents
+from pymonitor.tracking.random_state import random_state_restored
+
+
+def refetch(batch: Batch) -> Batch:
+    assert batch.source is not None
+    dataset, indices = batch.source.dataset, indices_of(batch)
+    with random_state_restored():
+        if not batch.source.is_batched:
+            samples = dataset[indices[0] if batch.is_one_sample else batch.indices]
+        elif fetch_many := getattr(dataset, "__getitems__", None):
+            samples = fetch_many(indices)
+        else:
+            samples = [dataset[index] for index in indices]
+        copy = Contents(batch.source.collate(samples)).copy(math.inf)
+    return replace(batch, copy=copy, source=batch.source._replace(has_workers=False))
+
+
+def find_nonfinite(batch: Batch, indices: list[Hashable]) -> tuple[list[Hashable], bool]:
+    """The indices whose samples are not finite. If there is none, whether their batch is."""
+    assert batch.source is not None
+    with random_state_restored():
+        nonfinite = [index for index in indices if not _is_finite(batch.source.dataset[index])]
+    if nonfinite or batch.source.keeps_order:
+        return nonfinite, not nonfinite
+    copy = refetch(batch).copy
+    return [], _is_finite(copy and copy.tree)
+
+
+def _is_finite(sample: Any) -> bool:
+    if isinstance(sample, dict | list | tuple):
+        return all(map(_is_finite, sample.values() if isinstance(sample, dict) else sample))
+    if isinstance(sample, float | np.floating):
+        return math.isfinite(sample)
+    return all(
+        bool(array.isfinite().all())
+        if isinstance(array, Tensor)
+        else array.dtype.kind != "f" or bool(np.isfinite(array).all())
+        for array in Contents(sample).arrays
+    )

@@ -1,0 +1,82 @@
+"""What the wrapped optimizer's own `step` is given."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from pymonitor import torch_internals
+from pymonitor.guard.eligibility import two_pass_refusal
+from pymonitor.updaters.inner import NO_ARGUMENTS, Arguments
+
+
+class Evaluated(NamedTuple):
+    """The user's closure, which has already run."""
+
+    result: Any
+
+
+class _Signature(NamedTuple):
+    bind: Callable[..., object]
+    takes_closure_first: bool
+    takes_loss: bool
+    # torch's own steps use a closure for nothing but its result.
+    may_use_closure: bool
+
+
+def takes_closure_first(optimizer: Optimizer) -> bool:
+    return _signature_of(type(optimizer).step).takes_closure_first
+
+
+def inner_arguments(
+    optimizer: Optimizer, given: Arguments, loss: object, closure: Evaluated | None
+) -> Arguments:
+    signature = _signature_of(type(optimizer).step)
+    args, kwargs = given
+    if signature.takes_loss and loss is not None:
+        kwargs = {**kwargs, "loss": loss}
+    stand_in = _stand_in(optimizer, closure) if closure and signature.may_use_closure else None
+    if signature.takes_closure_first and (args or stand_in):
+        args = (stand_in, *args)
+    elif stand_in:
+        kwargs = {**kwargs, "closure": stand_in}
+    if not (args or kwargs):
+        return NO_ARGUMENTS
+    try:
+        signature.bind(optimizer, *args, **kwargs)  # now, before the step is counted
+    except TypeError as error:
+        raise TypeError(f"{type(optimizer).__name__}.step(): {error}") from None
+    return Arguments(args, kwargs)
+
+
+def _stand_in(optimizer: Optimizer, closure: Evaluated) -> Callable[[], Any]:
+    """For an optimizer that wants the loss. One that wants another gradient is found out."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+
+    def describe() -> list[tuple[int, bool]]:
+        return [(torch_internals.version_of(param), param.grad is None) for param in params]
+
+    def result_again() -> Any:
+        if describe() != before:
+            raise TypeError(two_pass_refusal(optimizer, "by running its closure again"))
+        return closure.result
+
+    before = describe()
+    return result_again
+
+
+@functools.lru_cache(maxsize=16)
+def _signature_of(step: Callable[..., Any]) -> _Signature:
+    signature = inspect.signature(step)
+    names = list(signature.parameters)[1:]
+    first = signature.parameters[names[0]] if names else None
+    return _Signature(
+        bind=signature.bind,
+        takes_closure_first=not first
+        or first.name == "closure"
+        or first.kind == first.VAR_POSITIONAL,
+        takes_loss="loss" in names,
+        may_use_closure="closure" in names and not torch_internals.is_torchs_own(step),
+    )

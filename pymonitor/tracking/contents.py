@@ -1,0 +1,172 @@
+"""The arrays in a batch, found without running any of the program's own code."""
+
+import collections
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pymonitor import torch_internals
+from pymonitor.formats.incidents import Fields
+
+Array = Tensor | np.ndarray[Any, Any]
+# Past this a batch is not worth walking on the training thread. It also ends a walk in a cycle.
+_MAX_ITEMS = 512
+_MAX_DEPTH = 8
+_PLAIN = (str, bytes, bool, int, float, type(None))
+
+
+class Contents:
+    """A batch's arrays by reference, in containers of our own, since programs edit theirs.
+
+    Attributes:
+        is_whole: False if some part is not an array that can be checked, or has been overwritten.
+        edited: In a copy, the names of the arrays that the loop had changed in place.
+    """
+
+    def __init__(self, batch: Any, detach: bool = True) -> None:
+        self._detaches, self._items_left = detach, _MAX_ITEMS
+        self.arrays: list[Array] = []
+        self.shapes: list[tuple[int, ...]] = []
+        self.bytes = 0
+        self.is_on_host = self.is_whole = True
+        self.edited: set[str] = set()
+        self._versions: list[int] = []
+        self._addresses: list[int] = []
+        self.overwritten: set[int] = set()  # addresses
+        self.tree = self._walk(batch, 0)
+
+    def note_later_batch(self, later: "Contents") -> None:
+        """Memory that we still hold can come again only from a loader that reuses it."""
+        self.overwritten |= set(self._addresses).intersection(later._addresses) - {0}
+
+    def copy(self, most_bytes: float) -> "Contents":
+        """A private copy, which another thread may read. Past `most_bytes`, of the first rows."""
+        copies: dict[int, Array | None] = {}
+        edited = set()
+        for array, version, address in zip(
+            self.arrays, self._versions, self._addresses, strict=True
+        ):
+            if address in self.overwritten:
+                copies[id(array)] = None
+                continue
+            is_cut = self.bytes > most_bytes and array.ndim
+            rows = array[: int(len(array) * most_bytes / self.bytes) + 1] if is_cut else array
+            copies[id(array)] = _private_copy(rows)
+            if isinstance(array, Tensor) and torch_internals.version_of(array) != version:
+                edited.add(id(array))
+        result = copy.copy(self)
+        result.tree = _with_arrays(self.tree, lambda array: copies[id(array)])
+        result.arrays = [array for array in copies.values() if array is not None]
+        result.bytes = sum(array.nbytes for array in result.arrays)
+        result.overwritten = set(self.overwritten)
+        result.is_whole &= not self.overwritten
+        result.edited = {name for name, a in named_arrays(self.tree).items() if id(a) in edited}
+        return result
+
+    def _walk(self, item: Any, depth: int) -> Any:
+        self._items_left -= 1
+        if isinstance(item, Tensor | np.ndarray):
+            return self._add(item)
+        if isinstance(item, _PLAIN):
+            self.is_whole &= not isinstance(item, float)
+            return item
+        if depth < _MAX_DEPTH and (walked := self._walk_container(item, depth)) is not None:
+            return walked
+        self.is_whole = False
+        return None
+
+    def _walk_container(self, item: Any, depth: int) -> Any:
+        if isinstance(item, list | tuple):
+            items = (list if isinstance(item, list) else tuple).__iter__(item)  # type: ignore[arg-type]
+            if names := getattr(type(item), "_fields", None):
+                return Fields(self._walk_named(zip(names, items, strict=False), depth))
+            values = list(itertools.islice(items, 8 * _MAX_ITEMS))
+            if len(values) > 8 and (kinds := set(map(type, values))).issubset(_PLAIN):
+                self.is_whole &= float not in kinds  # such as file names, captions or token ids
+                return values
+            values = list(self._walk_named(enumerate(values), depth).values())
+            return values if isinstance(item, list) else tuple(values)
+        if (entries := _entries_of(item)) is not None:
+            return self._walk_named(dict.items(entries), depth)
+        if dataclasses.is_dataclass(item):
+            named = ((f.name, getattr(item, f.name, None)) for f in dataclasses.fields(item))
+            return Fields(self._walk_named(named, depth))
+        return None
+
+    def _walk_named(self, items: Iterable[tuple[Any, Any]], depth: int) -> dict[Any, Any]:
+        walked = {}
+        for name, item in items:
+            if self._items_left <= 0:
+                self.is_whole = False
+                break
+            walked[name] = self._walk(item, depth + 1)
+        return walked
+
+    def _add(self, array: Array) -> Array | None:
+        if isinstance(array, Tensor):
+            if array.is_nested or array.layout is not torch.strided or _is_wrapper(array):
+                self.is_whole = False
+                return None
+            if array.requires_grad and self._detaches:
+                array = array.detach()
+            self.is_on_host &= array.is_cpu
+            version, address = torch_internals.version_of(array), array.data_ptr()
+        else:
+            version, address = 0, array.__array_interface__["data"][0]
+        self.arrays.append(array)
+        self.shapes.append(array.shape)
+        self._versions.append(version)
+        self._addresses.append(address)
+        self.bytes += array.nbytes
+        return array
+
+
+def named_arrays(tree: Any, path: str = "batch") -> dict[str, Array]:
+    if isinstance(tree, Tensor | np.ndarray):
+        return {path: tree}
+    if isinstance(tree, Fields):
+        parts = {f"{path}.{name}": value for name, value in tree.items()}
+    elif isinstance(tree, dict | list | tuple):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        parts = {f"{path}[{key!r}]": value for key, value in items}
+    else:
+        return {}
+    return {k: v for name, part in parts.items() for k, v in named_arrays(part, name).items()}
+
+
+def _entries_of(item: object) -> dict[Any, Any] | None:
+    """The dict behind a mapping. Going through the mapping could load or compute each entry."""
+    if isinstance(item, collections.UserDict):
+        item = item.data
+    elif type(item).__module__.startswith("tensordict."):
+        item = getattr(item, "__dict__", {}).get("_tensordict")
+    return item if isinstance(item, dict) else None
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Such as a DTensor or a masked tensor, which has no memory of its own."""
+    kind = type(tensor)
+    return kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _private_copy(array: Array) -> Array:
+    """Never pinned, since freeing pinned memory is a CUDA call."""
+    if isinstance(array, np.ndarray):
+        return np.array(array, order="C")
+    return array.as_subclass(Tensor).clone(memory_format=torch.contiguous_format)
+
+
+def _with_arrays(tree: Any, convert: Callable[[Array], Any]) -> Any:
+    if isinstance(tree, Tensor | np.ndarray):
+        return convert(tree)
+    if isinstance(tree, dict):
+        return type(tree)({key: _with_arrays(value, convert) for key, value in tree.items()})
+    if isinstance(tree, list | tuple):
+        return type(tree)(_with_arrays(value, convert) for value in tree)
+    return tree

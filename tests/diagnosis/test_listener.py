@@ -1,0 +1,90 @@
+"""`mute` and `on_finding`, and findings that repeat."""
+
+import math
+import pickle
+import random
+import re
+import sys
+import threading
+
+import pytest
+import torch
+
+from pymonitor import track
+from pymonitor.diagnosis.finding import CODES
+from tests.support import ROOT, Run, codes
+
+
+def troubled(**arguments):
+    random.seed(0)
+    run = Run(**arguments)
+    saves = "log_dir" in arguments
+    batches = [torch.full((2,), math.nan if step == 20 else 1) for step in range(400)]
+    for step, _ in enumerate(track(batches, run.optimizer, progress=False, save_incidents=saves)):
+        loss = {20: math.nan, 100: 9.0, 230: 8.0, 330: 9.0}.get(step, random.uniform(0.95, 1.05))
+        run.step(random.uniform(0.9, 1.1), loss)
+    return run.optimizer
+
+
+def test_each_new_finding_is_told_once_off_the_training_thread():
+    told = []
+    optimizer = troubled(on_finding=lambda f: told.append((f.code, f.step, threading.get_ident())))
+    findings = optimizer.findings()
+    optimizer.close()
+    assert {"nonfinite", "loss_spike", "bad_samples"} <= set(codes(findings))
+    assert sorted(t[:2] for t in told) == sorted((f.code, f.step) for f in findings)
+    assert threading.get_ident() not in {thread for _, _, thread in told}
+
+
+def test_callback_that_fails_costs_one_warning(caplog):
+    optimizer = troubled(on_finding=sys.exit)
+    assert optimizer.close()
+    assert caplog.text.count("on_finding raised") == 1
+    assert optimizer.summary()["dropped"] == 0
+
+
+@pytest.mark.logs_findings
+def test_repeated_finding_is_logged_once_with_a_count_at_the_end(caplog):
+    troubled().close()
+    first, count = (text for text in caplog.messages if "found loss_spike" in text)
+    assert "loss_spike at step 100" in first
+    assert "loss_spike 3 times in all, the last at step 330" in count
+
+
+@pytest.mark.logs_findings
+@pytest.mark.parametrize("mute", [["loss_spike", "bad_samples"], "loss_spike", "all"])
+def test_muted_findings_are_left_out_everywhere(mute, tmp_path, caplog):
+    told = []
+    optimizer = troubled(mute=mute, on_finding=told.append, log_dir=tmp_path)
+    optimizer.close()
+    saved = "".join(path.read_text() for path in tmp_path.glob("findings.json"))
+    assert "loss_spike" not in (*codes(optimizer.findings()), *codes(told))
+    assert "found loss_spike" not in caplog.text
+    assert '"loss_spike"' not in saved
+    assert ("nonfinite" in codes(optimizer.findings())) == (mute != "all")
+    assert (tmp_path / "incidents/step-20.pt").exists()
+    assert "skipped step 20" in caplog.text
+
+
+def test_copy_stays_muted():
+    optimizer = pickle.loads(pickle.dumps(Run(mute="all").optimizer))
+    optimizer.step(loss=math.nan)
+    assert optimizer.findings() == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"mute": ["spike"]}, ValueError, "loss_spike.*not 'spike'"),
+        ({"mute": True}, TypeError, "mute must be"),
+        ({"on_finding": "print"}, TypeError, "on_finding must be"),
+    ],
+)
+def test_bad_arguments(arguments, error, words):
+    with pytest.raises(error, match=words):
+        Run(**arguments)
+
+
+def test_every_code_can_be_muted():
+    source = "".join(path.read_text() for path in ROOT.glob("pymonitor/diagnosis/**/*.py"))
+    assert set(re.findall(r'found\(\s*"(\w+)"', source)) == set(CODES)

@@ -1,0 +1,158 @@
+"""A sample's index is right and says what it indexes, or is not given."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
+
+from pymonitor import MonitoredOptimizer, track
+from tests.support import Run, codes, only
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
+
+
+def rows(count=96, bad=()):
+    data = torch.randn(count, 4)
+    data[list(bad)] = math.nan
+    return data
+
+
+def train(*loaders, inputs=lambda batch: batch, accumulate=1, log_dir=None):
+    model = nn.Linear(4, 1)
+    optimizer = MonitoredOptimizer(torch.optim.Adam(model.parameters()), model, log_dir=log_dir)
+    for loader in loaders:
+        tracked = track(loader, optimizer, progress=False, save_incidents=bool(log_dir))
+        for index, batch in enumerate(tracked, 1):
+            (loss := model(inputs(batch)).square().mean()).backward()
+            optimizer.observe(loss)
+            if index % accumulate == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    return optimizer
+
+
+def named(optimizer, **arguments):
+    return only(optimizer.findings(**arguments), "bad_samples")
+
+
+def test_subsets_and_concatenations_are_followed_down():
+    data = rows(200)
+    part = random_split(Subset(data, torch.arange(50, 200)), [96, 54])[0]
+    data[culprit := 50 + part.indices[70]] = math.nan
+    loader = DataLoader(ConcatDataset([rows(16), part]), 8)
+    finding = named(train(loader))
+    expression = f"loader.dataset.datasets[1].dataset.dataset[{culprit}]"
+    assert (finding.evidence["indices"], finding.evidence["underlying"]) == ([86], [expression])
+    assert f"86 of the loader's ConcatDataset (that is, {expression})" in finding.message
+    assert eval(expression).isnan().all()
+
+
+def test_subset_that_indexes_in_its_own_way_is_not_followed():
+    class Reversed(Subset):
+        __getitems__ = None
+
+        def __getitem__(self, index):
+            return self.dataset[self.indices[-1 - index]]
+
+    evidence = named(train(DataLoader(Reversed(rows(bad=[0]), range(96)), 8))).evidence
+    assert (evidence["indices"], "underlying" in evidence) == ([95], False)
+
+
+def test_two_data_sets_are_kept_apart():
+    finding = named(train(DataLoader(rows(bad=[70]), 8), DataLoader(list(rows(bad=[70])), 8)))
+    assert (finding.evidence["indices"], finding.evidence["datasets"]) == (
+        [70, 70],
+        ["Tensor", "list"],
+    )
+
+
+COLLATES = {
+    "sorts": lambda samples: torch.stack(samples[::-1]),
+    "drops": lambda samples: torch.stack(samples[1:]),
+    "packs": torch.cat,
+    "lists": list,
+}
+
+
+@pytest.mark.parametrize("name", COLLATES)
+def test_own_collate_function_gives_no_index_until_the_samples_are_read_again(name):
+    data = list(torch.randn(48, 4, 4))
+    data[41][2, 0] = math.nan
+    loader = DataLoader(data, 4, collate_fn=COLLATES[name])
+    optimizer = train(loader, inputs=torch.stack if name == "lists" else lambda batch: batch)
+    finding = named(optimizer)
+    assert finding.evidence["indices"] == []
+    assert "1 row held" in finding.message
+    assert "drew the indices 40, 41, 42, 43" in finding.message
+    evidence = named(optimizer, reread=True).evidence
+    assert (evidence["indices"], evidence["positions"]) == ([41], [])
+
+
+def test_value_that_collating_makes_is_neither_the_datas_nor_a_workers():
+    def standardize(samples):
+        return (batch := torch.stack(samples)) / batch.std(1, keepdim=True)
+
+    data = rows()
+    data[83] = 0
+    findings = train(DataLoader(data, 8, num_workers=1, collate_fn=standardize)).findings(
+        reread=True
+    )
+    assert "flaky_loader" not in codes(findings)
+    assert "look at the collate function" in only(findings, "bad_samples").message
+
+
+@pytest.mark.parametrize("through_numpy", [False, True])
+@pytest.mark.parametrize(("accumulate", "saved"), [(1, slice(80, 88)), (2, slice(88, 96))])
+def test_reused_buffer_is_never_read_for_an_earlier_batch(
+    tmp_path, through_numpy, accumulate, saved
+):
+    data, buffer = rows(bad=[83]), torch.empty(8, 4)
+
+    def batches():
+        for batch in data.split(8):
+            (buffer.numpy() if through_numpy else buffer)[:] = batch
+            yield buffer
+
+    optimizer = train(batches(), accumulate=accumulate, log_dir=tmp_path)
+    finding = only(optimizer.findings(), "nonfinite")
+    assert ("batch_is_gone" in finding.evidence) == (accumulate == 2)
+    assert "inputs_are_clean" not in finding.evidence
+    (path,) = tmp_path.glob("incidents/*")
+    torch.testing.assert_close(torch.load(path)["batches"], [data[saved]], equal_nan=True)
+
+
+def test_value_that_the_loop_writes_into_its_batch_is_not_the_datas():
+    data = rows().abs() + 1
+    data[83] = -1
+    findings = train(DataLoader(data, 8), inputs=torch.Tensor.log_).findings()
+    assert "bad_samples" not in codes(findings)
+    assert "changed it in place" in only(findings, "nonfinite").message
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        torch.tensor([1, 2, -100, 0, 1, 2, 0, 1] * 20),
+        torch.tensor([1, 2, 0, 1] * 39 + [1, 255, -100, 1]),
+        torch.tensor([0.5, math.nan, 1, 2, 1, 1, 2, 1] * 20),
+        torch.tensor([0.5, 1, 2, 1] * 39 + [1, 1, 500, 1]),
+    ],
+    ids=["ignored", "rarely ignored", "missing", "large but finite"],
+)
+def test_marks_in_the_labels_are_not_blamed_for_a_nan_from_elsewhere(labels):
+    run = Run()
+    for step, _ in enumerate(track(DataLoader(labels, 8), run.optimizer, progress=False)):
+        run.step(loss=math.nan if step == 19 else 1.0)
+    findings = run.optimizer.findings()
+    assert "bad_samples" not in codes(findings)
+    assert "held nothing unusual" in only(findings, "nonfinite").message
+    assert "check the inputs" not in only(findings, "nonfinite").message
+
+
+def test_targets_in_pixels_are_not_raw_inputs():
+    run, batch = Run(), (rows(8), 224 * torch.rand(8, 34), 255 * torch.rand(8, 3, 8, 8))
+    for _ in track([batch, 224 * torch.rand(8, 17, 2)], run.optimizer, progress=False):
+        run.step()
+    assert run.optimizer.findings() == []

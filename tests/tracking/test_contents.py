@@ -1,0 +1,128 @@
+"""`track` takes any batch, leaves it as it was, and never raises."""
+
+import collections
+import dataclasses
+import io
+import math
+import sys
+import tracemalloc
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from pymonitor import track
+from pymonitor.diagnosis import live
+from pymonitor.tracking.contents import Contents
+from pymonitor.tracking.tracker import BatchTracker
+from tests.support import Run, only
+
+
+def follow(batches, norm=math.nan, **arguments):
+    run = Run()
+    for _ in track(batches, run.optimizer, **{"progress": False, **arguments}):
+        run.step(norm)
+    findings = run.optimizer.findings()
+    assert run.optimizer.close()
+    return run.optimizer.summary(), findings
+
+
+def refuse(*_):
+    raise AssertionError("the program's own code was run")
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    neighbours: list
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of")
+def test_awkward_batches_pass_through_without_their_code_being_run():
+    lazy = {"__getitem__": mock.Mock(side_effect=refuse), "__iter__": refuse, "__len__": refuse}
+    lazy.update(items=refuse, values=refuse)
+    with torch.inference_mode():
+        inference = torch.ones(2)
+    batches = [
+        *(type("Lazy", (base,), lazy)() for base in (dict, list, collections.abc.Mapping)),
+        torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+        torch.masked.masked_tensor(torch.ones(2), torch.ones(2, dtype=torch.bool)),
+        [torch.ones(n, 2, dtype=torch.complex64).conj() for n in range(3)],
+        (inference, torch.ones(2).to(torch.float8_e4m3fn), torch.ones(1).expand(10**6, 10**6)),
+        Node,
+    ]
+    summary, _ = follow(batches)
+    assert (summary["steps"], summary["dropped"]) == (len(batches), 0)
+    lazy["__getitem__"].assert_not_called()
+
+
+def test_arrays_are_found_behind_a_user_dict():
+    lazy = type("Lazy", (collections.UserDict,), {"__getitem__": refuse})
+    _, findings = follow([lazy(x=torch.full((2, 2), math.nan), depth="a file")])
+    assert only(findings, "nonfinite").evidence["input"] == "batch['x']"
+
+
+def test_walk_of_a_graph_is_bounded():
+    nodes = [Node([]) for _ in range(20)]
+    for node in nodes:
+        node.neighbours += nodes
+    with mock.patch.object(Contents, "_walk", autospec=True, side_effect=Contents._walk) as walk:
+        assert not Contents(nodes).is_whole
+    assert walk.call_count <= 512
+
+
+def test_inspected_batch_stays_resizable_and_is_not_converted_whole():
+    images = torch.randint(256, (16, 3, 512, 512), dtype=torch.uint8)
+    follow([images[:1]])  # whatever is imported on the way
+    tracemalloc.start()  # NumPy reports to it
+    try:
+        _, findings = follow([images])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert only(findings, "nonfinite").evidence["inputs_are_clean"]
+    assert peak < images.nbytes
+    assert images.resize_(17, 3, 512, 512).shape[0] == 17
+
+
+def closed_file():
+    (file := io.StringIO()).close()
+    return file
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        closed_file,
+        lambda: None,
+        lambda: mock.Mock(["write", "flush"]),
+        lambda: mock.Mock(**{"write.side_effect": BrokenPipeError, "encoding": "ascii"}),
+    ],
+)
+def test_stderr_may_be_closed_broken_or_home_made(make, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "stderr", make())
+    summary, _ = follow([torch.ones(2)] * 3, progress=True)
+    assert (summary["steps"], summary["dropped"]) == (3, 0)
+    assert "could not" not in caplog.text
+
+
+def test_loaders_length_is_asked_for_without_consequence():
+    class Estimated(IterableDataset):
+        def __iter__(self):
+            return iter(range(6))
+
+        def __len__(self):
+            return 2 + 0 * int(torch.rand(()))
+
+    unknown = type("Stream", (list,), {"__len__": lambda self: 1 // 0})(range(6))
+    for loader in (DataLoader(Estimated(), generator=torch.Generator()), unknown):
+        run, before = Run(), torch.get_rng_state()
+        assert sum(1 for _ in track(loader, run.optimizer)) == 6  # torch's warning is an error here
+        assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(BatchTracker, "add"), (live, "analyse")])
+def test_failure_of_ours_is_told_and_training_goes_on(owner, name, monkeypatch, caplog):
+    monkeypatch.setattr(owner, name, mock.Mock(side_effect=RuntimeError("a bug")))
+    assert follow([torch.ones(2)] * 3, norm=1)[0]["applied"] == 3
+    assert "a bug" in caplog.text
