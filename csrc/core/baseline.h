@@ -13,7 +13,7 @@ struct Level {
 };
 
 // What the rule has learned. See Note [State is plain words]. It is saved in checkpoints, so a
-// change to it or to its meaning needs a new RULE_VERSION in pymonitor/guard/checkpoint.py.
+// change to it or to its meaning needs a migration in pymonitor/formats/checkpoint.py.
 struct Baseline {
   int64_t steps;
   Level log_norm;
