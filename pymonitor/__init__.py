@@ -25,6 +25,7 @@ _MODULES = {
     "diagnose": "diagnosis.offline",
     "grad_stats": "ops",
     "replay": "diagnosis.replay",
+    "trace_nonfinite": "diagnosis.tracing.trace",
     "track": "tracking.track",
 }
 __all__ = list(_MODULES)
@@ -32,6 +33,7 @@ __all__ = list(_MODULES)
 if TYPE_CHECKING:
     from pymonitor.diagnosis.offline import diagnose as diagnose
     from pymonitor.diagnosis.replay import replay as replay
+    from pymonitor.diagnosis.tracing.trace import trace_nonfinite as trace_nonfinite
     from pymonitor.guard.halt import TrainingDiverged as TrainingDiverged
     from pymonitor.ops import GradStats as GradStats
     from pymonitor.ops import LossStats as LossStats

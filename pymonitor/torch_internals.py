@@ -13,6 +13,8 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 # The fused steps of these releases were compared with updaters/kernels.py, line by line.
@@ -145,6 +147,56 @@ def length_without_a_trace(loader: Any) -> int:
     if isinstance(loader, torch.utils.data.DataLoader):
         loader._IterableDataset_len_called = asked
     return length
+
+
+class DispatchMode(TorchDispatchMode):
+    """It sees every operator below autograd and autocast, in the backward pass too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # whoever enters it turns the compiler off
+
+    def remove(self) -> None:
+        """Like `__exit__`, but wherever it is among the modes that have been entered since."""
+        modes = _python_dispatch._get_current_dispatch_mode_stack()
+        later = modes[modes.index(self) + 1 :] if self in modes else None
+        if later is not None:
+            for mode in reversed(later):
+                _python_dispatch._pop_mode(getattr(mode, "_mode_key", None))
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            for mode in later:
+                _python_dispatch._push_mode(mode)
+
+
+def is_wrapper_subclass(kind: type[torch.Tensor]) -> bool:
+    """Such as a DTensor or a masked tensor, which has no memory of its own."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+MODULE_CALL = nn.Module._call_impl.__code__
+# Where `backward` makes the gradient of the loss, with `ones_like`.
+SEEDING_OF_BACKWARD = torch.autograd._make_grads.__code__
+
+
+def latest_node_number() -> int:
+    """Inside an operator, that of the node which autograd has just made for it, if it made one."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def buffers_of(layer: nn.Module) -> Any:

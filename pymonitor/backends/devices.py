@@ -26,6 +26,10 @@ def current_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.current_stream(device)
 
 
+def synchronize(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+
+
 def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 

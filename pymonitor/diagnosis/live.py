@@ -174,6 +174,8 @@ class LiveDiagnosis:
             seen := self._inspector.look(record, is_bad, is_early, batches)
         ):
             self._details_of(record.step).update(seen)
+        if is_bad and delivery.trace and not self._listener.is_off:
+            self._details_of(record.step)["trace"] = delivery.trace
         if is_bad and delivery.saves_incidents and self._incidents:
             copies = [b.copy for b in batches if b.copy and not b.copy.overwritten]
             if copies:

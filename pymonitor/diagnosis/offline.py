@@ -80,7 +80,8 @@ def make_report(path: Path, keys: Keys) -> Report:
 def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
     """Adds what the run itself could tell from its batches."""
     codes = set(FROM_BATCHES)
-    if any(f.evidence.get("origin") == "input" or "batch_is_gone" in f.evidence for f in saved):
+    from_batches = {"input", "edited_input", "inputs_are_clean", "batch_is_gone", "op"}
+    if any(f.code == "nonfinite" and from_batches & f.evidence.keys() for f in saved):
         codes.add("nonfinite")
     return [f for f in findings if f.code not in codes] + [f for f in saved if f.code in codes]
 

@@ -11,6 +11,7 @@ from pymonitor.backends.scalars import Scalar, read_scalars
 from pymonitor.backends.verdict import Verdict
 from pymonitor.diagnosis.listener import Listener
 from pymonitor.diagnosis.live import LiveDiagnosis
+from pymonitor.diagnosis.tracing.trace import Tracer
 from pymonitor.distributed.collectives import job_rank
 from pymonitor.formats import checkpoint
 from pymonitor.guard import shutdown
@@ -48,6 +49,11 @@ class Recorder:
 
     def is_device_busy(self) -> bool:
         return self.guard.backend.is_behind()
+
+    def new_tracer(self, sharing: list["Recorder"]) -> Tracer:
+        """One for all the optimizers of a loop, since one's loss may come from another's model."""
+        models = (recorder.guard.model.module for recorder in sharing)
+        return Tracer([model for model in models if model is not None])
 
     def start(self) -> None:
         """Opens the outputs now, unless only the first step can tell which are this rank's."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pymonitor import _native
 
-_MEASURABLE = (
+MEASURABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.complex32, torch.complex64, torch.complex128),
 )
@@ -23,7 +23,7 @@ def view_all(
 def _stand_in(item: object, what: str) -> Tensor:
     if not isinstance(item, Tensor):
         raise TypeError(f"{what} must be a tensor, not {type(item).__name__}")
-    if item.dtype not in _MEASURABLE:
+    if item.dtype not in MEASURABLE:
         raise TypeError(
             f"{what} has dtype {item.dtype}; only float16, bfloat16, float32, float64 and "
             "complex tensors can be measured"

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from pymonitor.records import Finding
 from pymonitor.tracking.contents import Contents
 
 # The batches of this many steps show what ordinary inputs look like.
 SAMPLED_STEPS = 8
+
+
+class Tracer(Protocol):
+    """See diagnosis/tracing/trace.py."""
+
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def pause(self, is_paused: bool) -> None: ...
+    def conclude(self) -> Finding | None: ...
 
 
 class Source(NamedTuple):
@@ -39,4 +49,5 @@ class Delivery:
     number: int  # as in the record's facts
     batches: list[Batch]
     saves_incidents: bool
+    trace: Finding | None = None
     is_settled: bool = False  # the copies have been made, if any will be

@@ -29,8 +29,8 @@ class Contents:
         edited: In a copy, the names of the arrays that the loop had changed in place.
     """
 
-    def __init__(self, batch: Any, detach: bool = True) -> None:
-        self._detaches, self._items_left = detach, _MAX_ITEMS
+    def __init__(self, batch: Any) -> None:
+        self._items_left = _MAX_ITEMS
         self.arrays: list[Array] = []
         self.shapes: list[tuple[int, ...]] = []
         self.bytes = 0
@@ -110,10 +110,11 @@ class Contents:
 
     def _add(self, array: Array) -> Array | None:
         if isinstance(array, Tensor):
-            if array.is_nested or array.layout is not torch.strided or _is_wrapper(array):
+            is_wrapper = torch_internals.is_wrapper_subclass(type(array))
+            if is_wrapper or array.is_nested or array.layout is not torch.strided:
                 self.is_whole = False
                 return None
-            if array.requires_grad and self._detaches:
+            if array.requires_grad:
                 array = array.detach()
             self.is_on_host &= array.is_cpu
             version, address = torch_internals.version_of(array), array.data_ptr()
@@ -147,12 +148,6 @@ def _entries_of(item: object) -> dict[Any, Any] | None:
     elif type(item).__module__.startswith("tensordict."):
         item = getattr(item, "__dict__", {}).get("_tensordict")
     return item if isinstance(item, dict) else None
-
-
-def _is_wrapper(tensor: Tensor) -> bool:
-    """Such as a DTensor or a masked tensor, which has no memory of its own."""
-    kind = type(tensor)
-    return kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _private_copy(array: Array) -> Array:

@@ -4,13 +4,14 @@ import contextlib
 import copy
 import time
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch.optim import Optimizer
 
 from pymonitor.formats.messages import say
 from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.tally import Tally
+from pymonitor.tracking.batches import Tracer
 from pymonitor.tracking.contents import Contents
 from pymonitor.tracking.progress import ProgressBar
 from pymonitor.tracking.sampling import Pass
@@ -29,6 +30,13 @@ class _Recorder(Protocol):
 
     def is_device_busy(self) -> bool: ...
     def catch_up(self) -> None: ...
+    def new_tracer(self, sharing: list[Any]) -> Tracer: ...
+
+
+class _Options(NamedTuple):
+    shows_bar: bool
+    saves_incidents: bool
+    traces: bool
 
 
 def track(
@@ -36,6 +44,7 @@ def track(
     *optimizers: Optimizer,
     progress: bool = True,
     save_incidents: bool = False,
+    trace: bool = False,
 ) -> "_Tracked[_Batch]":
     """The loader's batches, unchanged. One pass is one epoch.
 
@@ -44,26 +53,30 @@ def track(
         optimizers: The `MonitoredOptimizer`s that step on these batches.
         progress: Whether to show a progress bar, on the first rank.
         save_incidents: Whether to save the first few bad batches under `log_dir`, for `replay`.
+        trace: Whether to run each step under `trace_nonfinite`, so that a `nonfinite` finding names
+            the line. It is slower, and waits for the device once a step.
     """
     if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise TypeError(f"loader must be iterable, not {type(loader).__name__}")
     recorders = list(dict.fromkeys(map(_recorder_of, optimizers)))
     if save_incidents and not any(recorder.destinations.folder for recorder in recorders):
         raise ValueError("save_incidents=True needs an optimizer with a log_dir to save them in")
+    if trace and not recorders:
+        raise ValueError("trace=True needs an optimizer, whose findings then hold the trace")
     kind = _SizedTracked if isinstance(loader, Sized) else _Tracked
-    return kind(loader, recorders, progress, save_incidents)
+    return kind(loader, recorders, _Options(progress, save_incidents, trace))
 
 
 class _Tracked(Generic[_Batch]):
     def __init__(
-        self, loader: Iterable[_Batch], recorders: list[_Recorder], progress: bool, saves: bool
+        self, loader: Iterable[_Batch], recorders: list[_Recorder], options: _Options
     ) -> None:
         self._loader, self._recorders = loader, recorders
-        self._progress, self._saves_incidents = progress, saves
+        self._options = options
         self._own_pass: Iterator[_Batch] | None = None
 
     def __iter__(self) -> Iterator[_Batch]:
-        return _Epoch(self._loader, self._recorders, self._progress, self._saves_incidents)
+        return _Epoch(self._loader, self._recorders, self._options)
 
     def __next__(self) -> _Batch:
         if self._own_pass is None:
@@ -86,20 +99,23 @@ class _Epoch(Iterator[_Batch]):
     """Not a generator, so that a program can catch the loader's error and go on."""
 
     _bar: ProgressBar | None = None
+    _tracer: Tracer | None = None
     _is_open = _has_failed = False
 
     def __init__(
-        self, loader: Iterable[_Batch], recorders: list[_Recorder], progress: bool, saves: bool
+        self, loader: Iterable[_Batch], recorders: list[_Recorder], options: _Options
     ) -> None:
         began = time.perf_counter()
         self._pass = Pass(loader)
         self._start_up = time.perf_counter() - began
         self._loader, self._recorders = loader, recorders
-        self._shows_bar, self._saves_incidents = progress, saves
+        self._options = options
         self._batches_done, self._next_refresh = 0, 0.0
 
     def __next__(self) -> _Batch:
         self._batches_done += self._is_open
+        if self._tracer:
+            self._tracer.stop()  # the loader is no part of the trace
         began = time.perf_counter()
         try:
             batch: _Batch = next(self._pass.iterator)
@@ -134,13 +150,18 @@ class _Epoch(Iterator[_Batch]):
         if self._bar and (now := time.perf_counter()) > self._next_refresh:
             self._next_refresh = now + 0.1
             self._bar.show(self._batches_done, self._figures())
+        if self._tracer:
+            self._tracer.start()
 
     def _open(self) -> None:
         self._is_open = True
+        if self._options.traces:
+            self._tracer = self._recorders[0].new_tracer(self._recorders)
         for recorder in self._recorders:
             recorder.tracker.epochs += 1
-            recorder.tracker.saves_incidents = self._saves_incidents
-        if self._shows_bar and all(recorder.job_rank == 0 for recorder in self._recorders):
+            recorder.tracker.saves_incidents = self._options.saves_incidents
+            recorder.tracker.tracer = self._tracer
+        if self._options.shows_bar and all(recorder.job_rank == 0 for recorder in self._recorders):
             title = f"epoch {self._recorders[0].tracker.epochs - 1}" if self._recorders else None
             self._bar = ProgressBar(self._loader, title)
 
@@ -149,6 +170,8 @@ class _Epoch(Iterator[_Batch]):
             return
         self._is_open, bar, self._bar = False, self._bar, None
         try:
+            if self._tracer:
+                self._tracer.stop()
             for recorder in self._recorders:
                 recorder.tracker.end_pass()
                 if bar and is_complete:

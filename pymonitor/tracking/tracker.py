@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pymonitor.backends.verdict import Verdict
 from pymonitor.records import BatchFacts, StepFacts
-from pymonitor.tracking.batches import SAMPLED_STEPS, Batch, Delivery
+from pymonitor.tracking.batches import SAMPLED_STEPS, Batch, Delivery, Tracer
 from pymonitor.tracking.contents import Contents
 
 # The limit for each of: the coming step's batches, those whose verdict is still on the device, and
@@ -61,6 +61,7 @@ class BatchTracker:
     def __init__(self, deliveries: deque[Delivery], is_diagnosed: bool) -> None:
         self.epochs = 0  # begun
         self.saves_incidents = False
+        self.tracer: Tracer | None = None
         self._deliveries, self._is_diagnosed = deliveries, is_diagnosed
         self._steps = 0
         self._latest: Batch | None = None
@@ -97,7 +98,7 @@ class BatchTracker:
             self._coming.append(batch)
 
     def end_pass(self) -> None:
-        self._latest = None
+        self._latest = self.tracer = None
 
     def deliver(self, groups: list[dict[str, Any]]) -> StepFacts | None:
         """Hands the coming step's batches to diagnosis, and returns what is known about them."""
@@ -119,6 +120,9 @@ class BatchTracker:
         )
         self._steps += 1
         self._delivered = Delivery(self._steps, batches, self.saves_incidents)
+        if self.tracer:
+            self.tracer.pause(True)  # the step itself is no part of the trace
+            self._delivered.trace = self.tracer.conclude()
         self._deliveries.append(self._delivered)
         self._coming, self._accumulated = [], None
         self._batches = self._samples = self._longest = 0
@@ -128,6 +132,8 @@ class BatchTracker:
     def settle(self, verdict: Verdict) -> None:
         """Copies the step's batches if it was notable, or holds them until a device has said."""
         delivery, self._delivered = self._delivered, None
+        if self.tracer:
+            self.tracer.pause(False)
         if self._queued:
             self.catch_up()
         if not delivery:

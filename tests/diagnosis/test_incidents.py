@@ -55,7 +55,7 @@ def mean(model, batch):
 @pytest.mark.parametrize(
     ("middle", "pixel", "loss", "expected"),
     [
-        (nn.Tanh(), math.nan, mean, ("0", "forward")),
+        (nn.Tanh(), math.nan, mean, ("0", "input")),
         (Logarithm(), None, mean, ("3.0", "forward")),
         (Root(), None, mean, ("3.0", "backward")),
         (nn.Tanh(), None, lambda *both: mean(*both) / 0, (None, "forward")),

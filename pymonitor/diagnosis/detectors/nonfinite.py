@@ -17,6 +17,7 @@ _DETAILS = (
     "edited_input",
     "inputs_are_clean",
 )
+_TRACED = ("op", "file", "line", "module", "phase")
 
 
 def detect(curve: Curve, dead: list[Finding]) -> Iterator[Finding]:
@@ -55,10 +56,15 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         advice = "Look for a root, a logarithm or a norm taken at zero, or an overflow in float16."
         if not (curve.is_guarded or is_fatal):
             severity, advice = "info", "The run went on: under float16 that is a routine overflow."
+    if trace := detail.get("trace"):
+        evidence |= {key: trace.evidence[key] for key in _TRACED}
+        advice = f"{trace.message} {advice}" if origin == "input" else trace.message
+    elif origin != "input" and severity != "info":
+        advice += " To get the line, pass trace=True to track(), or use trace_nonfinite()."
     where = f", on {describe_ranks(detail['ranks'])}" if detail.get("ranks") else ""
     message = f"{what}{where}. It happened on {counted(len(rows), 'step')}"
     message += f", which the guard skipped. {advice}" if curve.is_guarded else f". {advice}"
-    if detail.get("inputs_are_clean"):
+    if detail.get("inputs_are_clean") and not trace:
         message += " That step's batch held nothing unusual, so the value was made after loading."
     if "edited_input" in detail:
         message += (
