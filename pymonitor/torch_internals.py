@@ -140,15 +140,6 @@ def tell_accelerate_of_overflow(step: object) -> None:
             wrapper._accelerate_step_called = False
 
 
-def length_without_a_trace(loader: Any) -> int:
-    """Once asked for its length, a DataLoader warns of every batch beyond it."""
-    asked = vars(loader).get("_IterableDataset_len_called") if hasattr(loader, "__dict__") else None
-    length = len(loader)
-    if isinstance(loader, torch.utils.data.DataLoader):
-        loader._IterableDataset_len_called = asked
-    return length
-
-
 class DispatchMode(TorchDispatchMode):
     """It sees every operator below autograd and autocast, in the backward pass too."""
 

@@ -18,10 +18,11 @@ sem_t arrival;
 pid_t watched_process = 0;
 
 void on_sigterm(int) {
-  // The default action is back by now. A forked child has this handler, but no thread behind it.
+  // A forked child has this handler, but no thread behind it.
   if (getpid() == watched_process) {
     sem_post(&arrival);
   } else {
+    signal(SIGTERM, SIG_DFL);
     raise(SIGTERM);
   }
 }
@@ -59,7 +60,7 @@ bool handler_is(void (*handler)(int)) {
 // Does nothing unless SIGTERM has its default action. `save` runs on a thread of its own.
 void catch_sigterm(const py::function& save, double seconds) {
   // The first process of a container ignores that action.
-  if (getpid() == 1 || !handler_is(SIG_DFL)) return;
+  if (getpid() == 1 || !(handler_is(SIG_DFL) || handler_is(on_sigterm))) return;
   if (watched_process != getpid()) {
     if (sem_init(&arrival, 0, 0) != 0) return;
     std::thread(wait_for_sigterm, save.inc_ref().ptr(), seconds).detach();
@@ -67,7 +68,7 @@ void catch_sigterm(const py::function& save, double seconds) {
   }
   struct sigaction action{};
   action.sa_handler = on_sigterm;
-  action.sa_flags = SA_RESTART | SA_RESETHAND;
+  action.sa_flags = SA_RESTART;  // and no reset, since a launcher may pass the signal on again
   sigaction(SIGTERM, &action, nullptr);
 }
 

@@ -67,13 +67,15 @@ class Ledger:
 
     def publish(self, spikes_before: float) -> None:
         findings = self.all()
-        for finding in findings:
-            if finding.code != "loss_spike" or finding.step < spikes_before:
-                self._log(finding)
-        if self.folder and findings != self._saved:
-            if findings or (self.folder / findings_file.NAME).exists():
-                findings_file.save(self.folder, findings)
-            self._saved = findings
+        try:
+            if self.folder and findings != self._saved:
+                if findings or (self.folder / findings_file.NAME).exists():
+                    findings_file.save(self.folder, findings)
+                self._saved = findings
+        finally:  # last, since a handler can block
+            for finding in findings:
+                if finding.code != "loss_spike" or finding.step < spikes_before:
+                    self._log(finding)
 
     def log_counts(self) -> None:
         untold, self._untold_events = self._untold_events, {}

@@ -177,7 +177,7 @@ class LiveDiagnosis:
         if is_bad and delivery.trace and not self._listener.is_off:
             self._details_of(record.step)["trace"] = delivery.trace
         if is_bad and delivery.saves_incidents and self._incidents:
-            copies = [b.copy for b in batches if b.copy and not b.copy.overwritten]
+            copies = [b.copy for b in batches if b.copy and not b.copy.has_lost_arrays]
             if copies:
                 trees = [copy.tree for copy in copies]
                 self._incidents.save(record, trees, sum(copy.bytes for copy in copies))

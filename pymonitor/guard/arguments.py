@@ -35,9 +35,14 @@ def inner_arguments(
 ) -> Arguments:
     signature = _signature_of(type(optimizer).step)
     args, kwargs = given
-    if signature.takes_loss and loss is not None:
-        kwargs = {**kwargs, "loss": loss}
     stand_in = _stand_in(optimizer, closure) if closure and signature.may_use_closure else None
+    # An optimizer that takes either may refuse both.
+    if (
+        signature.takes_loss
+        and loss is not None
+        and not (stand_in and closure and loss is closure.result)
+    ):
+        kwargs = {**kwargs, "loss": loss}
     if signature.takes_closure_first and (args or stand_in):
         args = (stand_in, *args)
     elif stand_in:
@@ -55,15 +60,16 @@ def _stand_in(optimizer: Optimizer, closure: Evaluated) -> Callable[[], Any]:
     """For an optimizer that wants the loss. One that wants another gradient is found out."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
 
-    def describe() -> list[tuple[int, bool]]:
-        return [(torch_internals.version_of(param), param.grad is None) for param in params]
+    def describe() -> list[tuple[int, int]]:
+        tensors = (t for param in params for t in (param, param.grad) if t is not None)
+        return [(id(tensor), torch_internals.version_of(tensor)) for tensor in tensors]
 
     def result_again() -> Any:
-        if describe() != before:
+        if not before or describe() != before.pop():
             raise TypeError(two_pass_refusal(optimizer, "by running its closure again"))
         return closure.result
 
-    before = describe()
+    before = [describe()]  # good for one call
     return result_again
 
 

@@ -21,7 +21,7 @@ from pymonitor.records import Finding, StepFacts
 from pymonitor.telemetry import vitals
 from pymonitor.telemetry.alerts import Alerts
 from pymonitor.telemetry.destinations import Destinations
-from pymonitor.telemetry.output import Complaints, Output, Sink
+from pymonitor.telemetry.output import Complaints, Output, Sink, is_output_thread
 from pymonitor.telemetry.ring import RingReader
 from pymonitor.telemetry.steps_file import StepsFile
 from pymonitor.telemetry.tally import Tally
@@ -35,7 +35,7 @@ class Recorder:
         self.tally = Tally()
         self._writer: Writer | None = None
         self._steps_file: StepsFile | None = None  # open or not
-        self._has_stepped = False
+        self._has_stepped = self._is_ending = False
         self._dropped_earlier = 0
         self._begin_diagnosis()
 
@@ -64,6 +64,8 @@ class Recorder:
 
     def begin_step(self) -> tuple[RingReader, StepFacts | None]:
         writer, guard = self._writer or self._open(), self.guard
+        if self._is_ending:  # SIGTERM has stopped the main thread, but this is another
+            threading.Event().wait()
         writer.make_room()
         if not self._has_stepped:
             self._begin_run()
@@ -82,6 +84,8 @@ class Recorder:
             self._writer.flush(_deadline_after(1), outputs=())
 
     def findings(self, reread: bool) -> list[Finding]:
+        if is_output_thread():
+            return self.diagnosis.findings(may_reread=False)
         self._wait_for_verdicts(math.inf)
         if self._writer:
             self._writer.flush(_deadline_after(DEFAULT_TIMEOUT), [self.diagnosis])
@@ -101,6 +105,8 @@ class Recorder:
             self.tracker.epochs = saved.epochs
 
     def flush(self, timeout: float | None) -> bool:
+        if is_output_thread():
+            return False
         deadline = _deadline_after(timeout)
         is_decided = self._wait_for_verdicts(deadline)
         in_time = self._writer is None or self._writer.flush(deadline)
@@ -131,10 +137,12 @@ class Recorder:
 
     def save_records(self, deadline: float, is_final: bool) -> None:
         if (writer := self._writer) and is_final:
+            self._is_ending = True
             writer.begin_close(deadline, _on_host(self.guard.pending.metrics))
         elif writer:
             writer.wait_for_device(deadline)
-            writer.flush(deadline)
+            # The files take a moment. A slow sink must not hold up the program's own handler.
+            writer.flush(min(deadline, _deadline_after(1)))
 
     def forget_parent(self) -> object:
         inherited, epochs = (self.tracker, self.diagnosis, self._writer), self.tracker.epochs

@@ -50,3 +50,8 @@ class Complaints:
             self._seen.add(trouble)
         if is_new:
             say(message)
+
+
+def is_output_thread() -> bool:
+    """Whether a sink or `on_finding` is calling, which must not wait for itself or a device."""
+    return threading.current_thread().name.startswith("pymonitor: ")

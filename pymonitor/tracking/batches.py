@@ -1,8 +1,11 @@
 """The batches behind a step, as `track` hands them to diagnosis."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
 
 from pymonitor.records import Finding
 from pymonitor.tracking.contents import Contents
@@ -40,6 +43,13 @@ class Batch:
     is_one_sample: bool = False  # the loader does no batching
     is_on_host: bool = True
     copy: Contents | None = None  # for diagnosis, if the step was bad or among the first
+    # For each index of a bad step, an expression for the sample under subsets and concatenations.
+    underlying: Mapping[Hashable, str | None] = field(default_factory=dict)
+
+    def find_underlying(self) -> None:
+        """Now, since a program may reshuffle a subset's indices for its next epoch."""
+        if self.source and isinstance(dataset := self.source.dataset, Subset | ConcatDataset):
+            self.underlying = {index: _underlying(dataset, index) for index in indices_of(self)}
 
 
 @dataclass(slots=True)
@@ -51,3 +61,37 @@ class Delivery:
     saves_incidents: bool
     trace: Finding | None = None
     is_settled: bool = False  # the copies have been made, if any will be
+
+
+def indices_of(batch: Batch) -> list[Hashable]:
+    indices = batch.indices
+    if not isinstance(indices, list | tuple | range) or not indices:
+        return []
+    if isinstance(indices[0], int | str):
+        return list(indices)
+    return [int(index) for index in indices] if _is_readable_integer(indices[0]) else []
+
+
+def _is_readable_integer(index: object) -> bool:
+    """Reading one that is on a device would be a wait."""
+    is_on_device = isinstance(index, Tensor) and not index.is_cpu
+    return hasattr(index, "__index__") and not is_on_device
+
+
+def _underlying(dataset: Any, index: Any) -> str | None:
+    path = ""
+    # By the method, since a subclass with its own may index in another way.
+    while isinstance(index, int) and index >= 0:
+        look_up = getattr(type(dataset), "__getitem__", None)
+        if look_up is Subset.__getitem__:
+            dataset, index, path = dataset.dataset, dataset.indices[index], f"{path}.dataset"
+            if not _is_readable_integer(index):
+                return None
+            index = int(index)
+        elif look_up is ConcatDataset.__getitem__:
+            part = sum(size <= index for size in dataset.cumulative_sizes)
+            index -= dataset.cumulative_sizes[part - 1] if part else 0
+            dataset, path = dataset.datasets[part], f"{path}.datasets[{part}]"
+        else:
+            break
+    return f"loader.dataset{path}[{index!r}]" if path else None

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +21,17 @@ _MAX_DEPTH = 8
 _PLAIN = (str, bytes, bool, int, float, type(None))
 
 
+class _Mark(NamedTuple):
+    version: int
+    address: int
+
+
 class Contents:
     """A batch's arrays by reference, in containers of our own, since programs edit theirs.
 
     Attributes:
-        is_whole: False if some part is not an array that can be checked, or has been overwritten.
+        is_whole: False if some part is not an array that can be checked.
+        has_lost_arrays: In a copy, whether some had been overwritten or freed.
         edited: In a copy, the names of the arrays that the loop had changed in place.
     """
 
@@ -36,38 +42,60 @@ class Contents:
         self.bytes = 0
         self.is_on_host = self.is_whole = True
         self.edited: set[str] = set()
-        self._versions: list[int] = []
-        self._addresses: list[int] = []
+        self.has_lost_arrays = False
+        self._marks: dict[int, _Mark] = {}
         self.overwritten: set[int] = set()  # addresses
         self.tree = self._walk(batch, 0)
 
     def note_later_batch(self, later: "Contents") -> None:
         """Memory that we still hold can come again only from a loader that reuses it."""
-        self.overwritten |= set(self._addresses).intersection(later._addresses) - {0}
+        ours, theirs = ({mark.address for mark in c._marks.values()} for c in (self, later))
+        self.overwritten |= (ours & theirs) - {0}
 
     def copy(self, most_bytes: float) -> "Contents":
         """A private copy, which another thread may read. Past `most_bytes`, of the first rows."""
-        copies: dict[int, Array | None] = {}
-        edited = set()
-        for array, version, address in zip(
-            self.arrays, self._versions, self._addresses, strict=True
-        ):
-            if address in self.overwritten:
-                copies[id(array)] = None
-                continue
+
+        def rows_of(array: Array) -> Array | None:
+            if not self._is_intact(array):
+                return None
             is_cut = self.bytes > most_bytes and array.ndim
             rows = array[: int(len(array) * most_bytes / self.bytes) + 1] if is_cut else array
-            copies[id(array)] = _private_copy(rows)
-            if isinstance(array, Tensor) and torch_internals.version_of(array) != version:
-                edited.add(id(array))
+            return _private_copy(rows)
+
         result = copy.copy(self)
-        result.tree = _with_arrays(self.tree, lambda array: copies[id(array)])
-        result.arrays = [array for array in copies.values() if array is not None]
-        result.bytes = sum(array.nbytes for array in result.arrays)
         result.overwritten = set(self.overwritten)
-        result.is_whole &= not self.overwritten
-        result.edited = {name for name, a in named_arrays(self.tree).items() if id(a) in edited}
+        result._replace_arrays(rows_of)
         return result
+
+    def give_back_borrowed(self, most_bytes: float) -> None:
+        """Memory that is not the arrays' own, such as a mapped file, can go with the next batch."""
+
+        def owned(array: Array) -> Array | None:
+            if not _is_borrowed(array):
+                return array
+            can_copy = self._is_intact(array) and self.bytes <= most_bytes
+            return _private_copy(array) if can_copy else None
+
+        if any(map(_is_borrowed, self.arrays)):
+            self._replace_arrays(owned)
+
+    def _replace_arrays(self, convert: Callable[[Array], Array | None]) -> None:
+        self.edited = self.edited | {
+            name
+            for name, array in named_arrays(self.tree).items()
+            if _mark_of(array).version != self._marks[id(array)].version
+        }
+        replacements = {id(array): convert(array) for array in self.arrays}
+        self.tree = _with_arrays(self.tree, lambda array: replacements[id(array)])
+        self.arrays = [array for array in replacements.values() if array is not None]
+        self.has_lost_arrays |= len(self.arrays) < len(replacements)
+        self.bytes = sum(array.nbytes for array in self.arrays)
+        self._marks = {id(a): self._marks.get(id(a)) or _mark_of(a) for a in self.arrays}
+
+    def _is_intact(self, array: Array) -> bool:
+        """Its address changes when the program frees or resizes its storage."""
+        address = self._marks[id(array)].address
+        return address not in self.overwritten and _mark_of(array).address == address
 
     def _walk(self, item: Any, depth: int) -> Any:
         self._items_left -= 1
@@ -117,13 +145,9 @@ class Contents:
             if array.requires_grad:
                 array = array.detach()
             self.is_on_host &= array.is_cpu
-            version, address = torch_internals.version_of(array), array.data_ptr()
-        else:
-            version, address = 0, array.__array_interface__["data"][0]
         self.arrays.append(array)
         self.shapes.append(array.shape)
-        self._versions.append(version)
-        self._addresses.append(address)
+        self._marks[id(array)] = _mark_of(array)
         self.bytes += array.nbytes
         return array
 
@@ -148,6 +172,20 @@ def _entries_of(item: object) -> dict[Any, Any] | None:
     elif type(item).__module__.startswith("tensordict."):
         item = getattr(item, "__dict__", {}).get("_tensordict")
     return item if isinstance(item, dict) else None
+
+
+def _mark_of(array: Array) -> _Mark:
+    if isinstance(array, Tensor):
+        return _Mark(torch_internals.version_of(array), array.data_ptr())
+    return _Mark(0, array.__array_interface__["data"][0])
+
+
+def _is_borrowed(array: Array) -> bool:
+    if isinstance(array, Tensor):
+        return not (array.untyped_storage().resizable() or array.is_shared())
+    return array.base is not None and not getattr(
+        getattr(array.base, "flags", None), "owndata", False
+    )
 
 
 def _private_copy(array: Array) -> Array:

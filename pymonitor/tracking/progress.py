@@ -6,19 +6,22 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock, tqdm  # type: ignore[attr-defined]
 
-from pymonitor import torch_internals
 from pymonitor.formats.messages import FINDINGS_LOGGER, LOGGER
-from pymonitor.tracking.random_state import random_state_restored
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    # Only its lock for threads. Making the one for processes would fix their start method.
+    _lock = TqdmDefaultWriteLock.th_lock
 
 
 class ProgressBar:
-    def __init__(self, loader: Iterable[Any], title: str | None) -> None:
+    def __init__(self, loader: Iterable[Any], title: str | None, last_length: int | None) -> None:
         stream = _Stderr()
-        self._bar = tqdm(
+        self._bar = _Bar(
             desc=title,
-            total=_length_of(loader),
+            total=_length_of(loader) or last_length,
             file=stream,
             unit="batch",
             miniters=1,
@@ -72,9 +75,17 @@ class _Stderr:
         return None
 
 
-def _length_of(loader: Iterable[Any]) -> int | None:
+def _length_of(loader: Any) -> int | None:
     try:
-        with random_state_restored():  # a sampler may count its batches by drawing them
-            return torch_internals.length_without_a_trace(loader)
-    except Exception:  # such as a DataLoader over a stream
+        return len(loader) if _has_plain_length(loader) else None
+    except Exception:  # such as a data set that cannot tell
         return None
+
+
+def _has_plain_length(sized: object) -> bool:
+    """A program's own `__len__` may count batches by drawing them, which would change the epoch."""
+    method = getattr(type(sized), "__len__", None)
+    package = getattr(method, "__module__", "builtins").partition(".")[0]
+    parts = (getattr(sized, name, None) for name in ("batch_sampler", "sampler"))
+    is_plain = method is not None and package in ("builtins", "torch", "accelerate")
+    return is_plain and all(part is None or _has_plain_length(part) for part in parts)

@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     IterableDataset,
+    Subset,
     TensorDataset,
     default_collate,
     default_convert,
@@ -73,8 +75,11 @@ class _Watched:
         return map(self._note, iter(self._sampler))
 
     def _note(self, indices: Any) -> Any:
-        # A sampler may refill one list.
-        self._drawn.append(list(indices) if isinstance(indices, list) else indices)
+        # A sampler may refill one list, or shuffle the array that it gives views of.
+        if isinstance(indices, Tensor | np.ndarray):
+            self._drawn.append(indices.tolist() if getattr(indices, "is_cpu", True) else None)
+        else:
+            self._drawn.append(list(indices) if isinstance(indices, list) else indices)
         return indices
 
 
@@ -87,9 +92,17 @@ def _number_of(loader: DataLoader[Any]) -> int:
 def _keeps_order(loader: DataLoader[Any]) -> bool:
     """Any other function may sort, drop or pack the samples."""
     if loader.batch_sampler is not None:
-        return loader.collate_fn is default_collate
+        return loader.collate_fn is default_collate and _fetches_in_order(loader.dataset)
     is_indexed_plainly = type(loader.dataset) in (Tensor, TensorDataset)
     return loader.collate_fn is default_convert and is_indexed_plainly
+
+
+def _fetches_in_order(dataset: Any) -> bool:
+    """A data set that fetches many samples at once may sort them, as for HDF5."""
+    fetch_many = getattr(type(dataset), "__getitems__", None)
+    if fetch_many is Subset.__getitems__:
+        return _fetches_in_order(dataset.dataset)
+    return fetch_many is None or fetch_many.__module__.startswith("datasets.")  # Hugging Face's
 
 
 def _draws_indices_in_order(loader: object) -> bool:

@@ -89,6 +89,12 @@ class _Tracked(Generic[_Batch]):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or not hasattr(self._loader, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._loader, name, value)
+
 
 class _SizedTracked(_Tracked[_Batch]):
     def __len__(self) -> int:
@@ -114,8 +120,13 @@ class _Epoch(Iterator[_Batch]):
 
     def __next__(self) -> _Batch:
         self._batches_done += self._is_open
-        if self._tracer:
-            self._tracer.stop()  # the loader is no part of the trace
+        try:
+            for recorder in self._recorders:
+                recorder.tracker.before_fetch()
+            if self._tracer:
+                self._tracer.stop()  # the loader is no part of the trace
+        except Exception as error:
+            self._give_up(error)
         began = time.perf_counter()
         try:
             batch: _Batch = next(self._pass.iterator)
@@ -162,8 +173,11 @@ class _Epoch(Iterator[_Batch]):
             recorder.tracker.saves_incidents = self._options.saves_incidents
             recorder.tracker.tracer = self._tracer
         if self._options.shows_bar and all(recorder.job_rank == 0 for recorder in self._recorders):
-            title = f"epoch {self._recorders[0].tracker.epochs - 1}" if self._recorders else None
-            self._bar = ProgressBar(self._loader, title)
+            tracker = self._recorders[0].tracker if self._recorders else None
+            title = f"epoch {tracker.epochs - 1}" if tracker else None
+            self._bar = ProgressBar(
+                self._loader, title, tracker.last_pass_length if tracker else None
+            )
 
     def _close(self, is_complete: bool) -> None:
         if not self._is_open:
@@ -174,6 +188,8 @@ class _Epoch(Iterator[_Batch]):
                 self._tracer.stop()
             for recorder in self._recorders:
                 recorder.tracker.end_pass()
+                if is_complete:
+                    recorder.tracker.last_pass_length = self._batches_done
                 if bar and is_complete:
                     recorder.catch_up()
             if bar:

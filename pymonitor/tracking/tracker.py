@@ -1,5 +1,6 @@
 """Gathers what `track` saw between two steps. Only the training thread calls it."""
 
+import contextlib
 import math
 import weakref
 from collections import deque
@@ -28,12 +29,12 @@ class _HeldBatches:
     """Keeps the contents of its latest batches, within the limits."""
 
     def __init__(self) -> None:
-        self._entries: deque[tuple[Batch, Contents]] = deque()
+        self._entries: deque[tuple[Batch, int, int]] = deque()
         self._bytes = self._arrays = 0
 
     def add(self, batch: Batch) -> None:
         if contents := batch.contents:
-            self._entries.append((batch, contents))
+            self._entries.append((batch, contents.bytes, len(contents.arrays)))
             self._bytes += contents.bytes
             self._arrays += len(contents.arrays)
         while self._arrays > MAX_ARRAYS or (
@@ -47,13 +48,14 @@ class _HeldBatches:
             self._take_oldest()
 
     def note_later_batch(self, later: Contents) -> None:
-        for _, contents in self._entries:
-            contents.note_later_batch(later)
+        for batch, _, _ in self._entries:
+            if batch.contents:
+                batch.contents.note_later_batch(later)
 
     def _take_oldest(self) -> Batch:
-        batch, contents = self._entries.popleft()
-        self._bytes -= contents.bytes
-        self._arrays -= len(contents.arrays)
+        batch, size, arrays = self._entries.popleft()
+        self._bytes -= size
+        self._arrays -= arrays
         return batch
 
 
@@ -64,7 +66,11 @@ class BatchTracker:
         self.tracer: Tracer | None = None
         self._deliveries, self._is_diagnosed = deliveries, is_diagnosed
         self._steps = 0
-        self._latest: Batch | None = None
+        self._latest: Batch | None = None  # for a further step on the same batch
+        self._held: Batch | None = None  # the same batch, as the coming step holds it
+        self._fetched = 0  # in this pass, since its last step
+        self._fetched_for: list[int] = []  # the first two steps of this pass
+        self.last_pass_length: int | None = None
         self._shapes: list[tuple[int, ...]] = []
         self._has_new_shapes = True
         self._size = self._length = 0
@@ -84,7 +90,9 @@ class BatchTracker:
             self._size = next(filter(None, shapes), (0,))[0]
             self._length = max([shape[1] for shape in shapes if len(shape) > 1], default=0)
         self._latest = Batch(batch.contents, is_one_sample=batch.is_one_sample)
+        self._held = batch
         self._batches += 1
+        self._fetched += 1
         self._wait += wait
         self._samples += 1 if batch.is_one_sample else self._size
         if self._length > self._longest:
@@ -97,8 +105,15 @@ class BatchTracker:
         else:
             self._coming.append(batch)
 
+    def before_fetch(self) -> None:
+        """The loader is about to run, and may free or refill what it gave last."""
+        held, self._held, self._latest = self._held, None, None
+        if held and held.contents:
+            held.contents.give_back_borrowed(_BYTES_OF_AN_ORDINARY_BATCH)
+
     def end_pass(self) -> None:
-        self._latest = self.tracer = None
+        self.before_fetch()
+        self.tracer, self._fetched_for, self._fetched = None, [], 0
 
     def deliver(self, groups: list[dict[str, Any]]) -> StepFacts | None:
         """Hands the coming step's batches to diagnosis, and returns what is known about them."""
@@ -107,8 +122,11 @@ class BatchTracker:
         if not (batches := self._coming):
             if not (latest := self._latest):
                 return None
-            # A further step on the same batch.
-            batches.append(Batch(latest.contents, is_one_sample=latest.is_one_sample))
+            self._held = Batch(latest.contents, is_one_sample=latest.is_one_sample)
+            batches.append(self._held)
+        if self._reads_ahead():
+            for batch in batches:
+                batch.contents = batch.indices = None
         facts = BatchFacts(
             epoch=self.epochs - 1,
             batches=self._batches,
@@ -156,11 +174,21 @@ class BatchTracker:
             self._delivered = None
             self._settle(raised, is_notable=True)
 
+    def _reads_ahead(self) -> bool:
+        """A loop that prefetches takes more for its first step, and never steps on its latest."""
+        if self._fetched and len(self._fetched_for) < 2:
+            self._fetched_for.append(self._fetched)
+        self._fetched = 0
+        return len(self._fetched_for) == 2 and self._fetched_for[0] > self._fetched_for[1]
+
     def _settle(self, delivery: Delivery, is_notable: bool) -> None:
         is_early = self._is_diagnosed and delivery.number <= SAMPLED_STEPS
         is_wanted = is_notable and (self._is_diagnosed or delivery.saves_incidents)
         for batch in delivery.batches:
             contents, batch.contents = batch.contents, None
+            if is_wanted:
+                with contextlib.suppress(Exception):  # it has changed under us
+                    batch.find_underlying()
             if contents and (is_wanted or is_early):
                 batch.copy = self._copy(
                     contents, math.inf if is_wanted else _BYTES_OF_AN_ORDINARY_BATCH
@@ -175,7 +203,7 @@ class BatchTracker:
             return None
         try:
             copy = contents.copy(most_bytes)
-        except Exception:  # no memory, or the program has freed its storage
+        except Exception:  # such as no memory
             return None
         self._copies.add(copy)
         return copy

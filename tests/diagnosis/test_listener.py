@@ -36,6 +36,16 @@ def test_each_new_finding_is_told_once_off_the_training_thread():
     assert threading.get_ident() not in {thread for _, _, thread in told}
 
 
+def test_callback_that_asks_for_the_findings_does_not_wait_for_itself():
+    counts = []
+    run = Run(
+        on_finding=lambda _: counts.append((len(run.optimizer.findings()), run.optimizer.flush()))
+    )
+    run.step(math.nan)
+    assert run.optimizer.close(timeout=5)
+    assert counts == [(1, False)]
+
+
 def test_callback_that_fails_costs_one_warning(caplog):
     optimizer = troubled(on_finding=sys.exit)
     assert optimizer.close()

@@ -1,14 +1,16 @@
 """A sample's index is right and says what it indexes, or is not given."""
 
+import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 from pymonitor import MonitoredOptimizer, track
-from tests.support import Run, codes, only
+from tests.support import Run, codes, only, train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
 
@@ -104,10 +106,8 @@ def test_value_that_collating_makes_is_neither_the_datas_nor_a_workers():
 
 
 @pytest.mark.parametrize("through_numpy", [False, True])
-@pytest.mark.parametrize(("accumulate", "saved"), [(1, slice(80, 88)), (2, slice(88, 96))])
-def test_reused_buffer_is_never_read_for_an_earlier_batch(
-    tmp_path, through_numpy, accumulate, saved
-):
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_reused_buffer_is_never_read_for_an_earlier_batch(tmp_path, through_numpy, accumulate):
     data, buffer = rows(bad=[83]), torch.empty(8, 4)
 
     def batches():
@@ -117,18 +117,64 @@ def test_reused_buffer_is_never_read_for_an_earlier_batch(
 
     optimizer = train(batches(), accumulate=accumulate, log_dir=tmp_path)
     finding = only(optimizer.findings(), "nonfinite")
-    assert ("batch_is_gone" in finding.evidence) == (accumulate == 2)
-    assert "inputs_are_clean" not in finding.evidence
+    # Memory that NumPy has a view of is no longer torch's own, so it is copied in time.
+    is_lost = accumulate == 2 and not through_numpy
+    assert ("batch_is_gone" in finding.evidence, "input" in finding.evidence) == (
+        is_lost,
+        not is_lost,
+    )
     (path,) = tmp_path.glob("incidents/*")
-    torch.testing.assert_close(torch.load(path)["batches"], [data[saved]], equal_nan=True)
+    expected = data[88 if is_lost else 80 : 80 + 8 * accumulate].split(8)
+    torch.testing.assert_close(torch.load(path)["batches"], list(expected), equal_nan=True)
 
 
 def test_value_that_the_loop_writes_into_its_batch_is_not_the_datas():
     data = rows().abs() + 1
     data[83] = -1
-    findings = train(DataLoader(data, 8), inputs=torch.Tensor.log_).findings()
-    assert "bad_samples" not in codes(findings)
+    data[91] = math.nan
+    optimizer = train(DataLoader(data, 8), inputs=torch.Tensor.log_)
+    assert "bad_samples" not in codes(findings := optimizer.findings())
     assert "changed it in place" in only(findings, "nonfinite").message
+    assert named(optimizer, reread=True).evidence["indices"] == [91]
+
+
+def test_indices_are_those_of_the_moment_they_were_drawn():
+    order, data = np.arange(96), rows(bad=[50])
+    subset = Subset(data, list(range(96)))
+
+    def epochs():
+        for seed in range(3):
+            np.random.default_rng(seed).shuffle(order)
+            np.random.default_rng(9 + seed).shuffle(subset.indices)
+            yield DataLoader(subset, batch_sampler=np.split(order, 12))
+
+    model = nn.Linear(4, 1)
+    optimizer = MonitoredOptimizer(torch.optim.Adam(model.parameters()), model)
+    for loader in epochs():
+        for batch in track(loader, optimizer, progress=False):
+            train_step(model, optimizer, batch)
+    assert set(named(optimizer).evidence["underlying"]) == {"loader.dataset.dataset[50]"}
+
+
+def test_data_set_that_sorts_what_it_fetches_gives_no_index_until_it_is_read_again():
+    class Sorting(list):
+        def __getitems__(self, indices):
+            return [self[index] for index in sorted(indices)]
+
+    optimizer = train(DataLoader(Subset(Sorting(rows(bad=[50])), range(96)), 8, shuffle=True))
+    assert named(optimizer).evidence["indices"] == []
+    assert named(optimizer, reread=True).evidence["indices"] == [50]
+
+
+def test_batch_that_was_not_checked_is_not_called_clean():
+    run, tracked = Run(), Run()
+    for _ in track([torch.tensor([complex("nan")])], run.optimizer, progress=False):
+        run.step(math.nan)
+    loader = DataLoader(rows(bad=[50]), 8)
+    for batch, _next in itertools.pairwise(track(loader, tracked.optimizer, progress=False)):
+        tracked.step(loss=batch.square().mean().item())
+    for findings in (run.optimizer.findings(), tracked.optimizer.findings()):
+        assert "inputs_are_clean" not in only(findings, "nonfinite").evidence
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ def test_optimizer_that_takes_the_loss_gets_it_and_it_is_not_kept():
     optimizer = run_with(lambda self, closure=None, loss=None: seen.append(id(loss))).optimizer
     loss = torch.tensor(2.0)
     optimizer.step(loss=loss)
-    optimizer.step(lambda loss=loss: loss)
-    assert (seen, optimizer.last_step().loss) == ([id(loss)] * 2, 2)
+    optimizer.step(lambda loss=loss: loss)  # it has the closure, and may refuse both
+    assert (seen, optimizer.last_step().loss) == ([id(loss), id(None)], 2)
     reference = weakref.ref(loss)
     del loss
     assert reference() is None
@@ -62,8 +62,13 @@ def test_two_passes_are_refused_by_name():
         self.param_groups[0]["params"][0].add_(1)
         closure()
 
-    with pytest.raises(TypeError, match=r"Custom cannot be guarded.*closure again"):
-        run_with(perturb_then_evaluate).optimizer.step(lambda: 1.0)
+    for step in (
+        perturb_then_evaluate,
+        lambda self, closure=None: (closure(), closure()),
+        lambda self, closure=None: (self.zero_grad(set_to_none=False), closure()),
+    ):
+        with pytest.raises(TypeError, match=r"Custom cannot be guarded.*closure again"):
+            run_with(step).optimizer.step(lambda: 1.0)
 
 
 def test_inner_optimizers_own_attribute_can_be_set_and_deleted():

@@ -35,6 +35,18 @@ PROGRAMS = """
         while True:
             run.step()
 
+    def twice(train):
+        run = train()
+        terminate()
+        terminate()
+        time.sleep(60)
+
+    def in_the_child_of_a_monitored_parent(train):
+        Run().settle(1).optimizer.close()
+        if not os.fork():
+            default(train)
+        os._exit(7 * (os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGTERM))
+
     def own_handler_first(train):
         signal.signal(signal.SIGTERM, leave)
         run = train()
@@ -99,6 +111,8 @@ STATUSES = {
     "own_handler_later": 7,
     "handler_that_goes_on": 7,
     "ignored": 7,
+    "twice": -signal.SIGTERM,
+    "in_the_child_of_a_monitored_parent": 7,
     "forked_child": 7,
 }
 

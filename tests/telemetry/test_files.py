@@ -134,13 +134,15 @@ def test_step_after_close_goes_on_when_the_folder_cannot_be_opened(tmp_path, cap
     assert caplog.text.count("cannot write to log_dir") == 1
 
 
-def test_second_live_writer_gets_a_numbered_subfolder(tmp_path, caplog):
+def test_second_live_writer_gets_a_numbered_subfolder(tmp_path, caplog, capsys):
     first, second = Run(log_dir=tmp_path), Run(log_dir=tmp_path)
     first.settle(2).optimizer.close()
     second.settle(2).optimizer.close()
     second.settle(1).optimizer.close()  # in its own folder, though the other is free by now
     assert (len(read_steps(tmp_path)), len(read_steps(tmp_path / "1"))) == (2, 3)
     assert f"this one writes to {tmp_path / '1'}" in caplog.text
+    main(["report", str(tmp_path)])
+    assert "(subfolder 1)" in " ".join(capsys.readouterr().out.split())
 
 
 def test_name_is_a_subfolder_and_a_change_of_directory_does_not_move_it(tmp_path, monkeypatch):

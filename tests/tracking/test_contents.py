@@ -16,7 +16,7 @@ from pymonitor import track
 from pymonitor.diagnosis import live
 from pymonitor.tracking.contents import Contents
 from pymonitor.tracking.tracker import BatchTracker
-from tests.support import Run, only
+from tests.support import Run, only, run_python
 
 
 def follow(batches, norm=math.nan, **arguments):
@@ -106,19 +106,53 @@ def test_stderr_may_be_closed_broken_or_home_made(make, monkeypatch, caplog):
     assert "could not" not in caplog.text
 
 
-def test_loaders_length_is_asked_for_without_consequence():
+def test_bar_asks_no_length_of_the_programs_own_code(capsys):
     class Estimated(IterableDataset):
         def __iter__(self):
             return iter(range(6))
 
-        def __len__(self):
-            return 2 + 0 * int(torch.rand(()))
+        __len__ = asked = mock.Mock(return_value=2)
 
-    unknown = type("Stream", (list,), {"__len__": lambda self: 1 // 0})(range(6))
-    for loader in (DataLoader(Estimated(), generator=torch.Generator()), unknown):
-        run, before = Run(), torch.get_rng_state()
-        assert sum(1 for _ in track(loader, run.optimizer)) == 6  # torch's warning is an error here
-        assert torch.equal(torch.get_rng_state(), before)
+    sampler = type("Sampler", (list,), {"__len__": lambda self: Estimated.asked()})([[0]] * 6)
+    for loader in (DataLoader(Estimated()), DataLoader([1], batch_sampler=sampler), sampler):
+        tracked = track(loader, Run().optimizer)
+        assert [sum(1 for _ in tracked) for _ in range(2)] == [6, 6]
+        first, second = capsys.readouterr().err.split("epoch 1", 1)
+        assert ("/6" in first, "6/6" in second) == (False, True)
+    Estimated.asked.assert_not_called()
+    list(track(DataLoader(range(7), shuffle=True)))
+    assert "7/7" in capsys.readouterr().err
+
+
+def test_memory_that_is_freed_or_only_borrowed_is_not_read_later():
+    source = """
+        import math, mmap, multiprocessing, numpy, torch, pymonitor
+        from tests.support import Run, only, run_python
+
+        def mapped(view):
+            for value in (math.nan, 1):
+                with mmap.mmap(-1, 2**20) as memory:
+                    memory.write(numpy.float32(value).tobytes())
+                    yield [view(memory)]
+
+        for view in (
+            lambda memory: torch.frombuffer(memory, dtype=torch.float32),
+            lambda memory: numpy.frombuffer(memory, numpy.float32),
+        ):
+            run = Run()
+            for batch in pymonitor.track(mapped(view), run.optimizer):
+                batch.clear()
+            run.step(math.nan)
+            assert only(run.optimizer.findings(), "nonfinite").evidence["origin"] == "input"
+
+        run = Run()
+        for batch in pymonitor.track([torch.ones(2**20)], run.optimizer):
+            batch.untyped_storage().resize_(0)
+            run.step(math.nan)
+        assert only(run.optimizer.findings(), "nonfinite").evidence["batch_is_gone"]
+        multiprocessing.set_start_method("spawn")  # the bars have not chosen one
+    """
+    run_python(source)
 
 
 @pytest.mark.parametrize(("owner", "name"), [(BatchTracker, "add"), (live, "analyse")])

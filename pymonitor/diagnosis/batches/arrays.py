@@ -57,3 +57,10 @@ def rows_of(copy: Contents, is_one_sample: bool) -> Iterator[Rows]:
         if array.dtype.kind in "fiu" and array.size:
             shape = (1, *array.shape) if is_one_sample or not array.ndim else array.shape
             yield Rows(name, dtype, shape, array.reshape(shape[0], -1))
+
+
+def are_all_checked(copy: Contents, checked: list[Rows]) -> bool:
+    """Complex, structured and object arrays are not."""
+    arrays = named_arrays(copy.tree).values()
+    wanted = sum(0 not in array.shape and "bool" not in str(array.dtype) for array in arrays)
+    return copy.is_whole and len(checked) >= wanted

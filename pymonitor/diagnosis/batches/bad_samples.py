@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pymonitor.diagnosis.batches.samples import Sample, SampleKey, indices_of, keys_of
+from pymonitor.diagnosis.batches.samples import Sample, SampleKey, keys_of
 from pymonitor.diagnosis.finding import counted, found
 from pymonitor.records import Finding
-from pymonitor.tracking.batches import Batch
+from pymonitor.tracking.batches import Batch, indices_of
 
 _MAX_SAMPLES = 1000
 _MAX_SUSPECTS = 20_000

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pymonitor.diagnosis.batches import flaky_loader, unnormalized_input
-from pymonitor.diagnosis.batches.arrays import rows_of
+from pymonitor.diagnosis.batches.arrays import are_all_checked, rows_of
 from pymonitor.diagnosis.batches.bad_samples import BadSamples, Fault
-from pymonitor.diagnosis.batches.samples import Sample, indices_of, sample_in_row
+from pymonitor.diagnosis.batches.samples import Sample, sample_in_row
 from pymonitor.diagnosis.batches.usual import UsualValues
 from pymonitor.records import Finding, StepRecord, is_notable
-from pymonitor.tracking.batches import Batch
+from pymonitor.tracking.batches import Batch, indices_of
 
 _MAX_REMEMBERED = 100
 
@@ -22,6 +22,7 @@ class Suspect(NamedTuple):
     fault: Fault
     batch: Batch
     indices: list[Hashable]
+    was_edited: bool
 
 
 class Inspector:
@@ -67,10 +68,11 @@ class Inspector:
         return details if is_explained else None
 
     def conclude(self, suspect: Suspect, nonfinite: list[Hashable], is_batch_finite: bool) -> None:
-        fault, batch, indices = suspect
+        fault, batch, indices, was_edited = suspect
         if nonfinite and not self._usual.may_be_nonfinite:
-            if len(indices) > 1:
-                self._bad_samples.identify(fault, [Sample.at(batch, i) for i in nonfinite])
+            self._bad_samples.identify(fault, [Sample.at(batch, i) for i in nonfinite])
+        elif was_edited:
+            return
         elif not nonfinite and not is_batch_finite:
             self._bad_samples.steps_spoiled_by_collating.add(fault.step)
         elif not nonfinite and len(indices) == 1 and batch.source and batch.source.has_workers:
@@ -85,33 +87,36 @@ class Inspector:
     def _convict(self, record: StepRecord, batches: list[Batch]) -> tuple[bool, dict[str, Any]]:
         """Whether some values explain the step, and the details."""
         details: dict[str, Any] = {}
-        is_explained, made_nonfinite = False, _made_nonfinite(record)
+        is_explained, is_whole, made_nonfinite = False, True, _made_nonfinite(record)
         for batch in batches:
-            if not batch.copy or batch.copy.overwritten:
+            if not batch.copy or batch.copy.has_lost_arrays:
                 details["batch_is_gone"] = True
-            for rows in rows_of(batch.copy, batch.is_one_sample) if batch.copy else ():
-                corrupt = self._usual.find_corrupt(rows, made_nonfinite)
-                if corrupt and batch.copy and rows.name in batch.copy.edited:
-                    details.setdefault("edited_input", rows.name)
-                    continue
-                for row, value in corrupt.items():
-                    is_explained = True
+            arrays = list(rows_of(batch.copy, batch.is_one_sample)) if batch.copy else []
+            is_whole &= batch.copy is not None and are_all_checked(batch.copy, arrays)
+            for rows in arrays:
+                was_edited = batch.copy is not None and rows.name in batch.copy.edited
+                for row, value in self._usual.find_corrupt(rows, made_nonfinite).items():
                     fault = Fault(record.step, rows.name, row, value, _did_harm(record))
-                    self._note(fault, batch, sample_in_row(batch, row, rows.shape[0]))
+                    sample = sample_in_row(batch, row, rows.shape[0])
+                    self._suspect(fault, batch, sample, was_edited)
+                    if was_edited:
+                        details.setdefault("edited_input", rows.name)
+                        continue
+                    is_explained = True
+                    self._bad_samples.convict(fault, batch, sample)
                     if not math.isfinite(value):
                         details.setdefault("input", rows.name)
-        if not (is_explained or details) and all(b.copy and b.copy.is_whole for b in batches):
+        if is_whole and not (is_explained or details):
             details["inputs_are_clean"] = True
         return is_explained, details
 
-    def _note(self, fault: Fault, batch: Batch, sample: Sample | None) -> None:
-        self._bad_samples.convict(fault, batch, sample)
+    def _suspect(self, fault: Fault, batch: Batch, sample: Sample | None, was_edited: bool) -> None:
         if math.isfinite(fault.value) or not batch.source or len(self.suspects) >= _MAX_REMEMBERED:
             return
-        # With torch's own collating and no worker, a second reading has nothing to add.
-        indices = [sample.key[1]] if sample else indices_of(batch)
-        if indices and (batch.source.has_workers or not batch.source.keeps_order):
-            suspect = Suspect(fault, replace(batch, copy=None), indices)
+        # Otherwise a second reading has nothing to add.
+        is_doubtful = was_edited or batch.source.has_workers or not batch.source.keeps_order
+        if is_doubtful and (indices := [sample.key[1]] if sample else indices_of(batch)):
+            suspect = Suspect(fault, replace(batch, copy=None), indices, was_edited)
             self.suspects.setdefault(sample.key if sample else fault.step, suspect)
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pymonitor.diagnosis.batches.samples import indices_of
-from pymonitor.tracking.batches import Batch
+from pymonitor.tracking.batches import Batch, indices_of
 from pymonitor.tracking.contents import Contents
 from pymonitor.tracking.random_state import random_state_restored
 

@@ -47,12 +47,26 @@ def read(lines: Iterable[str], version: int, keys: Keys, folder: Path) -> Log:
 
 
 def _describe(folder: Path) -> str:
-    earlier = list(folder.glob(f"{steps.EARLIER_RUN.format('[0-9]*')}/{steps.FILE_NAME}"))
-    if not earlier:
-        return "a pymonitor run"
-    names = sorted((path.parent.name for path in earlier), key=lambda name: (len(name), name))
-    where = f"one is in {names[0]}" if len(names) == 1 else f"are in {names[0]} to {names[-1]}"
-    return f"the latest of {len(names) + 1} pymonitor runs in its folder (the earlier {where})"
+    """Which of the runs in its folder this is."""
+    earlier = _runs_named(folder, steps.EARLIER_RUN.format("[0-9]*"))
+    what = "a pymonitor run"
+    if earlier:
+        where = (
+            f"one is in {earlier[0]}"
+            if len(earlier) == 1
+            else f"are in {earlier[0]} to {earlier[-1]}"
+        )
+        what = (
+            f"the latest of {len(earlier) + 1} pymonitor runs in its folder (the earlier {where})"
+        )
+    if beside := [name for name in _runs_named(folder, "[0-9]*") if name.isdecimal()]:
+        what += f", but not those that began while it was open (subfolder {', '.join(beside)})"
+    return what
+
+
+def _runs_named(folder: Path, pattern: str) -> list[str]:
+    names = (path.parent.name for path in folder.glob(f"{pattern}/{steps.FILE_NAME}"))
+    return sorted(names, key=lambda name: (len(name), name))
 
 
 def _with_keys(row: dict[str, Any], keys: Keys) -> dict[str, Any]:
