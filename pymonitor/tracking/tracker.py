@@ -1,6 +1,5 @@
 """Gathers what `track` saw between two steps. Only the training thread calls it."""
 
-import contextlib
 import math
 import weakref
 from collections import deque
@@ -14,7 +13,7 @@ from pymonitor.tracking.batches import SAMPLED_STEPS, Batch, Delivery, Tracer
 from pymonitor.tracking.contents import Contents
 
 # The limit for each of: the coming step's batches, those whose verdict is still on the device, and
-# the copies that wait for diagnosis.
+# the copies of bad ones that wait for diagnosis.
 MAX_BYTES = 256 * 2**20
 # A tensor from a DataLoader worker holds a file descriptor, and the usual limit is 1024.
 MAX_ARRAYS = 128
@@ -182,31 +181,28 @@ class BatchTracker:
         return len(self._fetched_for) == 2 and self._fetched_for[0] > self._fetched_for[1]
 
     def _settle(self, delivery: Delivery, is_notable: bool) -> None:
-        is_early = self._is_diagnosed and delivery.number <= SAMPLED_STEPS
-        is_wanted = is_notable and (self._is_diagnosed or delivery.saves_incidents)
+        """Another thread cannot safely read the program's own arrays, which it may resize."""
+        try:
+            if is_notable and (self._is_diagnosed or delivery.saves_incidents):
+                for batch in delivery.batches:
+                    self._keep_evidence(batch)
+            elif self._is_diagnosed and delivery.number <= SAMPLED_STEPS:
+                last = delivery.batches[-1]
+                last.copy = last.contents and last.contents.copy(_BYTES_OF_AN_ORDINARY_BATCH)
+        except Exception:  # such as no memory. The finding will say that the batch was gone
+            pass
         for batch in delivery.batches:
-            contents, batch.contents = batch.contents, None
-            if is_wanted:
-                with contextlib.suppress(Exception):  # it has changed under us
-                    batch.find_underlying()
-            if contents and (is_wanted or is_early):
-                batch.copy = self._copy(
-                    contents, math.inf if is_wanted else _BYTES_OF_AN_ORDINARY_BATCH
-                )
+            batch.contents = None
         delivery.is_settled = True
 
-    def _copy(self, contents: Contents, most_bytes: float) -> Contents | None:
-        """Another thread cannot safely read the program's own arrays, which it may resize."""
-        size, waiting = min(contents.bytes, most_bytes), [copy.bytes for copy in self._copies]
-        has_room = len(waiting) < _MIN_BATCHES or sum(waiting) + size <= MAX_BYTES
-        if not has_room or size > _LARGEST_COPY:
-            return None
-        try:
-            copy = contents.copy(most_bytes)
-        except Exception:  # such as no memory
-            return None
-        self._copies.add(copy)
-        return copy
+    def _keep_evidence(self, batch: Batch) -> None:
+        batch.find_underlying()
+        if not (contents := batch.contents) or contents.bytes > _LARGEST_COPY:
+            return
+        waiting = [copy.bytes for copy in self._copies]
+        if len(waiting) < _MIN_BATCHES or sum(waiting) + contents.bytes <= MAX_BYTES:
+            batch.copy = contents.copy(math.inf)
+            self._copies.add(batch.copy)
 
     def _accumulate(self, batch: Batch, contents: Contents) -> None:
         if self._accumulated is None:

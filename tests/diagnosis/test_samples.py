@@ -153,7 +153,7 @@ def test_indices_are_those_of_the_moment_they_were_drawn():
     for loader in epochs():
         for batch in track(loader, optimizer, progress=False):
             train_step(model, optimizer, batch)
-    assert set(named(optimizer).evidence["underlying"]) == {"loader.dataset.dataset[50]"}
+    assert named(optimizer).evidence["underlying"] == ["loader.dataset.dataset[50]"]
 
 
 def test_data_set_that_sorts_what_it_fetches_gives_no_index_until_it_is_read_again():

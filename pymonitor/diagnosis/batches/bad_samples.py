@@ -28,6 +28,7 @@ class Fault(NamedTuple):
 class BadSamples:
     def __init__(self) -> None:
         self._corrupt: dict[SampleKey, tuple[Sample, Fault]] = {}
+        self._underlying: set[tuple[int, str | None]] = set()
         # By step and row, where the sample is not certain, with the indices drawn for its batch.
         self._rows: dict[tuple[int, int], tuple[list[Hashable], Fault]] = {}
         self._strikes: Counter[SampleKey] = Counter()
@@ -40,9 +41,11 @@ class BadSamples:
     def convict(self, fault: Fault, batch: Batch, sample: Sample | None) -> None:
         if len(self._corrupt) + len(self._rows) >= _MAX_SAMPLES:
             return
-        if sample:
+        if sample and (sample.key[0], sample.underlying) not in self._underlying:
             self._corrupt.setdefault(sample.key, (sample, fault))
-        else:
+            if sample.underlying:  # a reshuffled subset gives it under another index
+                self._underlying.add((sample.key[0], sample.underlying))
+        elif not sample:
             self._rows.setdefault((fault.step, fault.row), (indices_of(batch), fault))
 
     def identify(self, fault: Fault, samples: list[Sample]) -> None:
