@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path",
         type=Path,
-        help="a run's folder, TensorBoard events, JSON, JSON Lines, CSV or console output",
+        help="a run's folder, TensorBoard events, MLflow's metrics, JSON, JSON Lines, CSV, a "
+        "notebook or console output",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the text")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")

@@ -8,13 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from pymonitor import _rule
+from pymonitor.diagnosis import other_columns, reading
 from pymonitor.diagnosis.detectors import analyse
 from pymonitor.diagnosis.finding import FROM_BATCHES, in_order
 from pymonitor.formats import findings as findings_file
 from pymonitor.formats import logs
 from pymonitor.formats.curve import Curve
+from pymonitor.formats.logs.assembly import concatenate
+from pymonitor.formats.logs.fits import SUMMARY
 from pymonitor.formats.logs.names import Keys
-from pymonitor.formats.logs.table import Log
+from pymonitor.formats.logs.table import Fit, Log
 from pymonitor.records import Finding
 
 _MAX_RESTARTS = 10
@@ -26,6 +29,7 @@ class Report:
     log: Log
     curve: Curve  # each step's latest row, with a verdict
     findings: list[Finding]
+    fits: list[Fit]  # the same rows, for each fit
 
     @property
     def points(self) -> int:
@@ -43,7 +47,8 @@ def diagnose(
     """Says what went wrong in a run, whether or not it used pymonitor.
 
     Args:
-        path: A run's folder, or a log: TensorBoard events, JSON, JSON Lines, CSV or console output.
+        path: A run's folder, or a log: TensorBoard events, JSON, JSON Lines, CSV, console output,
+            a notebook, or MLflow's metrics.
         loss_key: The name of the loss's column, if the one that is picked is wrong.
         grad_norm_key: The same for the gradient norm.
         step_key: The same for the step.
@@ -69,12 +74,32 @@ def choose_keys(loss: str | None, norm: str | None, step: str | None, pattern: s
 def make_report(path: Path, keys: Keys) -> Report:
     log = logs.read(path.expanduser(), keys)
     saved = findings_file.load(log.folder) if log.folder else []
-    curve = _surviving(log.curve)
-    if not curve.is_guarded:
-        _add_verdicts(curve)
-    findings = analyse(curve)
-    findings += _abandoned(log.curve, findings)
-    return Report(log, curve, in_order(_with_saved(findings, saved)))
+    fits, findings = [], list(map(reading.as_finding, log.doubts))
+    for fit in log.fits or [Fit(log.curve)]:
+        curve = _surviving(fit.curve)
+        if not curve.is_guarded:
+            _add_verdicts(curve)
+        fits.append(Fit(curve, fit.name))
+        findings += [_naming(fit, finding) for finding in _analyse_fit(fit, curve)]
+    curve = concatenate([fit.curve for fit in fits])
+    return Report(log, curve, in_order(_with_saved(findings, saved)), fits)
+
+
+def _analyse_fit(fit: Fit, surviving: Curve) -> list[Finding]:
+    findings = analyse(surviving)
+    findings += _abandoned(fit.curve, findings)
+    if not surviving.is_guarded:
+        findings += list(other_columns.detect(fit, findings))
+        findings += list(reading.from_alarms(fit, findings))
+        findings += list(map(reading.as_finding, reading.doubts_about(fit, surviving, findings)))
+    return findings
+
+
+def _naming(fit: Fit, finding: Finding) -> Finding:
+    if not fit.name:
+        return finding
+    evidence = {**finding.evidence, "fit": fit.name}
+    return replace(finding, message=f"In {fit.name}: {finding.message}", evidence=evidence)
 
 
 def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
@@ -87,7 +112,9 @@ def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
 
 
 def _surviving(curve: Curve) -> Curve:
-    """A restart abandons every row from its step on."""
+    """A restart abandons every row from its step on, and a summary is no step."""
+    if SUMMARY in curve.columns:
+        curve = curve.take(np.equal(curve[SUMMARY], 0))
     steps = curve["step"]
     lowest_after = np.minimum.accumulate(np.append(steps[1:], np.inf)[::-1])[::-1]
     return curve.take(steps < lowest_after[: len(steps)])

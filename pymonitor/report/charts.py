@@ -16,6 +16,7 @@ from pymonitor.formats.curve import Curve, Flags, Floats, Rows
 
 _BINS = 2000
 _MAX_LAYERS = 60
+_MAX_LABELS = 5
 _LINE, _CLIP, _SKIP, _FAINT = "#2b5c8a", "#e69f00", "#c62828", "#9aa4ae"
 _STYLE: Any = {
     "axes.spines.top": False,
@@ -44,7 +45,10 @@ def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
     for name, title in (("loss", "Loss"), ("grad_norm", "Gradient norm")):
         if curve.has(name).any():
             figure, axes = _new(curve)
-            _plot(axes, curve["step"], curve[name], _LINE, None)
+            for number, fit in enumerate(report.fits):
+                colour = f"C{number}" if fit.name else _LINE
+                label = "".join(filter(str.isprintable, fit.name[:40])) * (number < _MAX_LABELS)
+                _plot(axes, fit.curve["step"], fit.curve[name], colour, label or None)
             _mark_steps(axes, curve, name)
             yield title, figure
     if snapshots := {s: n for s, n in report.log.layer_norms.items() if n and s in curve["step"]}:
@@ -64,7 +68,7 @@ def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
 def _new(curve: Curve) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(10, 2.6))
     axes = figure.add_axes((0.07, 0.17, 0.91, 0.72))
-    first, last = curve.step_at(0), curve.step_at(-1)
+    first, last = curve["step"].min(), curve["step"].max()
     margin = max(last - first, 1) / 100
     axes.set(xlabel="step", xlim=(first - margin, last + margin))
     return figure, axes

@@ -19,6 +19,8 @@ _SHOWN_A_CODE = 8
 def describe_log(report: Report) -> str:
     curve = report.curve
     span = f", steps {curve.step_at(0)} to {curve.step_at(-1)}" if len(curve) else ""
+    if len(report.fits) > 1:
+        span = f" in {len(report.fits)} fits, each judged on its own"
     return f"Read {report.log.source}. {counted(report.points, 'point')}{span}."
 
 

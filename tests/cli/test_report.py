@@ -42,6 +42,13 @@ def test_page_of_an_odd_curve(tmp_path, losses):
     assert "<img" in (tmp_path / "page.html").read_text()
 
 
+def test_page_and_text_of_several_fits(tmp_path, capsys):
+    path = write(tmp_path, CSV + CSV)
+    main(["report", str(path), "--html", str(tmp_path / "page.html")])
+    assert "200 points in 2 fits" in " ".join(capsys.readouterr().out.split())
+    assert "In fit 2 of 2: " in (tmp_path / "page.html").read_text()
+
+
 def test_failures_are_one_line_and_overwrite_nothing(tmp_path, capsys, monkeypatch):
     def fails(*arguments):
         with pytest.raises(SystemExit, match="2"):

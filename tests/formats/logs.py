@@ -39,6 +39,12 @@ def events(as_tensors=False):
     return b"".join(event_framing.frame(event.SerializeToString()) for event in frames)
 
 
+def notebook(*outputs):
+    """A cell for each list of outputs."""
+    cells = [{"cell_type": "code", "source": ["loss = 7"], "outputs": each} for each in outputs]
+    return json.dumps({"cells": cells, "nbformat": 4}, indent=1)
+
+
 _HISTORY = [{"step": step, "loss": loss, "grad_norm": norm} for step, loss, norm in ROWS]
 CSV = lines("{step},{loss},{norm}", "step,loss,grad_norm\n")
 CONSOLE = lines(
@@ -102,6 +108,11 @@ LOGS = {
     "progress bar": lines(
         " 5%|█▌   | {step}/1000 [00:01<00:10, 43.20it/s, loss={loss}, grad_norm={norm}]"
     ).replace("\n", "\r"),
+    "notebook": notebook([{"output_type": "stream", "name": "stdout", "text": CONSOLE}]),
+    "a row a metric": "".join(
+        ",".join([name, *(str(row[name]) for row in _HISTORY)]) + "\n" for name in _HISTORY[0]
+    ),
+    "printed table": lines("step   loss   gnorm\n{step}   {loss}   {norm}\nSaved"),
     "torn CSV": CSV + "1010,",
     "torn console": CONSOLE + "step 1010/1000 | lo",
     "torn JSON": TRAINER_STATE[:-60],

@@ -6,7 +6,17 @@ import itertools
 from pathlib import Path
 
 from pymonitor.formats import event_framing, steps
-from pymonitor.formats.logs import console, delimited, folders, json_rows, steps_file
+from pymonitor.formats.logs import (
+    console,
+    delimited,
+    folders,
+    json_rows,
+    mlflow,
+    notebook,
+    steps_file,
+    transposed,
+)
+from pymonitor.formats.logs.assembly import to_log
 from pymonitor.formats.logs.names import Keys
 from pymonitor.formats.logs.table import Log, Table
 
@@ -16,6 +26,7 @@ _PACKED = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it first",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first",
     b"PK\x03\x04": "is a zip archive, such as a checkpoint or a workbook. Save a workbook as CSV",
+    b"SQLite format 3": "is a SQLite database. Export the run's metrics as CSV",
 }
 
 
@@ -38,12 +49,17 @@ def _read_files(files: list[Path], keys: Keys) -> Log:
     with files[0].open("rb") as binary:
         head = binary.read(_HEAD_BYTES)
         table = Table(keys)
+        if not keys.pattern and mlflow.is_metric(
+            head.decode("utf-8-sig", "replace").partition("\n")[0]
+        ):
+            mlflow.read(files, table)
+            return to_log(table, "MLflow's metrics")
         if event_framing.starts_with_frame(head) or len(files) > 1:
             # Imported here because protobuf is slow to load.
             from pymonitor.formats.logs import events
 
             events.read(files, table)
-            return table.to_log("TensorBoard events")
+            return to_log(table, "TensorBoard events")
         for magic, complaint in _PACKED.items():
             if head.startswith(magic):
                 raise ValueError(f"it {complaint}")
@@ -51,7 +67,10 @@ def _read_files(files: list[Path], keys: Keys) -> Log:
         # PowerShell and Excel write UTF-16, and say so in a byte-order mark.
         encoding = "utf-16" if head[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
         with io.TextIOWrapper(binary, encoding, errors="replace") as text:
-            lines = list(itertools.islice(io.StringIO(text.read(_HEAD_BYTES)), 200))
+            start = text.read(_HEAD_BYTES)
+            if start.count("\n") < 5 and not json_rows.is_document(start):
+                start += text.read(16 * _HEAD_BYTES)  # a very wide table
+            lines = list(itertools.islice(io.StringIO(start), 200))
             text.seek(0)
             return _read_text(text, lines, table, files[0])
 
@@ -61,18 +80,32 @@ def _read_text(text: io.TextIOBase, lines: list[str], table: Table, path: Path) 
     if first is None:
         raise ValueError("it is empty")
     if table.keys.pattern:
+        if notebook.may_start("".join(lines)):
+            text = notebook.saved_output(json_rows.parse_document(text.read().encode())[0])
         console.read_by_pattern(text, table, table.keys.pattern)
-        return table.to_log("text, by the pattern")
+        return to_log(table, "text, by the pattern")
     if (version := steps.version_in(first.encode())) is not None:
         return steps_file.read(text, version, table.keys, path.parent)
     if json_rows.is_lines(lines):
         json_rows.read_lines(text, table)
-        return table.to_log("JSON Lines")
+        return to_log(table, "JSON Lines")
     if json_rows.is_document("".join(lines)):
-        json_rows.read_document(text.read().encode(), table)
-        return table.to_log("JSON")
+        return to_log(table, _read_document(text, table))
     if header := delimited.find_header(lines, table.keys):
         delimited.read(text, header, table)
-        return table.to_log("a table")
+        return to_log(table, "a table")
+    if delimiter := transposed.find_delimiter(lines, table.keys):
+        transposed.read(text, delimiter, table)
+        return to_log(table, "a table with a row for each metric")
     console.read(text, table)
-    return table.to_log("console output")
+    return to_log(table, "console output")
+
+
+def _read_document(text: io.TextIOBase, table: Table) -> str:
+    """Returns what kind of document it was."""
+    document, is_cut = json_rows.parse_document(text.read().encode())
+    if notebook.is_notebook(document):
+        console.read(notebook.saved_output(document), table)
+        return "a notebook's output"
+    json_rows.read_document(document, is_cut, table)
+    return "JSON"

@@ -1,6 +1,8 @@
 """Reads a column's cells as numbers, however a spreadsheet has spelled them."""
 
+import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ import numpy as np
 from pymonitor.formats.logs.table import Table
 
 _Item = TypeVar("_Item")
+_MAX_LABELS = 1000
 _MISSING = {"", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"}
 _NONFINITE = {"#num!": "nan", "#div/0!": "nan", "∞": "inf", "-∞": "-inf"}
 _SPACING = str.maketrans("\N{MINUS SIGN}", "-", " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}")
@@ -32,6 +35,8 @@ def add_cells(
     has_decimal_commas: bool = False,
 ) -> None:
     """`unit` is what the user would call a row, which they count from 1."""
+    if not table.wants(name) and not _may_be_nonfinite(cells):
+        return  # see Note [Watched columns]
     if None in cells or "" in cells:
         filled = {
             row: cell for row, cell in zip(rows, cells, strict=True) if cell not in (None, "")
@@ -60,6 +65,36 @@ def add_cells(
             if not is_step:
                 table.complain(name, f"{unit} {row + 1} has {text[:40]!r} under {name!r}, {error}")
     table.add(name, list(numbers), list(numbers.values()))
+
+
+def add_labels(table: Table, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
+    """For a column that names each row's fit. Only its changes are kept."""
+    count = 1 if cells.count(cells[0]) == len(cells) else len(cells)
+    labels = {row: cell for row, cell in zip(rows, cells[:count], strict=False) if cell is not None}
+    codes = table.label_codes
+    if len(codes) < _MAX_LABELS:
+        texts = {row: text for row, cell in labels.items() if (text := str(cell).strip())}
+        table.add(name, list(texts), [codes.setdefault(t, len(codes)) for t in texts.values()])
+
+
+def add_by_name(
+    table: Table, rows: Sequence[int], names: Sequence[Any], cells: Sequence[Any], unit: str
+) -> None:
+    """For a log with a row for each value, which has the metric's name in another cell."""
+    columns: dict[str, dict[int, Any]] = {}
+    for row, name, cell in zip(rows, names, cells, strict=False):
+        columns.setdefault(str(name).strip(), {})[row] = cell
+    for name, column in columns.items():
+        if table.wants_nonfinite(name) and table.keys.rank("step", name) is None:
+            add_cells(table, name, list(column), list(column.values()), unit)
+
+
+def _may_be_nonfinite(cells: Sequence[Any]) -> bool:
+    with contextlib.suppress(TypeError):
+        return "n" in "".join(cells).lower()  # as in "nan" and "inf"
+    with contextlib.suppress(TypeError, OverflowError):
+        return not math.isfinite(sum(filter(None, cells)))
+    return True
 
 
 def _bare(text: str) -> str:

@@ -1,91 +1,174 @@
-"""Console output, by one rule: a name, then a number."""
+"""Console output. Each layout of line is worked out once, and its other lines only sliced."""
 
-import functools
 import io
 import re
 from array import array
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from pymonitor.formats.logs import alarms, line_names
 from pymonitor.formats.logs.cells import add_cells
-from pymonitor.formats.logs.names import PROGRESS, is_held_out
-from pymonitor.formats.logs.table import Table
+from pymonitor.formats.logs.names import BAR, MEAN_BAR, MEAN_BAR_TOTAL, is_fit_label, is_held_out
+from pymonitor.formats.logs.printed_tables import Headers
+from pymonitor.formats.logs.table import Alarm, Table
 
 _CHUNK_CHARACTERS = 2**20
 _MAX_LINE = 20_000
 _MAX_LAYOUTS = 20_000
+_MAX_ALARMS = 50
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _THOUSANDS = re.compile(r",(?<=\d,)(?<!\.\d,)(?<!\.\d\d,)(?=\d{3}(?![\d.]))")
-_NUMBER = re.compile(
-    r"(?<![\w.])-?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf|infinity)\b)",
-    re.ASCII | re.IGNORECASE,
-)
-_NAME = re.compile(
-    r"""((?:(?<![^\s\[(|"'])[A-Za-z]+ )?[A-Za-z_][\w/.-]*?)["'\]]?"""
-    r"""(?:\s*[:=]\s*|\s+|-|(?=[\[(]))(?:(?:tensor|array|np\.float\d+)\(|[\[("'#+]\s*)*$"""
-)
-
-
+_FRACTION = re.compile(r"(?<![\w.:])\d+\.\d+(?!\.)")
 _ALL_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
+_BAR_PARTS = (BAR, MEAN_BAR, MEAN_BAR_TOTAL)
 
 
-class _Layout(NamedTuple):
+@dataclass(slots=True)
+class _Layout:
     """Of the lines that differ only in their digits."""
 
-    fields: list[tuple[Callable[[int], None], Callable[[float], None], slice]]
+    fields: list[tuple[Callable[[int], None], Callable[[float], None], slice]] = field(
+        default_factory=list
+    )
     # Names such as "loss2", which the key cannot tell from "loss1".
-    numbered_names: list[tuple[slice, str]]
+    numbered_names: list[tuple[slice, str]] = field(default_factory=list)
+    alarm: str | None = None
+    step: slice | None = None  # the one that an alarm names
+    is_plain: bool = True  # it has neither numbered names nor an alarm
+    unread_names: tuple[str, ...] | None = None  # if it may be a step's line, but has no loss
 
 
 def read(text: io.TextIOBase, table: Table) -> None:
-    """The rule runs once for each layout, and not for each line."""
-    columns: dict[str, tuple[array[int], array[float]]] = {}
-    layouts: dict[bytes, _Layout] = {}
-
-    def find_layout(line: str) -> _Layout:
-        layout = _Layout([], [])
-        for name, (label, number) in _find_names(line).items():
-            if any(map(str.isdigit, name)):
-                layout.numbered_names.append((label, line[label]))
-            if table.wants(name):
-                rows, values = columns.setdefault(name, (array("q"), array("d")))
-                layout.fields.append((rows.append, values.append, number))
-        return layout
-
-    row = 0
+    table.is_console = True
+    reader = _Reader(table)
     for chunk in _chunks(text):
+        reader.read(chunk)
+    reader.finish()
+
+
+class _Reader:
+    def __init__(self, table: Table) -> None:
+        self.table, self.row = table, 0
+        self.headers = Headers(table.keys)
+        self.columns: dict[str, tuple[array[int], array[float]]] = {}
+        self.layouts: dict[bytes, _Layout] = {}
+        self.alarms: dict[str, deque[Alarm]] = {}
+
+    def read(self, chunk: str) -> None:
+        row, layouts = self.row, self.layouts
         keys = chunk.encode("ascii", "replace").translate(_ALL_DIGITS_ALIKE).split(b"\n")
         for line, key in zip(chunk.split("\n"), keys, strict=True):
             row += 1
             layout = layouts.get(key)
-            if layout is None or (
-                layout.numbered_names
-                and any(line[at] != name for at, name in layout.numbered_names)
-            ):
-                # Very long lines are dumps of settings or data.
-                if len(line) > _MAX_LINE:
-                    continue
-                layout = layouts[key] = find_layout(line)
+            if layout is None or not layout.is_plain:
+                if layout is None or (
+                    layout.numbered_names
+                    and any(line[at] != name for at, name in layout.numbered_names)
+                ):
+                    # Very long lines are dumps of settings or data.
+                    if len(line) > _MAX_LINE:
+                        continue
+                    layout = layouts[key] = self._find_layout(line)
+                if layout.alarm:
+                    self._note_alarm(layout.alarm, line, row, layout.step)
             for add_row, add_value, number in layout.fields:
                 add_row(row)
                 add_value(float(line[number]))
-        if len(layouts) > _MAX_LAYOUTS:
+        if not self.row:  # the start of a log is enough to show what it is made of
+            kinds = Counter(layouts[key].unread_names for key in keys if key in layouts)
+            del kinds[None]
+            self.table.unread_lines = max(kinds.values(), default=0)
+        self.row = row
+        if self._hand_over_watched() or len(layouts) > _MAX_LAYOUTS:
             layouts.clear()
-    for name, (rows, values) in columns.items():
-        table.add(name, np.asarray(rows), np.asarray(values))
+
+    def finish(self) -> None:
+        for name, (rows, values) in self.columns.items():
+            self.table.add(name, np.asarray(rows), np.asarray(values))
+        noted = [alarm for kind in self.alarms.values() for alarm in kind]
+        self.table.alarms = sorted(noted, key=lambda alarm: alarm.row)
+
+    def _hand_over_watched(self) -> bool:
+        """Returns whether less is now wanted of a column. See Note [Watched columns]."""
+        table, has_changed = self.table, False
+        for name, (rows, values) in self.columns.items():
+            if rows and table.names.get(name) is False and not is_fit_label(name):
+                before = table.wants(name), table.wants_nonfinite(name)
+                table.add(name, np.array(rows), np.array(values))
+                del rows[:], values[:]
+                has_changed |= before != (table.wants(name), table.wants_nonfinite(name))
+        return has_changed
+
+    def _note_alarm(self, kind: str, line: str, row: int, at: slice | None) -> None:
+        step = float(line[at]) if at else None
+        alarm = Alarm(kind, line.strip()[:200], row, step if step and step < 2**53 else None)
+        self.alarms.setdefault(kind, deque(maxlen=_MAX_ALARMS)).append(alarm)
+
+    def _find_layout(self, line: str) -> _Layout:
+        table, layout = self.table, _Layout()
+        if cells := self.headers.name_cells(line):
+            names = {name: (slice(0), number) for name, number in cells.items()}
+            names |= line_names.find_bar_after_cells(line)
+        else:
+            if self.headers.learn(line):
+                self.layouts.clear()
+            names = line_names.find_names(line)
+        layout.alarm = alarms.kind_of(line)
+        if layout.alarm:
+            steps = [at for name, (_, at) in names.items() if self._fills("step", name)]
+            layout.step = next((at for at in steps if line[at].isdigit()), None)
+            names = {name: at for name, at in names.items() if name.lower() == "loss"}
+        has_read_nan = False
+        for name, (label, number) in names.items():
+            if any(map(str.isdigit, line[label])) and self._may_matter(name):
+                layout.numbered_names.append((label, line[label]))
+            is_finite = not line[number][-1].isalpha()
+            if self._wants(name, is_finite):
+                rows, values = self.columns.setdefault(name, (array("q"), array("d")))
+                layout.fields.append((rows.append, values.append, number))
+                has_read_nan |= not is_finite
+        if not (layout.alarm or any(self._fills("loss", name) for name in names)):
+            is_evaluation = any(map(is_held_out, names))
+            if alarms.has_nan(line) and not (has_read_nan or is_evaluation or table.keys.loss):
+                layout.alarm = "unread"
+            is_aside = is_evaluation or cells or any(name in names for name in _BAR_PARTS)
+            if _FRACTION.search(line) and not is_aside:
+                layout.unread_names = tuple(names)
+        layout.is_plain = not (layout.alarm or layout.numbered_names)
+        return layout
+
+    def _wants(self, name: str, is_finite: bool) -> bool:
+        if name in _BAR_PARTS or is_fit_label(name):
+            return True
+        return self.table.wants(name) if is_finite else self.table.wants_nonfinite(name)
+
+    def _may_matter(self, name: str) -> bool:
+        """Whether this name, or one with other digits, may be a column."""
+        return bool(self.table.keys.loss or self.table.keys.grad_norm or self.table.keys.step) or (
+            self.table.wants(name)
+        )
+
+    def _fills(self, role: str, name: str) -> bool:
+        return self.table.keys.rank(role, name) is not None
 
 
 def read_by_pattern(text: io.TextIOBase, table: Table, pattern: re.Pattern[str]) -> None:
     cells: dict[str, dict[int, str]] = {name: {} for name in pattern.groupindex}
+    missed: deque[Alarm] = deque(maxlen=_MAX_ALARMS)
     for number, line in enumerate(line for chunk in _chunks(text) for line in chunk.split("\n")):
         if match := pattern.search(line):
             for name, value in match.groupdict().items():
                 if value is not None:
                     cells[name][number] = value
+        # A pattern such as [\d.]+ passes over the very lines that matter.
+        elif "nan" in line.lower() and alarms.has_nan(line):
+            missed.append(Alarm(alarms.kind_of(line) or "unread", line.strip()[:200], number, None))
     if not any(cells.values()):
         raise ValueError("no line matches the pattern")
+    table.alarms = list(missed)
     for name, column in cells.items():
         if table.wants(name):
             add_cells(table, name, list(column), list(column.values()), "line")
@@ -95,31 +178,3 @@ def _chunks(text: io.TextIOBase) -> Iterator[str]:
     while chunk := text.read(_CHUNK_CHARACTERS):
         chunk = (chunk + text.readline(_MAX_LINE)).removesuffix("\n")
         yield _THOUSANDS.sub("", _ESCAPE.sub("", chunk.replace("\b", "")))
-
-
-def _find_names(line: str) -> dict[str, tuple[slice, slice]]:
-    """For each name, where the text before its number is, and where the number is."""
-    names: dict[str, tuple[slice, slice]] = {}
-    is_evaluation, end = False, 0
-    for number in _NUMBER.finditer(line):
-        places = slice(max(end, number.start() - 80), number.start()), slice(*number.span())
-        name, says_evaluation = _name_in(line[places[0]])
-        end = number.end()
-        is_evaluation |= says_evaluation
-        if name:
-            is_evaluation &= "train" not in name.lower()
-            names.setdefault(f"eval {name}" if is_evaluation else name, places)
-        elif line.startswith("/", end) and not is_evaluation:
-            names.setdefault(PROGRESS, places)
-    return names
-
-
-@functools.lru_cache(maxsize=4096)
-def _name_in(text: str) -> tuple[str | None, bool]:
-    """The name that the text ends with, and whether the rest of the line is an evaluation's.
-
-    It is after "[valid] loss" or "test step", but "val loss" speaks of its own number alone.
-    """
-    if not (match := _NAME.search(text)):
-        return None, is_held_out(text)
-    return match[1], is_held_out(text[: match.start()] if "loss" in match[1].lower() else text)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pymonitor.formats.logs.cells import add_cells, in_chunks
-from pymonitor.formats.logs.names import MODES, Keys, is_held_out
+from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks
+from pymonitor.formats.logs.names import METRIC_NAMES, MODES, Keys, is_fit_label, is_held_out
 from pymonitor.formats.logs.table import Table
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
@@ -15,6 +15,7 @@ _NUMBER = re.compile(
     r"[-+\N{MINUS SIGN}]?(\d[\d.,' \s]*|\.\d+)(e[-+]?\d+)?|-?(nan|inf)", re.IGNORECASE
 )
 _NAMED_LOSS = re.compile(r"(loss|trl)[\s:=]+-?\d|loss[\s:=]*$", re.IGNORECASE)
+_BAR = re.compile(r"\d%(\|| [━╸─])")
 
 
 class Header(NamedTuple):
@@ -28,8 +29,10 @@ def find_header(lines: list[str], keys: Keys) -> Header | None:
     headers = []
     if sum(bool(_NAMED_LOSS.search(line)) for line in lines) > 5:
         return None  # console output, though it may begin with a table of settings
+    if any(_BAR.search(line) for line in lines):
+        return None
     for delimiter in _DELIMITERS:
-        rows = [next(_rows([line], delimiter), []) for line in lines]
+        rows = [next(split_rows([line], delimiter), []) for line in lines]
         for number, row in enumerate(rows[:30]):
             names = [name.strip() for name in row]
             places = [
@@ -37,8 +40,9 @@ def find_header(lines: list[str], keys: Keys) -> Header | None:
             ]
             if (
                 places
-                and not any(map(_is_number, names))
+                and not any(map(is_number, names))
                 and _is_table(names, places, rows[number + 1 :])
+                and (delimiter not in " |" or _is_uninterrupted(names, rows[number + 1 :]))
             ):
                 headers.append(Header(number, delimiter, names))
     return max(headers, key=lambda h: (sum(map(bool, h.names)), h.line), default=None)
@@ -46,14 +50,22 @@ def find_header(lines: list[str], keys: Keys) -> Header | None:
 
 def read(lines: Iterable[str], header: Header, table: Table) -> None:
     names = header.names
-    positions = {name: place for place, name in enumerate(names) if name and table.wants(name)}
+    places = {name.lower(): place for place, name in enumerate(names)}
+    key = next((places[name] for name in METRIC_NAMES if name in places), None)
+    value = None if key is None or table.keys.loss == "value" else places.get("value")
+    positions = {
+        name: place
+        for place, name in enumerate(names)
+        if place != value and table.wants_nonfinite(name)
+    }
+    labels = {name: place for place, name in enumerate(names) if is_fit_label(name)}
     for name in positions:
         if names.count(name) > 1:
             table.complain(name, f"two columns are named {name!r}. Rename one")
     modes = [place for place, name in enumerate(names) if name.lower() in MODES]
     start = header.line + 1
     body = _without_torn_end(itertools.islice(lines, start, None), header)
-    for rows in in_chunks(_rows(body, header.delimiter)):
+    for rows in in_chunks(split_rows(body, header.delimiter)):
         numbers = range(start, start + len(rows))
         start = numbers.stop
         if max(map(len, rows)) > len(names):
@@ -64,14 +76,22 @@ def read(lines: Iterable[str], header: Header, table: Table) -> None:
             not is_held_out(" ".join(cells))
             for cells in zip(*(columns[p] for p in modes), strict=True)
         ]
+        for name, place in labels.items():
+            add_labels(table, name, numbers, columns[place][:-1])
+        if key is not None and value is not None:
+            cells = _only(columns[value], is_kept) if modes else columns[value]
+            add_by_name(table, numbers, columns[key], cells, "line")
         for name, place in positions.items():
-            cells = columns[place][:-1]
-            if modes:
-                cells = tuple(cell * kept for cell, kept in zip(cells, is_kept, strict=False))
-            add_cells(table, name, numbers, cells, "line", header.delimiter == ";")
+            if table.wants_nonfinite(name):
+                cells = _only(columns[place], is_kept) if modes else columns[place]
+                add_cells(table, name, numbers, cells[:-1], "line", header.delimiter == ";")
 
 
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+def _only(cells: tuple[str, ...], is_kept: list[bool]) -> tuple[str, ...]:
+    return tuple(cell * kept for cell, kept in zip(cells, is_kept, strict=True))
+
+
+def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     if delimiter == " ":
         yield from map(str.split, lines)
         return
@@ -85,14 +105,14 @@ def _without_torn_end(lines: Iterable[str], header: Header) -> Iterator[str]:
     for line in lines:
         if line.endswith("\n") or (
             line.count('"') % 2 == 0
-            and len(next(_rows([line], header.delimiter), [])) >= len(header.names)
+            and len(next(split_rows([line], header.delimiter), [])) >= len(header.names)
         ):
             yield line
 
 
 def _refuse_wide_rows(rows: Iterable[tuple[int, list[str]]], width: int) -> None:
     for number, row in rows:
-        if any(map(_is_number, row[width:])):
+        if any(map(is_number, row[width:])):
             raise ValueError(
                 f"line {number + 1} has {len(row)} cells and the header has {width}. If the "
                 "numbers have decimal commas, quote them or separate the cells with semicolons"
@@ -105,11 +125,20 @@ def _is_table(names: list[str], places: list[int], below: list[list[str]]) -> bo
         row
         for row in filled
         if (len(row) == 1) == (len(names) == 1)
-        and any(_is_number(row[place]) for place in places if place < len(row))
+        and any(is_number(row[place]) for place in places if place < len(row))
         and not any(_NAMED_LOSS.search(cell) for cell in row)
     ]
     return len(fitting) >= len(filled) / 2 > 0 and any(len(r) >= len(names) for r in fitting)
 
 
-def _is_number(cell: str) -> bool:
+def _is_uninterrupted(names: list[str], below: list[list[str]]) -> bool:
+    """Any text splits at spaces, so a table among other lines is left to the console's reader."""
+    others = [row for row in below if len(row) != len(names)]
+    return not any(
+        len(row) > len(names) or any(cell.isalpha() and not is_number(cell) for cell in row)
+        for row in others
+    )
+
+
+def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))

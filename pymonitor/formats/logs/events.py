@@ -1,6 +1,7 @@
 """TensorBoard's event files, without the pure-Python checksums that slow its own reader."""
 
 import contextlib
+import math
 import struct
 from array import array
 from pathlib import Path
@@ -12,7 +13,7 @@ from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event
 
 from pymonitor.formats import event_framing
-from pymonitor.formats.logs.table import Table
+from pymonitor.formats.logs.table import WATCHED_VALUES, Table
 
 _PACKED = {types_pb2.DT_FLOAT: struct.Struct("<f"), types_pb2.DT_DOUBLE: struct.Struct("<d")}
 _STEP = "global step"  # outranks any tag that only looks like one
@@ -31,6 +32,10 @@ def read(files: list[Path], table: Table) -> None:
                         is_wanted = isinstance(tag, str) and table.wants(tag)
                         columns[tag] = (array("q"), array("d")) if is_wanted else None
                     if (column := columns[tag]) and (number := _scalar(value)) is not None:
+                        # See Note [Watched columns].
+                        is_spare = len(column[0]) >= WATCHED_VALUES and not table.names[tag]
+                        if is_spare and math.isfinite(number):
+                            continue
                         column[0].append(len(steps))
                         column[1].append(number)
                         steps.append(event.step)

@@ -1,9 +1,10 @@
 """Finds the log in a folder."""
 
-import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
+from pymonitor.formats.logs import mlflow
 from pymonitor.formats.steps import FILE_NAME
 
 _BY_PREFERENCE = (
@@ -19,8 +20,28 @@ _DEPTH = 3
 
 
 def find_log(folder: Path) -> list[Path]:
-    """One file, or the event files of one run in order."""
-    for depth, pattern in itertools.product(range(_DEPTH + 1), _BY_PREFERENCE):
+    """One file, the event files of one run in order, or one run's metrics from MLflow."""
+    if folder.absolute().name == mlflow.FOLDER and (files := mlflow.metric_files(folder)):
+        return files
+    for depth in range(_DEPTH + 1):
+        if files := _find_by_name(folder, depth) or _find_metrics(folder, depth):
+            return files
+    raise ValueError(
+        f"{folder} holds no log: nothing in it is named {', '.join(_BY_PREFERENCE)}, and it has "
+        "no metrics from MLflow"
+    )
+
+
+def _find_metrics(folder: Path, depth: int) -> list[Path]:
+    found = sorted(folder.glob("*/" * depth + mlflow.FOLDER))
+    runs = {path.parent: files for path in found if (files := mlflow.metric_files(path))}
+    if len(runs) > 1:
+        raise _several(folder, runs)
+    return next(iter(runs.values()), [])
+
+
+def _find_by_name(folder: Path, depth: int) -> list[Path]:
+    for pattern in _BY_PREFERENCE:
         files = sorted(path for path in folder.glob("*/" * depth + pattern) if path.is_file())
         if not files:
             continue
@@ -31,8 +52,10 @@ def find_log(folder: Path) -> list[Path]:
             files = list({file.parent.parent: file for file in files}.values())  # each run's last
         if len(files) == 1:
             return files
-        choices = dict.fromkeys(str(file.parent if depth else file) for file in files)
-        raise ValueError(
-            f"{folder} holds several logs. Name one of them: {', '.join(list(choices)[:10])}"
-        )
-    raise ValueError(f"{folder} holds no log: nothing in it is named {', '.join(_BY_PREFERENCE)}")
+        raise _several(folder, (file.parent if depth else file for file in files))
+    return []
+
+
+def _several(folder: Path, choices: Iterable[Path]) -> ValueError:
+    names = list(dict.fromkeys(map(str, choices)))[:10]
+    return ValueError(f"{folder} holds several logs. Name one of them: {', '.join(names)}")

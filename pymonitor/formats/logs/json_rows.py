@@ -7,8 +7,8 @@ from typing import Any
 
 import jiter
 
-from pymonitor.formats.logs.cells import add_cells, in_chunks
-from pymonitor.formats.logs.names import MODES, is_held_out
+from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks
+from pymonitor.formats.logs.names import METRIC_NAMES, MODES, is_fit_label, is_held_out
 from pymonitor.formats.logs.table import Table
 
 _DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
@@ -35,15 +35,20 @@ def read_lines(lines: Iterable[str], table: Table) -> None:
     _add_chunks(parse_lines(lines), table)
 
 
-def read_document(data: bytes, table: Table) -> None:
+def parse_document(data: bytes) -> tuple[Any, bool]:
+    """Also returns whether the file was cut short."""
     try:
-        rows = _rows_of(jiter.from_json(data))
+        return jiter.from_json(data), False
     except ValueError as error:
         if not str(error).startswith("EOF"):
             raise ValueError(f"its JSON is damaged ({error})") from None
-        # The file was cut short, perhaps inside its last row.
-        rows = _rows_of(jiter.from_json(data, partial_mode=True))[:-1]
-    _add_chunks(in_chunks(rows), table)
+        return jiter.from_json(data, partial_mode=True), True
+
+
+def read_document(document: Any, is_cut: bool, table: Table) -> None:
+    rows = _rows_of(document)
+    # The cut may be inside the last row.
+    _add_chunks(in_chunks(rows[:-1] if is_cut else rows), table)
 
 
 def _parse_line(line: str) -> dict[str, Any] | None:
@@ -82,11 +87,19 @@ def _add(rows: list[dict[str, Any]], numbers: Sequence[int], prefix: str, table:
             n: r for n, r in zip(numbers, rows, strict=True) if not is_held_out(str(r.get(mode)))
         }
         numbers, rows = list(kept), list(kept.values())
-    for name in sorted(names)[:1000]:
+    key = next(filter(names.__contains__, METRIC_NAMES), None)
+    if key and "value" in names and table.keys.loss != "value":
+        names.remove("value")
+        metrics, values = ([row.get(name) for row in rows] for name in (key, "value"))
+        add_by_name(table, numbers, metrics, values, "entry")
+    # In a very wide log, the shortest names are the likeliest to be totals.
+    for name in sorted(sorted(names, key=lambda name: (len(name), name))[:1000]):
         sample = next((row[name] for row in rows if row.get(name) is not None), None)
         if isinstance(sample, dict) and prefix.count("/") < 2:
             pairs = zip(numbers, rows, strict=True)
             nested = {n: row[name] for n, row in pairs if isinstance(row.get(name), dict)}
             _add(list(nested.values()), list(nested), f"{prefix}{name}/", table)
-        elif sample is not None and table.wants(prefix + name):
+        elif sample is not None and is_fit_label(prefix + name):
+            add_labels(table, prefix + name, numbers, [row.get(name) for row in rows])
+        elif sample is not None and table.wants_nonfinite(prefix + name):
             add_cells(table, prefix + name, numbers, [row.get(name) for row in rows], "entry")

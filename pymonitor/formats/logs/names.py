@@ -7,15 +7,30 @@ from dataclasses import dataclass
 ROLES = ("loss", "grad_norm", "step", "epoch")
 # A number such as "12" in "12/500", which console output gives with no name.
 PROGRESS = "progress"
+# The counter of a progress bar. Some bars show the latest loss, and some the epoch's mean so far.
+BAR, MEAN_BAR, MEAN_BAR_TOTAL = "progress bar", "the bar of a mean", "the length of that bar"
 # Some trainers log evaluation under the same names, and say so in one of these fields.
 MODES = {"mode", "split", "phase", "stage"}
+# Beside a field named "value", one of these says what it is the value of.
+METRIC_NAMES = ("key", "metric", "metric_name", "tag", "name", "variable")
 
-_HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev", "tel"}
+_HELD_OUT = {
+    *("val", "valid", "validation", "eval", "evaluation", "test", "dev", "tel"),
+    *("validating", "evaluating", "testing", "vloss", "valloss", "validloss", "testloss"),
+}
 _LOSS = {"loss", "losses", "trl", "nll", "cost", "ce", "xent", "trainloss", "objective"}
 _NOT_A_LOSS = {
     *("scale", "scaler", "scaling", "weight", "coef", "coeff", "min", "max", "best", "std", "var"),
     *("time", "fn", "type", "freq", "interval", "threshold", "norm", "count"),
+    *("eps", "lambda", "factor", "rate"),
 }
+_LOSS_WORD = re.compile(r"\w*loss(\d+|[dg])?")
+# BasicSR and pix2pix name their losses without the word.
+_LOSS_TERM = re.compile(r"(^|[\s/])(l_[a-z]\w*|g_(l1|l2|vgg|gan_feat)|(cycle|idt)_[ab])$", re.I)
+_ADVERSARIAL = re.compile(r"(^|[\s/])(l_[dg]_|[dg]_|err)(gan|adv|real|fake|[abdg])$", re.I)
+_SCORE = re.compile(r"acc\d?|accuracy|m?ap\d*|f1|m?iou|dice|bleu|precision|recall|top\d")
+_FITS = {"fold", "trial", "seed", "run", "experiment"}
+_RUN = re.compile(r"^.+(?= - )|(?<![a-z])(run|seed|fold|trial|exp|version)[ _=-]?\d+", re.I)
 _MAIN = {"train", "training", "trl", "total", "lm", "step", "batch", "iter", "pymonitor"}
 _SUMMARY = {"avg", "average", "mean", "smooth", "smoothed", "ema", "running", "epoch"}
 _GRADIENT = {"grad", "grads", "gradient", "gradients", "g"}
@@ -23,7 +38,7 @@ _NOT_A_GRADIENT_NORM = {"min", "max", "clip", "param", "params", "weight", "weig
 _STEPS = (
     *(("global", "step"), ("num", "updates"), ("step",), ("iter",), ("iteration",), ("steps",)),
     *(("iters",), ("iterations",), ("iter", "num"), ("updates",), ("batch", "idx"), ("it",)),
-    *(("s",), ("batch",), ("update",), (PROGRESS,)),
+    *(("s",), ("batch",), ("update",), (PROGRESS,), tuple(BAR.split())),
 )
 
 
@@ -58,6 +73,37 @@ def is_held_out(name: str) -> bool:
     return not _HELD_OUT.isdisjoint(words_in(name))
 
 
+@functools.lru_cache(maxsize=4096)
+def is_any_loss(name: str) -> bool:
+    """Whether it is a loss, of training or held out."""
+    words = set(words_in(name.rpartition(" - ")[2]))
+    return _says_loss(words) and not words & _NOT_A_LOSS
+
+
+def is_score(name: str) -> bool:
+    """A metric such as accuracy, for which zero is the worst."""
+    words = words_in(name.rpartition(" - ")[2])
+    return any(map(_SCORE.fullmatch, words)) and _NOT_A_LOSS.isdisjoint(words)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_fit_label(name: str) -> bool:
+    """A column that says which of several fits a row belongs to."""
+    words = [word for word in words_in(name) if word not in ("id", "name", "idx", "number")]
+    return bool(words) and words[-1] in _FITS and (len(words) == 1 or words[-1] == "fold")
+
+
+def split_run(name: str) -> tuple[str, tuple[str, ...]]:
+    """The run and the rest of a name such as "run3/loss" or W&B's "brisk-sun-3 - loss"."""
+    match = _RUN.search(name)
+    return (match[0], words_in(name.replace(match[0], " ", 1))) if match else ("", words_in(name))
+
+
+def _says_loss(words: set[str]) -> bool:
+    return any(word in _LOSS or _LOSS_WORD.fullmatch(word) for word in words)
+
+
+@functools.lru_cache(maxsize=4096)
 def _rank(role: str, name: str) -> int | None:
     # W&B's exports put the run's name before the column's.
     ordered = words_in(name.rpartition(" - ")[2])
@@ -65,9 +111,12 @@ def _rank(role: str, name: str) -> int | None:
     if role == "loss":
         if ordered == ("value",):  # TensorBoard's export
             return -20
-        is_loss = any(word in _LOSS or re.fullmatch(r"\w*loss\d?", word) for word in words)
-        if not is_loss or words & (_HELD_OUT | _NOT_A_LOSS):
+        if words & (_HELD_OUT | _NOT_A_LOSS):
             return None
+        if not _says_loss(words):
+            if _ADVERSARIAL.search(name):  # it says least about progress
+                return -14
+            return -12 + ("total" in words) if _LOSS_TERM.search(name) else None
         return 2 * ("loss" in words) - 5 * len(words & _SUMMARY) - len(words - _MAIN - {"loss"})
     if role == "grad_norm":
         is_named = words & {"gnorm", "gradnorm", "gn"} or ("norm" in words and words & _GRADIENT)

@@ -1,6 +1,6 @@
-"""Collects the columns of a foreign log, then picks out the loss, the norm and the step."""
+"""Collects the columns of a foreign log, and holds what is made of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,21 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymonitor.formats.curve import Curve, Floats, Rows
-from pymonitor.formats.logs.names import Keys, is_held_out
+from pymonitor.formats.curve import Curve, Flags, Floats, Rows
+from pymonitor.formats.logs.names import ROLES, Keys, is_any_loss, is_score
+from pymonitor.records import Severity
 
 _MAX_COLUMNS = 200
-_OPTIONS = {"loss": "--loss-key", "grad_norm": "--grad-norm-key", "step": "--step-key"}
-
-
-@dataclass
-class Log:
-    """`curve` has every row, those before a restart included."""
-
-    curve: Curve
-    source: str  # what was read, in words
-    folder: Path | None = None  # of a run that pymonitor wrote
-    layer_norms: dict[int, dict[str, Any]] = field(default_factory=dict)
+# Note [Watched columns]: held-out losses and scores are never the curve, and must not make a long
+# log slow to read. Past this many values, only what is not finite is kept of them.
+WATCHED_VALUES = 5000
 
 
 class Column(NamedTuple):
@@ -30,151 +23,140 @@ class Column(NamedTuple):
     rows: Rows
     values: Floats
 
+    def latest(self, rows: Rows) -> Floats:
+        """Its value on each row, or on the last row before that which has one."""
+        picks: Rows = (self.rows.searchsorted(rows, "right") - 1).clip(0)
+        return self.values[picks]
+
+    def is_on(self, rows: Rows) -> Flags:
+        if not len(self.rows):
+            return np.zeros(len(rows), bool)
+        return np.equal(self.rows.take(self.rows.searchsorted(rows), mode="clip"), rows)
+
+    def take(self, picks: Flags | Rows | slice) -> "Column":
+        return Column(self.name, self.rows[picks], self.values[picks])
+
+
+class Series(NamedTuple):
+    """A column beside the curve."""
+
+    name: str
+    steps: Floats
+    values: Floats
+
+
+class Alarm(NamedTuple):
+    """A line of console output that tells of trouble in words."""
+
+    kind: str  # "nonfinite", "crash", or "unread" for a NaN that belongs to no known name
+    text: str
+    row: int
+    step: float | None
+    is_final: bool = False  # no finite loss follows
+
+
+class Doubt(NamedTuple):
+    """A reason not to trust the reading, with the way out."""
+
+    severity: Severity
+    step: float
+    message: str
+
+
+@dataclass
+class Fit:
+    """One training of a model, such as a fold. `curve` includes the rows before a restart."""
+
+    curve: Curve
+    name: str = ""
+    nonfinite_losses: list[Series] = field(default_factory=list)  # other than the curve's
+    scores: list[Series] = field(default_factory=list)
+    alarms: list[Alarm] = field(default_factory=list)
+
+
+@dataclass
+class Log:
+    """`curve` has every row, those before a restart and those of every fit included."""
+
+    curve: Curve
+    source: str  # what was read, in words
+    folder: Path | None = None  # of a run that pymonitor wrote
+    layer_norms: dict[int, dict[str, Any]] = field(default_factory=dict)
+    fits: list[Fit] = field(default_factory=list)  # of a foreign log
+    doubts: list[Doubt] = field(default_factory=list)
+
 
 class Table:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
-        self._names: dict[str, bool] = {}
-        self._wanted = 0
+        self.names: dict[str, bool] = {}  # each that was met, and whether it may fill a role
+        self.complaints: dict[str, str] = {}
+        self.label_codes: dict[str, int] = {}  # the names of fits, which columns hold as numbers
+        self.is_console = False
+        self.alarms: list[Alarm] = []
+        self.unread_lines = 0  # of the commonest kind that has numbers and no loss
+        self._ranks: dict[str, list[int]] = {role: [] for role in ROLES}
+        self._watched: Counter[str] = Counter()
         self._parts: dict[str, list[tuple[Rows, Floats]]] = defaultdict(list)
-        self._complaints: dict[str, str] = {}
 
     def wants(self, name: str) -> bool:
-        if name not in self._names:
-            self._names[name] = self._wanted < _MAX_COLUMNS and self.keys.wants(name)
-            self._wanted += self._names[name]
-        return self._names[name]
+        """Whether all of the column's values are wanted."""
+        if name not in self.names:
+            self.names[name] = self._admit(name)
+            is_loss = not self.keys.loss and is_any_loss(name)
+            if not self.names[name] and (is_loss or is_score(name)):
+                self._watched[name] = WATCHED_VALUES * (len(self._watched) >= _MAX_COLUMNS)
+        return self.names[name] or self._watched.get(name, WATCHED_VALUES) < WATCHED_VALUES
+
+    def wants_nonfinite(self, name: str) -> bool:
+        """See Note [Watched columns]."""
+        return self.wants(name) or (
+            name in self._watched and self._watched[name] < 2 * WATCHED_VALUES and is_any_loss(name)
+        )
 
     def add(self, name: str, rows: Sequence[int] | Rows, values: Sequence[float] | Floats) -> None:
         if isinstance(rows, range):
             rows = np.arange(rows.start, rows.stop)
         if len(rows):
             self._parts[name].append((np.asarray(rows, np.intp), np.asarray(values, np.float64)))
+            if name in self._watched:
+                seen = self._watched[name]
+                limit = WATCHED_VALUES * (1 if seen < WATCHED_VALUES else 2)
+                self._watched[name] = min(seen + len(rows), limit)
+
+    def replace(self, column: Column) -> None:
+        self._parts.pop(column.name, None)
+        self.add(*column)
 
     def complain(self, name: str, complaint: str) -> None:
         """It matters only if the column is chosen."""
-        self._complaints.setdefault(name, complaint)
+        self.complaints.setdefault(name, complaint)
 
-    def to_log(self, kind: str) -> Log:
-        loss, norm = self._choose("loss"), self._choose("grad_norm")
-        if not (main := loss or norm):
-            raise ValueError(self._no_loss(kind))
-        step, epoch = self._choose("step", main), self._choose("epoch", main)
-        columns = {"step": np.arange(len(main.rows), dtype=np.float64)}
-        if epoch:
-            columns["epoch"] = _latest(epoch, main.rows)
-        if step:
-            columns["step"] = _latest(step, main.rows)
-            _count_across_epochs(columns, main.values)
-        if loss:
-            columns.update(loss=loss.values, has_loss=np.ones(len(loss.rows)))
-        if norm:
-            columns.update(_aligned_norms(norm, main, step))
-        chosen = {"loss": loss, "gradient norm": norm, "step": step}
-        said = ", ".join(f"{role} from {c.name!r}" for role, c in chosen.items() if c)
-        others = [name for name in self._candidates("loss") if loss and name != loss.name]
-        also = f" (other losses: {_listed(others)})" if others else ""
-        return Log(
-            Curve(columns), f"{kind}: {said}{'' if step else ', steps counted from 0'}{also}"
-        )
+    def filled(self) -> list[str]:
+        return list(self._parts)
 
-    def _candidates(self, role: str) -> dict[str, int]:
-        ranks = {name: self.keys.rank(role, name) for name in {**self._parts, **self._complaints}}
-        return {name: rank for name, rank in ranks.items() if rank is not None}
-
-    def _choose(self, role: str, main: Column | None = None) -> Column | None:
-        """The best name among the columns that are about as full as the fullest."""
-        ranks = self._candidates(role)
-        columns = [self._column(name) for name in ranks]
-        if main:
-            counting = [_counting(column, is_whole=role == "step") for column in columns]
-            columns = [c for c in counting if np.ptp(c.values) > 0 or len(main.rows) == 1]
-            columns = [c for c in columns if c.name not in (main.name, "")]
-        if not columns:
-            if given := self.keys.given(role):
-                raise ValueError(
-                    f"no usable column is named {given!r} ({_OPTIONS[role]}). The names are "
-                    f"{_listed(self._names)}"
-                )
-            return None
-        enough = 0.6 * min(max(len(c.rows) for c in columns), len(main.rows) if main else np.inf)
-        best = max(columns, key=lambda c: (len(c.rows) >= enough, ranks[c.name], len(c.rows)))
-        if best.name in self._complaints:
-            raise ValueError(self._complaints[best.name])
-        is_too_rare = main and role == "step" and 2 * len(best.rows) < len(main.rows)
-        return None if is_too_rare and not self.keys.step else best
-
-    def _column(self, name: str) -> Column:
+    def column(self, name: str) -> Column:
         parts = self._parts.get(name) or [(np.zeros(0, np.intp), np.zeros(0))]
-        rows, values = map(np.concatenate, zip(*parts, strict=True))
-        order = rows.argsort(kind="stable")
-        return Column(name, rows[order], values[order])
+        rows, values = parts[0]
+        if len(parts) > 1:
+            rows, values = map(np.concatenate, zip(*parts, strict=True))
+        if (rows[1:] < rows[:-1]).any():
+            order = rows.argsort(kind="stable")
+            rows, values = rows[order], values[order]
+        parts[:] = [(rows, values)]
+        return Column(name, rows, values)
 
-    def _no_loss(self, kind: str) -> str:
-        if not self._names:
-            return (
-                f"read as {kind}, it has no named numbers. If it is a training log, give --pattern "
-                "a regular expression with the groups (?P<loss>...) and (?P<step>...)"
-            )
-        held_out = any(is_held_out(name) and "loss" in name.lower() for name in self._names)
-        return (
-            f"read as {kind}, it has no values for a training loss"
-            f"{', only for a held-out one' * held_out}. Choose one of its names with --loss-key: "
-            f"{_listed(self._names)}"
-        )
-
-
-def _counting(column: Column, is_whole: bool) -> Column:
-    """Its values that can be steps or epochs, or no name if it is not such a column."""
-    values = column.values
-    fits = (np.abs(values) < 2**53) & (values == np.floor(values) if is_whole else True)
-    if fits.sum() <= len(fits) / 2:
-        return Column("", column.rows[:0], np.zeros(1))
-    return Column(column.name, column.rows[fits], values[fits])
+    def _admit(self, name: str) -> bool:
+        """In a very wide table, a late column gets in only if it has the best name so far."""
+        for role, ranks in self._ranks.items():
+            rank = self.keys.rank(role, name)
+            if rank is not None and (len(ranks) < _MAX_COLUMNS or rank > max(ranks)):
+                ranks.append(rank)
+                return True
+        return False
 
 
-def _latest(column: Column, rows: Rows) -> Floats:
-    """Its value on each row, or on the last row before that which has one."""
-    picks: Rows = (column.rows.searchsorted(rows, "right") - 1).clip(0)
-    return column.values[picks]
-
-
-def _aligned_norms(norm: Column, main: Column, step: Column | None) -> dict[str, Floats]:
-    """A norm on a row of its own belongs to the nearest loss of the same step."""
-    values, has = np.full(len(main.rows), np.nan), np.zeros(len(main.rows))
-    steps = _latest(step, main.rows) if step else None
-    last = len(norm.rows) - 1
-    after = norm.rows.searchsorted(main.rows).clip(0, last)
-    for picks in ((after - 1).clip(0), after):
-        rows = norm.rows[picks]
-        if step and steps is not None:
-            matches = _latest(step, rows) == steps
-        else:
-            matches = (rows >= main.rows) & (rows < np.append(main.rows[1:], np.inf))
-        values[matches], has[matches] = norm.values[picks][matches], 1
-    return {"grad_norm": values, "has_grad_norm": has}
-
-
-def _count_across_epochs(columns: dict[str, Floats], losses: Floats) -> None:
-    """A counter that starts again with each epoch is no restart."""
-    steps = columns["step"]
-    drops = np.flatnonzero(np.diff(steps) < 0) + 1
-    if not drops.size:
-        return
-    if len(drops) > max(len(steps) * 0.9, 1):  # sorted with the newest first
-        raise ValueError("its steps run backwards. Sort the rows by step, oldest first")
-    if "epoch" in columns:
-        is_new_epoch = columns["epoch"][drops] > columns["epoch"][drops - 1]
-    else:
-        # A run that starts again also has its first loss again.
-        with np.errstate(all="ignore"):
-            carries_on = abs(losses[drops] - losses[drops - 1]) < abs(losses[drops] - losses[0])
-        is_new_epoch = (steps[drops] <= steps[0]) & (carries_on.mean() > 0.5)
-    offsets = np.zeros(len(steps))
-    offsets[drops] = is_new_epoch * (steps[drops - 1] + (steps[drops] == 0) * (steps[1] - steps[0]))
-    columns["step"] = steps + offsets.cumsum()
-
-
-def _listed(names: Iterable[str]) -> str:
-    listed = [repr(name[:60]) for name in names]
-    return ", ".join(listed[:20]) + (f" and {len(listed) - 20} more" if len(listed) > 20 else "")
+def listed(names: Iterable[str], limit: int = 20) -> str:
+    quoted = [repr(name[:60]) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + more

@@ -1,0 +1,115 @@
+"""What a foreign log's other losses and its scores show, and the chosen loss does not."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pymonitor.diagnosis.finding import counted, found
+from pymonitor.formats.curve import Curve
+from pymonitor.formats.logs.names import is_held_out
+from pymonitor.formats.logs.table import WATCHED_VALUES, Fit, Series, listed
+from pymonitor.records import Finding, Severity
+
+_ZEROS = 3
+
+
+def detect(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
+    for held_out in (False, True):
+        broken = [
+            series
+            for series in fit.nonfinite_losses
+            if is_held_out(series.name) == held_out and _is_news(series, fit.curve)
+        ]
+        if broken:
+            finding = _describe(broken, held_out)
+            yield finding
+            if finding.severity == "error":
+                return  # the rest follows from it
+    if not any(finding.code == "dead_run" for finding in known):
+        yield from _scores_of_zero(fit.scores)
+
+
+def _is_news(series: Series, curve: Curve) -> bool:
+    is_bad = ~np.isfinite(series.values)
+    if not is_bad.any():
+        return False
+    own = curve["step"][curve.is_nonfinite("loss")]
+    if np.isin(series.steps[is_bad], own).all() or (
+        curve.is_nonfinite("loss")[-1] and series.steps[is_bad][0] >= own[0]
+    ):
+        return False
+    # Some programs fill in a NaN before a value is first computed, and wherever it is not.
+    if is_held_out(series.name):
+        is_bad = is_bad[:WATCHED_VALUES] if is_bad[:WATCHED_VALUES].any() else is_bad
+    good = np.flatnonzero(~is_bad)
+    if not good.size:
+        return True
+    gaps, tail = np.diff(good) - 1, len(is_bad) - 1 - good[-1]
+    is_filler = not gaps.any() or (gaps > 0).mean() > 0.8
+    return bool(tail > gaps.max(initial=good[0] * (len(good) == 1)) or not is_filler)
+
+
+def _describe(broken: list[Series], held_out: bool) -> Finding:
+    def first_step(series: Series) -> float:
+        is_bad = ~np.isfinite(series.values)
+        if is_bad[-1]:  # where it began to last
+            return float(series.steps[len(is_bad) - np.append(is_bad[::-1], False).argmin()])
+        return float(series.steps[is_bad.argmax()])
+
+    lasting = [series for series in broken if not np.isfinite(series.values[-1])]
+    broken = sorted(lasting or broken, key=first_step)
+    step, names = first_step(broken[0]), [series.name for series in broken]
+    count = int((~np.isfinite(broken[0].values[broken[0].steps >= step])).sum())
+    what = f"{listed(names, 5)} {'is' if len(names) == 1 else 'are'} not finite"
+    severity: Severity = "warning"
+    if held_out:
+        message = (
+            f"The held-out {what} on {counted(count, 'row')} from here, where the training loss "
+            "is finite. Look at the evaluation: its precision, its data, or the running statistics "
+            "that it uses. Until then, do not choose a checkpoint by it."
+        )
+    else:
+        severity = "error" if lasting else "warning"
+        when = f"from here to the end ({counted(count, 'row')})"
+        message = (
+            f"The training {what} {when if lasting else 'on ' + counted(count, 'row')}, though "
+            "the loss that was judged is finite here. Look for a division by zero, a log of zero "
+            "or an empty batch in that term. --loss-key gives a report on it."
+        )
+    origin = "validation" if held_out else "loss"
+    return found(
+        "nonfinite",
+        severity,
+        step,
+        message,
+        origin=origin,
+        column=names[0],
+        columns=names[:100],
+        count=count,
+    )
+
+
+def _scores_of_zero(scores: list[Series]) -> Iterator[Finding]:
+    """One score may well be zero, such as a rare class's. All of them together are not."""
+    for held_out in (True, False):
+        falls = [_fall_to_zero(s) for s in scores if is_held_out(s.name) == held_out]
+        names = [s.name for s in scores if is_held_out(s.name) == held_out]
+        if falls and None not in falls:
+            yield found(
+                "dead_run",
+                "warning",
+                max(step for step in falls if step is not None),
+                f"{listed(names, 5)} fell to exactly 0 here, and stayed there to the end. Either "
+                "the model has stopped giving usable predictions, or its evaluation is broken.",
+                kind="scores",
+                columns=names[:100],
+            )
+            return
+
+
+def _fall_to_zero(score: Series) -> float | None:
+    above = np.flatnonzero(score.values > 0)
+    start = above[-1] + 1 if above.size else 0
+    if not start or len(score.values) - start < _ZEROS or score.values[start:].any():
+        return None
+    return float(score.steps[start]) if np.median(score.values[:start]) > 0.01 else None

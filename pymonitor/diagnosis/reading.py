@@ -1,0 +1,83 @@
+"""Findings from what a foreign log says in words, and from how surely it was read."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from pymonitor.diagnosis.finding import found
+from pymonitor.formats.curve import Curve
+from pymonitor.formats.logs.doubts import WAY_OUT
+from pymonitor.formats.logs.table import Alarm, Doubt, Fit
+from pymonitor.records import Finding
+
+_OF_TRAINING = re.compile(r"loss|step|iter|epoch|batch|grad|tensor|^\W*\d", re.IGNORECASE)
+_OF_THE_DEVICE = re.compile(r"out ?of ?memory|CUDA|NCCL|cudnn|Killed|Segmentation", re.IGNORECASE)
+# Rows that share a step are usually one from each process, and then any of them will do.
+_MAX_ROWS_A_STEP = 16
+
+
+def from_alarms(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
+    said = [alarm for alarm in fit.alarms if alarm.kind == "nonfinite"]
+    final = next((alarm for alarm in said if alarm.is_final), None)
+    crash = next((alarm for alarm in fit.alarms if alarm.kind == "crash" and alarm.is_final), None)
+    nonfinite = {finding.severity for finding in known if finding.code == "nonfinite"}
+    if final and "error" not in nonfinite:
+        yield found(
+            "nonfinite",
+            "error",
+            _step_of(final),
+            f"The run ends with {final.text!r}. The losses that were logged before it may all "
+            "look ordinary. Go back to a checkpoint, and look at the batches around this step.",
+            origin="message",
+            text=final.text,
+        )
+    elif said and not nonfinite - {"info"}:
+        message = f"The log says {said[0].text!r}, and the run went on."
+        text = said[0].text
+        yield found("nonfinite", "warning", _step_of(said[0]), message, origin="message", text=text)
+    if crash and not final:
+        yield found(
+            "dead_run",
+            # Any other exception may have come from what the program did after training.
+            "error" if _OF_THE_DEVICE.search(crash.text) else "warning",
+            _step_of(crash),
+            f"The log ends in a crash: {crash.text!r}. No loss follows it.",
+            kind="crashed",
+            text=crash.text,
+        )
+
+
+def doubts_about(fit: Fit, judged: Curve, known: list[Finding]) -> Iterator[Doubt]:
+    if not any(f.code in ("nonfinite", "dead_run") and f.severity != "info" for f in known):
+        unread = [alarm for alarm in fit.alarms if alarm.kind == "unread"]
+        telling = [alarm for alarm in unread if _OF_TRAINING.search(alarm.text)]
+        for alarm in (telling or unread)[:1]:
+            yield Doubt(
+                "warning" if telling else "info",
+                _step_of(alarm),
+                f"There is a NaN on a line that was not read as a loss: {alarm.text!r}. If it is "
+                f"one, {WAY_OUT}.",
+            )
+        if (hidden := np.flatnonzero(fit.curve.is_nonfinite("loss"))).size:
+            yield Doubt(
+                "warning",
+                fit.curve.step_at(hidden[0]),
+                "The loss is not finite on a row that a later one of the same step replaces. If "
+                "they come from different processes or runs, choose one with --pattern.",
+            )
+    if len(fit.curve) > _MAX_ROWS_A_STEP * len(judged) and len(judged) < 100:
+        yield Doubt(
+            "warning",
+            judged.step_at(0),
+            f"Only {len(judged)} of {len(fit.curve):,} rows were judged, because the steps of the "
+            "others come again later. If the step is in another column, name it with --step-key.",
+        )
+
+
+def as_finding(doubt: Doubt) -> Finding:
+    return found("uncertain_reading", doubt.severity, doubt.step, doubt.message)
+
+
+def _step_of(alarm: Alarm) -> float:
+    return alarm.step or 0

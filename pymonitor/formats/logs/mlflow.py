@@ -1,0 +1,63 @@
+"""MLflow's file store: a file for each metric, with a time, a value and a step on each line."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from pymonitor.formats.logs.names import is_any_loss, is_score
+from pymonitor.formats.logs.table import Table
+
+FOLDER = "metrics"
+_LINE = re.compile(r"\d{13} \S+ -?\d+( \S+ \S+)?\s*$")
+_STEP = "global step"  # outranks any metric that only looks like one
+
+
+def is_metric(first_line: str) -> bool:
+    return bool(_LINE.match(first_line))
+
+
+def metric_files(folder: Path) -> list[Path]:
+    """Those of a run's `metrics` folder. A name with slashes is a file in a subfolder."""
+    files = []
+    for file in sorted(path for path in folder.rglob("*") if path.is_file()):
+        with file.open(errors="replace") as text:
+            files += [file] * is_metric(text.readline(200))
+    return files
+
+
+def read(files: list[Path], table: Table) -> None:
+    names = {file: _name_of(file, table) for file in files}
+    metrics = {name: _load(file) for file, name in names.items() if table.wants(name)}
+    if not metrics:
+        return
+    # Time puts the metrics in one order. A clock that goes back must not reorder a file.
+    times = np.concatenate([np.maximum.accumulate(lines[:, 0]) for lines in metrics.values()])
+    rows = times.argsort(kind="stable").argsort()
+    start = 0
+    for name, lines in metrics.items():
+        own, start = rows[start : start + len(lines)], start + len(lines)
+        if table.keys.step or table.keys.rank("step", name) is None:
+            table.add(name, own, lines[:, 1])
+        table.add(_STEP, own, lines[:, 2])
+
+
+def _name_of(file: Path, table: Table) -> str:
+    parts = file.absolute().parts
+    if FOLDER in parts[:-1]:
+        return "/".join(parts[len(parts) - parts[-2::-1].index(FOLDER) - 1 :])
+    # A copy may have lost its name.
+    name = file.name
+    return name if table.keys.wants(name) or is_any_loss(name) or is_score(name) else "value"
+
+
+def _load(file: Path) -> np.ndarray:
+    with file.open(encoding="utf-8-sig", errors="replace") as text:
+        # The last line may be torn, and then its step is missing or cut short.
+        whole = (line for line in text if line.endswith("\n") or is_metric(line))
+        try:
+            lines = np.loadtxt(whole, usecols=(0, 1, 2), ndmin=2)
+        except ValueError as error:
+            raise ValueError(f"{file.name} is not a time, a value and a step: {error}") from None
+    is_cut = len(lines) > 2 and lines[-1, 2] < lines[-2, 2] / 5 and lines[-3, 2] < lines[-2, 2]
+    return lines[:-1] if is_cut and np.isfinite(lines[-1, 1]) else lines

@@ -1,0 +1,90 @@
+"""Wide tables, and the columns beside the chosen loss."""
+
+import json
+import math
+
+import pytest
+
+from pymonitor.formats.logs import console, table
+from tests.formats.trainers import dead_at, dying, each, falling, read, told
+
+LOSSES, DYING, NAN = falling(40), dying(40, 30), math.nan
+SHAPES = {
+    "CSV": lambda name, *columns: f"epoch,box_loss,{name}\n" + each("{n},{0},{1}", *columns),
+    "console": lambda name, *columns: each(f"epoch {{n}} box_loss={{0}} {name}={{1}}", *columns),
+    "JSON": lambda name, *columns: json.dumps(
+        {"epoch": list(range(1, len(columns[0]) + 1)), "box_loss": columns[0], name: columns[1]}
+    ),
+}
+EACH_SHAPE = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+
+
+@EACH_SHAPE
+@pytest.mark.parametrize(
+    ("name", "values", "expected"),
+    [
+        ("cls_loss", DYING, [("error", "nonfinite", 31)]),
+        ("cls_loss", [*LOSSES[:9], math.inf, *LOSSES[10:]], [("warning", "nonfinite", 10)]),
+        ("cls_loss", [NAN] * 5 + LOSSES[5:], []),
+        ("val_loss", [NAN] * 40, [("warning", "nonfinite", 1)]),
+        ("val_loss", DYING, [("warning", "nonfinite", 31)]),
+        ("val_loss", [NAN, NAN, 0.5, NAN] * 10, []),
+        ("best_val_loss", [math.inf] * 40, []),
+        ("val_acc", [0.5] * 30 + [0] * 10, [("warning", "dead_run", 31)]),
+        ("val_acc", [0] * 40, []),
+    ],
+)
+def test_column_beside_the_loss(tmp_path, shape, name, values, expected):
+    report = read(tmp_path, shape(name, LOSSES, values))
+    assert told(report) == expected
+    assert all(repr(name) in finding.message for finding in report.findings)
+
+
+@EACH_SHAPE
+def test_losses_that_die_together_are_told_once(tmp_path, shape):
+    assert told(read(tmp_path, shape("cls_loss", DYING, DYING))) == dead_at(31)
+
+
+@EACH_SHAPE
+def test_held_out_nan_is_seen_late_in_a_long_log(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr(table, "WATCHED_VALUES", 100)
+    monkeypatch.setattr(console, "_CHUNK_CHARACTERS", 1000)
+    report = read(tmp_path, shape("val_loss", falling(1500), dying(1500, 1400)))
+    assert told(report) == [("warning", "nonfinite", 1401)]
+    assert len(report.log.fits[0].nonfinite_losses[0].values) < 1000
+
+
+def test_total_is_found_and_nans_are_seen_behind_hundreds_of_columns(tmp_path):
+    names = ",".join(f"loss_class_{number}" for number in range(450))
+    text = f"step,{names},loss\n" + each("{n}," + "1," * 449 + "{0},{1}", DYING, LOSSES)
+    report = read(tmp_path, text)
+    assert report.curve["loss"].tolist() == LOSSES
+    assert report.findings[0].evidence["column"] == "loss_class_449"
+
+
+@pytest.mark.parametrize(
+    ("first", "head", "delimiter"),
+    [("step", "{}", ","), ("", "{}", "\t"), ("metric", "epoch_{}", ","), ("Step", "{}", ";")],
+)
+def test_row_for_each_metric(tmp_path, first, head, delimiter):
+    rows = [[first, *map(head.format, range(1, 41))], ["accuracy", *LOSSES], ["loss", *DYING]]
+    text = "".join(delimiter.join(map(str, row)) + "\n" for row in rows)
+    report = read(tmp_path, text.replace(".", ",") if delimiter == ";" else text)
+    assert (report.points, told(report)) == (40, dead_at(31))
+
+
+@pytest.mark.parametrize(
+    ("header", "template"),
+    [
+        ("step,key,value\n", "{n},loss,{0}\n{n},accuracy,77"),
+        ("", '{{"step":{n},"tag":"loss","value":{0}}}\n{{"step":{n},"tag":"lr","value":77}}'),
+    ],
+)
+def test_row_for_each_value(tmp_path, header, template):
+    report = read(tmp_path, header + each(template, LOSSES))
+    assert (report.curve["loss"].tolist(), told(report)) == (LOSSES, [])
+
+
+def test_loss_that_turns_into_empty_cells_is_doubted(tmp_path):
+    text = "epoch,loss,lr\n" + each("{n},{0},0.1", DYING).replace("nan", "")
+    assert told(read(tmp_path, text)) == [("warning", "uncertain_reading", 30)]
