@@ -1,9 +1,11 @@
 """What a foreign log's other losses and its scores show, and the chosen loss does not."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from pymonitor.diagnosis.detectors import analyse
 from pymonitor.diagnosis.finding import counted, found
 from pymonitor.formats.curve import Curve
 from pymonitor.formats.logs.names import is_held_out
@@ -25,6 +27,8 @@ def detect(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
             yield finding
             if finding.severity == "error":
                 return  # the rest follows from it
+    if not any(finding.severity == "error" for finding in known):
+        yield from filter(None, map(_divergence_of, fit.peers))
     if not any(finding.code == "dead_run" for finding in known):
         yield from _scores_of_zero(fit.scores)
 
@@ -87,6 +91,22 @@ def _describe(broken: list[Series], held_out: bool) -> Finding:
         columns=names[:100],
         count=count,
     )
+
+
+def _divergence_of(peer: Series) -> Finding | None:
+    """A loss that was learned, and then lost all that it had gained."""
+    values = peer.values
+    if not (np.isfinite(values).all() and (np.diff(peer.steps) > 0).all()):
+        return None
+    curve = Curve({"step": peer.steps, "loss": values, "has_loss": np.ones(len(values))})
+    for finding in analyse(curve):
+        if (finding.code, finding.severity) == ("divergence", "error") and (
+            float(finding.evidence["level"]) < values[0] < values[-1]
+        ):
+            message = f"In {peer.name!r}, one of several losses: {finding.message}"
+            evidence = {**finding.evidence, "column": peer.name}
+            return replace(finding, severity="warning", message=message, evidence=evidence)
+    return None
 
 
 def _scores_of_zero(scores: list[Series]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from pymonitor.formats.logs.doubts import WAY_OUT
 from pymonitor.formats.logs.table import Alarm, Doubt, Fit
 from pymonitor.records import Finding
 
-_OF_TRAINING = re.compile(r"loss|step|iter|epoch|batch|grad|tensor|^\W*\d", re.IGNORECASE)
+_OF_TRAINING = re.compile(r"loss|step|iter|epoch|batch|grad|tensor|^\W*\d+\W?\s", re.IGNORECASE)
 _OF_THE_DEVICE = re.compile(r"out ?of ?memory|CUDA|NCCL|cudnn|Killed|Segmentation", re.IGNORECASE)
 # Rows that share a step are usually one from each process, and then any of them will do.
 _MAX_ROWS_A_STEP = 16

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from pymonitor.formats.logs import console, table
-from tests.formats.trainers import dead_at, dying, each, falling, read, told
+from tests.formats.trainers import dead_at, diverging, dying, each, falling, read, told
 
 LOSSES, DYING, NAN = falling(40), dying(40, 30), math.nan
 SHAPES = {
@@ -26,6 +26,8 @@ EACH_SHAPE = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
         ("cls_loss", DYING, [("error", "nonfinite", 31)]),
         ("cls_loss", [*LOSSES[:9], math.inf, *LOSSES[10:]], [("warning", "nonfinite", 10)]),
         ("cls_loss", [NAN] * 5 + LOSSES[5:], []),
+        ("cls_loss", diverging(40, 20), [("warning", "divergence", 21)]),
+        ("kl_loss", diverging(40, 20), []),
         ("val_loss", [NAN] * 40, [("warning", "nonfinite", 1)]),
         ("val_loss", DYING, [("warning", "nonfinite", 31)]),
         ("val_loss", [NAN, NAN, 0.5, NAN] * 10, []),
@@ -83,6 +85,23 @@ def test_row_for_each_metric(tmp_path, first, head, delimiter):
 def test_row_for_each_value(tmp_path, header, template):
     report = read(tmp_path, header + each(template, LOSSES))
     assert (report.curve["loss"].tolist(), told(report)) == (LOSSES, [])
+
+
+def test_lines_that_are_not_quite_json_are_not_lost(tmp_path):
+    template = '{{"step": {n}, "loss": {0}}}'
+    assert told(read(tmp_path, each(template, DYING))) == dead_at(31)
+    crashed = each(template, LOSSES) + "FloatingPointError: gradients are Nan/Inf\n"
+    assert told(read(tmp_path, crashed)) == [("error", "nonfinite", 40)]
+
+
+def test_words_under_the_epochs_and_a_header_alone(tmp_path):
+    assert read(tmp_path, "epoch,loss\n" + each("{n},{0}", LOSSES) + "```\n").points == 40
+    with pytest.raises(ValueError, match="no rows"):
+        read(tmp_path, "epoch,loss\n")
+
+
+def test_rows_under_each_repeat_of_a_header_are_read(tmp_path):
+    assert read(tmp_path, each("epoch  train_loss\n{n}  {0}", LOSSES)).points == 40
 
 
 def test_loss_that_turns_into_empty_cells_is_doubted(tmp_path):

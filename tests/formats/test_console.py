@@ -29,6 +29,13 @@ A_LINE_A_STEP = {
     "phase in brackets": "epoch {n} loss(train): {0} loss(val): 0.5",
     "after a bar": "\rValidation: |  | 0/? [00:00<?, ?it/s]\x1b[A[09:00:00] Epoch {n}: loss {0}",
     "after a plain bar": "\rValidating: 100%|##| 4/4 [00:01<00:00, 4it/s]Epoch {n}: loss {0}",
+    "tutorial": "[1, {n:5}] loss: {0}",
+    "a count that is no step": "Epoch {n}: loss {0} (7/9 right)",
+    "last drawings": "Epoch {n}: 100%|##| 30/30 [00:06<00:00, 5it/s, loss={0}]",
+    "a line after a full bar": "100%|##| 30/30 [00:06<00:00, 5it/s]Epoch {n} loss: {0}",
+    "no-break spaces": "epoch\xa0{n}\xa0val\xa0loss\xa00.5\xa0train\xa0loss\xa0{0}",
+    "a bar named Steps": "\rSteps:   7%|#  | {n}/600 [00:06<00:00, 5it/s, step_loss={0}]",
+    "a class with no score": "Epoch {n}\ntrain_loss {0}\n09:00:00: Pseudo dice [nan, 0.5]",
     "Keras 2": KERAS + " - loss: {0} - val_loss: 0.5\n\nEpoch {n:05}: val_loss did not improve",
     "Keras 3": "Epoch {n}/40\n\x1b[1m1/9\x1b[0m ━━━━━━━━ 1s 2ms/step - loss: 77"
     + "\r\x1b[1m9/9\x1b[0m ━━━━━━━━ 1s 2ms/step - accuracy: 0.5 - loss: {0}" * 2,
@@ -107,6 +114,12 @@ def test_bar_that_holds_the_last_epochs_loss_counts_epochs(tmp_path, losses, exp
         text += bar(24, 24, postfix, f"Epoch {epoch}: ")
     report = read(tmp_path, text)
     assert (report.points, told(report)) == (6, expected)
+
+
+def test_last_drawings_of_bars_with_no_epoch_each_count(tmp_path):
+    text = "".join(bar(30, 30, f", loss={loss}") + "\n" for loss in dying(40, 30))
+    report = read(tmp_path, text)
+    assert (report.points, told(report)) == (40, dead_at(30))
 
 
 def test_nan_that_a_bar_shows_before_its_first_loss_is_no_loss(tmp_path):

@@ -73,6 +73,22 @@ def test_each_fit_is_judged_on_its_own_and_named(tmp_path, shape, name):
         assert name in report.findings[0].evidence["fit"]
 
 
+@pytest.mark.parametrize(
+    ("line", "ending"), [("Epoch @ loss {0}", ""), ("batch {n} loss {0}", "Epoch @ is over\n")]
+)
+def test_fits_that_only_their_epochs_tell_apart(tmp_path, line, ending):
+    losses = falling(30)
+    fit = one_after_another(line, ending=ending)([losses[:10], losses[10:20], losses[20:]])
+    report = read(tmp_path, fit * 2)
+    assert [fit.curve["loss"].tolist() for fit in report.fits] == [losses, losses]
+    assert told(report) == []
+
+
+def test_run_beside_others_that_died_at_once_is_seen(tmp_path):
+    text = "step,a - loss,b - loss\n" + each("{n},{0},{1}", falling(40), [2, "NaN"] + [""] * 38)
+    assert told(read(tmp_path, text)) == dead_at(2)
+
+
 def test_fits_that_stop_early_are_still_fits(tmp_path):
     fits = [falling(30), dying(12, 11), falling(21)]
     for shape in ("Keras", "trials"):

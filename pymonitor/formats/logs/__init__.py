@@ -49,9 +49,7 @@ def _read_files(files: list[Path], keys: Keys) -> Log:
     with files[0].open("rb") as binary:
         head = binary.read(_HEAD_BYTES)
         table = Table(keys)
-        if not keys.pattern and mlflow.is_metric(
-            head.decode("utf-8-sig", "replace").partition("\n")[0]
-        ):
+        if not keys.pattern and mlflow.is_metric(head[:200].decode("utf-8-sig", "replace")):
             mlflow.read(files, table)
             return to_log(table, "MLflow's metrics")
         if event_framing.starts_with_frame(head) or len(files) > 1:
@@ -97,6 +95,8 @@ def _read_text(text: io.TextIOBase, lines: list[str], table: Table, path: Path) 
     if delimiter := transposed.find_delimiter(lines, table.keys):
         transposed.read(text, delimiter, table)
         return to_log(table, "a table with a row for each metric")
+    if delimited.is_header_alone(lines, table.keys):
+        raise ValueError("it has a header, and no rows under it")
     console.read(text, table)
     return to_log(table, "console output")
 

@@ -18,6 +18,7 @@ _SAYS_NAN = re.compile(
     r"|is not finite.*signaling trainer to stop",
     re.IGNORECASE,
 )
+_NOT_OF_TRAINING = re.compile(r"\b(if|when|val|valid|validation|eval|evaluation|test)\b")
 # Such as Megatron's "number of nan iterations: 0", or a setting.
 _COUNT_OR_SETTING = re.compile(r"nan[\w ]*['\"]?\s*[:=|]\s*(\d|true|false|none)", re.IGNORECASE)
 
@@ -26,9 +27,11 @@ def kind_of(line: str) -> str | None:
     """The `Alarm.kind` of a line that reports a failure."""
     if _EXCEPTION.match(line):
         return "nonfinite" if _NOT_FINITE.search(line) else "crash"
-    is_said = _SAYS_NAN.search(line) and not re.search(r"\b(if|when|val\w*|eval\w*)\b", line, re.I)
+    lower = line.lower()
+    may_say = any(word in lower for word in ("nan", "finite", " inf", "invalid"))  # which is quick
+    is_said = may_say and _SAYS_NAN.search(line) and not _NOT_OF_TRAINING.search(lower)
     return "nonfinite" if is_said else None
 
 
 def has_nan(line: str) -> bool:
-    return bool(_NAN.search(line)) and not _COUNT_OR_SETTING.search(line)
+    return "nan" in line.lower() and bool(_NAN.search(line)) and not _COUNT_OR_SETTING.search(line)

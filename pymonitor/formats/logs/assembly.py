@@ -8,7 +8,7 @@ from pymonitor.formats.curve import Curve
 from pymonitor.formats.logs import bars, doubts, fits
 from pymonitor.formats.logs.choice import candidates, choose, runs_beside, why_no_loss
 from pymonitor.formats.logs.fits import Chosen
-from pymonitor.formats.logs.names import BAR, split_run
+from pymonitor.formats.logs.names import BAR, PROGRESS, split_run
 from pymonitor.formats.logs.table import Column, Fit, Log, Table, listed
 
 
@@ -50,6 +50,7 @@ def _read_run(table: Table, run: str, loss: Column) -> list[Fit]:
 def _with_counters(table: Table, main: Column, has_loss: bool, norm: Column | None) -> Chosen:
     epoch = choose(table, "epoch", main)
     if table.is_console:
+        epoch = _ahead_of_its_losses(epoch, main) if epoch else None
         main, counter = bars.without_redraws(table, main, epoch)
         table.replace(counter)
     step = choose(table, "step", main)
@@ -67,6 +68,14 @@ def _with_counters(table: Table, main: Column, has_loss: bool, norm: Column | No
     return Chosen(main, has_loss, norm, step, epoch, summaries)
 
 
+def _ahead_of_its_losses(epoch: Column, loss: Column) -> Column:
+    """Some programs print an epoch's number only when it is over."""
+    if loss.rows.searchsorted(epoch.rows[0]) < 3 or epoch.is_on(loss.rows).mean() > 0.6:
+        return epoch
+    values = np.append(epoch.values, epoch.values[-1] + 1)
+    return Column(epoch.name, np.append(0, epoch.rows + 1), values)
+
+
 def _counts_rows(epoch: Column, main: Column, step: Column | None) -> bool:
     """Whether there is one loss an epoch, and no step that goes on from one epoch to the next."""
     rows = main.rows[:10_000]
@@ -75,7 +84,9 @@ def _counts_rows(epoch: Column, main: Column, step: Column | None) -> bool:
         return False
     if (np.diff(epochs) < 0).mean() > 0.9 and len(rows) > 2:
         raise ValueError("its epochs run backwards. Sort the rows by epoch, oldest first")
-    return not step or bool((np.diff(step.latest(rows)) > 0).mean() < 0.5 and step.name == BAR)
+    if step and step.name in (BAR, PROGRESS):  # nameless, so it may count anything
+        return bool((np.diff(step.latest(rows)) > 0).mean() < 0.9)
+    return not step
 
 
 def _describe(table: Table, chosen: Chosen, losses: list[str]) -> str:

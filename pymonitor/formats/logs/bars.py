@@ -24,7 +24,9 @@ def without_redraws(table: Table, loss: Column, epoch: Column | None) -> tuple[C
                 counter = means._replace(name=BAR)
     elif counter.rows.size and (drawn := np.flatnonzero(counter.is_on(loss.rows))).size:
         rows = loss.rows[drawn]
-        picks, steps = _new_values(counter.latest(rows), loss.values[drawn])
+        picks, steps = _new_values(
+            counter.latest(rows), epoch.latest(rows) if epoch else None, loss.values[drawn]
+        )
         loss = _keeping(loss, drawn, picks)
         counter = Column(BAR, rows[picks], steps)
     return loss, counter
@@ -52,7 +54,7 @@ def _ends_of_epochs(counts: Floats, totals: Floats, epochs: Floats | None) -> Fl
     return is_kept
 
 
-def _new_values(counts: Floats, losses: Floats) -> tuple[Rows, Floats]:
+def _new_values(counts: Floats, epochs: Floats | None, losses: Floats) -> tuple[Rows, Floats]:
     """The drawings that stand for a step, and their steps."""
     is_fresh = _changes(losses)
     is_fresh[1:] &= ~(np.isnan(losses[1:]) & np.isnan(losses[:-1]))
@@ -61,7 +63,13 @@ def _new_values(counts: Floats, losses: Floats) -> tuple[Rows, Floats]:
     is_fresh[0] = not is_placeholder
     # A loop that sets the loss before it advances the bar shows it one step early.
     is_early = bool((is_fresh & (counts == 0)).any())
-    moves, restarts = _changes(counts), _falls(counts)
+    restarts = _falls(counts)
+    # A notebook saves only the last drawing of each bar.
+    if epochs is not None:
+        restarts |= _changes(epochs) & ~_changes(counts)
+    elif counts.min() == counts.max() > 0:
+        restarts |= is_fresh | ~np.isfinite(losses)
+    moves = _changes(counts) | restarts
     stale_steps = _last_of(moves) & ~_any_in_group(is_fresh, moves)
     # A loss that is dead stays the same however often it is updated, so that part says nothing.
     alive = slice(int(np.flatnonzero(is_fresh)[-1]) + 1)

@@ -62,7 +62,7 @@ def add_cells(
             numbers[row] = _number(text, is_step, shows_decimal_comma)
         except ValueError as error:
             # Such as "Total" under the steps.
-            if not is_step:
+            if not is_step and table.keys.rank("epoch", name) is None:
                 table.complain(name, f"{unit} {row + 1} has {text[:40]!r} under {name!r}, {error}")
     table.add(name, list(numbers), list(numbers.values()))
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from pymonitor.formats.logs.names import is_held_out, split_run
-from pymonitor.formats.logs.table import Column, Table, listed
+from pymonitor.formats.logs.names import TOTAL_LOSS, is_held_out, may_rise, split_run
+from pymonitor.formats.logs.table import WATCHED_VALUES, Column, Table, listed
 
+_MAX_PEERS = 10
 _OPTIONS = {"loss": "--loss-key", "grad_norm": "--grad-norm-key", "step": "--step-key"}
 
 
@@ -41,7 +42,7 @@ def choose(
 
 
 def runs_beside(table: Table, loss: Column) -> dict[str, Column]:
-    """The same loss of each run, if the table has a column for each. A mere stub is no run."""
+    """The same loss of each run, if the table has a column for each. A stub counts if it died."""
     run, metric = split_run(loss.name)
     if not run or table.keys.loss:
         return {}
@@ -49,8 +50,21 @@ def runs_beside(table: Table, loss: Column) -> dict[str, Column]:
     for name in set(names) & set(table.complaints):
         raise ValueError(table.complaints[name])
     columns = {split_run(name)[0]: table.column(name) for name in names}
-    runs = {run: c for run, c in columns.items() if run and 10 * len(c.rows) >= len(loss.rows)}
+    runs = {
+        run: column
+        for run, column in columns.items()
+        if run and (10 * len(column.rows) >= len(loss.rows) or not np.isfinite(column.values).all())
+    }
     return runs if len(runs) > 1 else {}
+
+
+def peers_of(table: Table, loss: Column, names: list[str]) -> list[str]:
+    """Where no loss is the total, the others: more terms, or runs whose names say no more."""
+    ranks = candidates(table, "loss")
+    if ranks.get(loss.name, TOTAL_LOSS) >= TOTAL_LOSS or len(loss.rows) > WATCHED_VALUES:
+        return []
+    peers = [n for n in names if n in ranks and n != loss.name and not may_rise(n)]
+    return peers[:_MAX_PEERS]
 
 
 def why_no_loss(table: Table, kind: str) -> str:

@@ -11,7 +11,14 @@ import numpy as np
 
 from pymonitor.formats.logs import alarms, line_names
 from pymonitor.formats.logs.cells import add_cells
-from pymonitor.formats.logs.names import BAR, MEAN_BAR, MEAN_BAR_TOTAL, is_fit_label, is_held_out
+from pymonitor.formats.logs.names import (
+    BAR,
+    MEAN_BAR,
+    MEAN_BAR_TOTAL,
+    is_fit_label,
+    is_held_out,
+    is_score,
+)
 from pymonitor.formats.logs.printed_tables import Headers
 from pymonitor.formats.logs.table import Alarm, Table
 
@@ -123,7 +130,7 @@ class _Reader:
             names = {name: at for name, at in names.items() if name.lower() == "loss"}
         has_read_nan = False
         for name, (label, number) in names.items():
-            if any(map(str.isdigit, line[label])) and self._may_matter(name):
+            if line[label] and any(map(str.isdigit, name)) and self._may_matter(name):
                 layout.numbered_names.append((label, line[label]))
             is_finite = not line[number][-1].isalpha()
             if self._wants(name, is_finite):
@@ -131,7 +138,10 @@ class _Reader:
                 layout.fields.append((rows.append, values.append, number))
                 has_read_nan |= not is_finite
         if not (layout.alarm or any(self._fills("loss", name) for name in names)):
-            is_evaluation = any(map(is_held_out, names))
+            counts = any(self._fills("step", name) or self._fills("epoch", name) for name in names)
+            is_evaluation = any(map(is_held_out, names)) or (
+                any(map(is_score, names)) and not counts
+            )
             if alarms.has_nan(line) and not (has_read_nan or is_evaluation or table.keys.loss):
                 layout.alarm = "unread"
             is_aside = is_evaluation or cells or any(name in names for name in _BAR_PARTS)
@@ -164,7 +174,7 @@ def read_by_pattern(text: io.TextIOBase, table: Table, pattern: re.Pattern[str])
                 if value is not None:
                     cells[name][number] = value
         # A pattern such as [\d.]+ passes over the very lines that matter.
-        elif "nan" in line.lower() and alarms.has_nan(line):
+        elif alarms.has_nan(line):
             missed.append(Alarm(alarms.kind_of(line) or "unread", line.strip()[:200], number, None))
     if not any(cells.values()):
         raise ValueError("no line matches the pattern")
@@ -177,4 +187,4 @@ def read_by_pattern(text: io.TextIOBase, table: Table, pattern: re.Pattern[str])
 def _chunks(text: io.TextIOBase) -> Iterator[str]:
     while chunk := text.read(_CHUNK_CHARACTERS):
         chunk = (chunk + text.readline(_MAX_LINE)).removesuffix("\n")
-        yield _THOUSANDS.sub("", _ESCAPE.sub("", chunk.replace("\b", "")))
+        yield _THOUSANDS.sub("", _ESCAPE.sub("", chunk.replace("\b", "").replace("\xa0", " ")))

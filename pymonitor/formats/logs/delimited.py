@@ -26,7 +26,7 @@ class Header(NamedTuple):
 
 def find_header(lines: list[str], keys: Keys) -> Header | None:
     """The widest row of names, with one that we look for, that has rows of numbers under it."""
-    headers = []
+    headers: list[Header] = []
     if sum(bool(_NAMED_LOSS.search(line)) for line in lines) > 5:
         return None  # console output, though it may begin with a table of settings
     if any(_BAR.search(line) for line in lines):
@@ -38,14 +38,23 @@ def find_header(lines: list[str], keys: Keys) -> Header | None:
             places = [
                 p for p, name in enumerate(names) if keys.wants(name) or "loss" in name.lower()
             ]
+            is_repeated = any(h.names == names and h.delimiter == delimiter for h in headers)
             if (
                 places
+                and not is_repeated
                 and not any(map(is_number, names))
                 and _is_table(names, places, rows[number + 1 :])
                 and (delimiter not in " |" or _is_uninterrupted(names, rows[number + 1 :]))
             ):
                 headers.append(Header(number, delimiter, names))
     return max(headers, key=lambda h: (sum(map(bool, h.names)), h.line), default=None)
+
+
+def is_header_alone(lines: list[str], keys: Keys) -> bool:
+    filled = list(filter(str.strip, lines))
+    names = re.split("[\t;,]", filled[0])
+    has_values = len(filled) > 1 or re.search(r"[\s:=]-?(\d|nan|inf)", filled[0], re.IGNORECASE)
+    return len(names) > 1 and any(map(keys.wants, names)) and not has_values
 
 
 def read(lines: Iterable[str], header: Header, table: Table) -> None:

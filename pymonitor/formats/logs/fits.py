@@ -7,6 +7,7 @@ import numpy as np
 
 from pymonitor.formats.curve import Curve, Flags, Floats, Rows
 from pymonitor.formats.logs import numbering
+from pymonitor.formats.logs.choice import peers_of
 from pymonitor.formats.logs.names import MEAN_BAR, is_any_loss, is_fit_label, is_score
 from pymonitor.formats.logs.table import WATCHED_VALUES, Alarm, Column, Fit, Series, Table
 
@@ -36,7 +37,10 @@ def split(table: Table, chosen: Chosen, beside: list[str]) -> list[Fit]:
             epochs = columns["epoch"][group] if chosen.epoch else None
             steps = numbering.count_across_epochs(steps, epochs, main.values[group])
             columns["step"][group] = steps
-        starts = numbering.starts_of_fits(steps, are_fits, chosen.step is chosen.epoch)
+        if chosen.epoch and not chosen.step:
+            starts = numbering.starts_of_fits(columns["epoch"][group], True, True)
+        else:
+            starts = numbering.starts_of_fits(steps, are_fits, chosen.step is chosen.epoch)
         if starts.size:
             parts += np.split(np.arange(len(main.rows))[group], starts)
         else:
@@ -134,19 +138,27 @@ class _Placer:
             fits[number].alarms.append(alarm)
             if alarm.is_final and alarm.kind == "nonfinite" and number == len(fits) - 1:
                 end = min(end, alarm.row)  # what follows is a dump of the step that failed
+        peers = peers_of(table, self.main, beside)
         for name in beside:
             is_loss = is_any_loss(name) or table.keys.rank("loss", name) is not None
             if name == self.main.name or not (is_loss or is_score(name)):
                 continue
             column = table.column(name)
-            if np.isfinite(column.values).all() if is_loss else len(column.rows) >= WATCHED_VALUES:
+            if is_loss and name not in peers and np.isfinite(column.values).all():
                 continue
+            if not is_loss and len(column.rows) >= WATCHED_VALUES:
+                continue  # its end is not known
             column = column.take(column.rows < end)
             numbers, steps = self._place(column.rows)
             for number in np.unique(numbers):
                 mine: Flags = numbers == number
-                kept = fits[number].nonfinite_losses if is_loss else fits[number].scores
-                kept.append(Series(name, steps[mine], column.values[mine]))
+                fit, series = fits[number], Series(name, steps[mine], column.values[mine])
+                if name in peers:
+                    fit.peers.append(series)
+                if not is_loss:
+                    fit.scores.append(series)
+                elif not np.isfinite(series.values).all():
+                    fit.nonfinite_losses.append(series)
 
     def _place(self, rows: Rows, logged: Floats | None = None) -> tuple[Rows, Floats]:
         before = (self.main.rows.searchsorted(rows, "right") - 1).clip(0)

@@ -7,10 +7,14 @@ from typing import Any
 
 import jiter
 
+from pymonitor.formats.logs import alarms
 from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks
 from pymonitor.formats.logs.names import METRIC_NAMES, MODES, is_fit_label, is_held_out
-from pymonitor.formats.logs.table import Table
+from pymonitor.formats.logs.table import Alarm, Table
 
+_MAX_ALARMS = 100
+_PYTHONS_NONFINITE = re.compile(r"(?<=[:\s-])(nan|inf)\b")
+_AS_JSON = {"nan": "NaN", "inf": "Infinity"}
 _DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
 
 
@@ -32,7 +36,23 @@ def parse_lines(lines: Iterable[str]) -> Iterator[list[dict[str, Any]]]:
 
 
 def read_lines(lines: Iterable[str], table: Table) -> None:
-    _add_chunks(parse_lines(lines), table)
+    _add_chunks(in_chunks(_objects_and_alarms(lines, table)), table)
+
+
+def _objects_and_alarms(lines: Iterable[str], table: Table) -> Iterator[dict[str, Any]]:
+    """A line that is not JSON may still be the one that matters."""
+    count = 0
+    for line in lines:
+        row = _parse_line(line)
+        if row is None and line.startswith("{"):
+            row = _parse_line(_PYTHONS_NONFINITE.sub(lambda m: _AS_JSON[m[0]], line).rstrip(",\n"))
+        if row is not None:
+            count += 1
+            yield row
+        elif len(table.alarms) < _MAX_ALARMS and (
+            kind := alarms.kind_of(line) or ("unread" * alarms.has_nan(line))
+        ):
+            table.alarms.append(Alarm(kind, line.strip()[:200], count - 1, None))
 
 
 def parse_document(data: bytes) -> tuple[Any, bool]:

@@ -17,6 +17,8 @@ _NAME = re.compile(
 _OUT_OF = re.compile(r"/(?!\d+/|\d\d \d\d:\d\d)")
 # What is between the epoch and the step in "[3/10][12/500]".
 _THEN_WITHIN = re.compile(r"/ *\d+\] ?\[ *")
+_EPOCH_AND_STEP = re.compile(r"\[(\d+), +(\d+)\]", re.ASCII)  # from PyTorch's tutorials
+_PERCENT_DONE = re.compile(r"%(\|| +\d+/\d+ \[)")  # "Steps: 45%|" is not step 45
 _TQDM = re.compile(r"(?<![\w.])(\d+)(?:/(?:\d+|\?)|[a-z]+) \[\d+:\d\d[^\]]*\]?", re.ASCII)
 _RICH = re.compile(r"[━╸╺] +(\d+)/.*", re.ASCII)
 _KERAS = re.compile(r"(?<![\w.])(\d+)/(\d+) +(?:\[[=>.]{5,}\]|━{5}|- \d+m?s - )", re.ASCII)
@@ -27,10 +29,14 @@ Places = dict[str, tuple[slice, slice]]
 
 def find_names(line: str) -> Places:
     """For each name, where the text before its number is, and where the number is."""
+    if counters := _EPOCH_AND_STEP.match(line):
+        return _find_between(line, counters.end(), len(line)) | _groups(counters, "epoch", PROGRESS)
+    if not any(mark in line for mark in ("[", "━", "s - ")):
+        return _find_between(line, 0, len(line))
     if bar := _KERAS.search(line):
         names = _find_between(line, 0, len(line))
         names.pop(PROGRESS, None)
-        return names | _mean_bar(bar)
+        return names | _groups(bar, MEAN_BAR, MEAN_BAR_TOTAL)
     if not (bar := _TQDM.search(line) or _RICH.search(line)):
         return _find_between(line, 0, len(line))
     names = _find_between(line, 0, bar.end())
@@ -43,14 +49,11 @@ def find_names(line: str) -> Places:
 
 def find_bar_after_cells(line: str) -> Places:
     bar = _AFTER_CELLS.search(line)
-    return _mean_bar(bar) if bar else {}
+    return _groups(bar, MEAN_BAR, MEAN_BAR_TOTAL) if bar else {}
 
 
-def _mean_bar(bar: re.Match[str]) -> Places:
-    return {
-        name: (slice(0), slice(*bar.span(group)))
-        for group, name in enumerate((MEAN_BAR, MEAN_BAR_TOTAL), 1)
-    }
+def _groups(match: re.Match[str], *names: str) -> Places:
+    return {name: (slice(0), slice(*match.span(group))) for group, name in enumerate(names, 1)}
 
 
 def _find_between(line: str, end: int, stop: int) -> Places:
@@ -61,6 +64,8 @@ def _find_between(line: str, end: int, stop: int) -> Places:
         name, says_evaluation = _name_in(line[places[0]])
         end = number.end()
         is_evaluation |= says_evaluation
+        if _PERCENT_DONE.match(line, end):
+            continue
         if name:
             is_evaluation &= "train" not in name.lower()
             is_unmarked = is_evaluation and not is_held_out(name)

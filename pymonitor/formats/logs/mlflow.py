@@ -9,12 +9,12 @@ from pymonitor.formats.logs.names import is_any_loss, is_score
 from pymonitor.formats.logs.table import Table
 
 FOLDER = "metrics"
-_LINE = re.compile(r"\d{13} \S+ -?\d+( \S+ \S+)?\s*$")
+_LINE = re.compile(r"\d{13} \S+ -?\d+( \S+ \S+)? *(\r|\n|$)")
 _STEP = "global step"  # outranks any metric that only looks like one
 
 
-def is_metric(first_line: str) -> bool:
-    return bool(_LINE.match(first_line))
+def is_metric(start: str) -> bool:
+    return bool(_LINE.match(start))
 
 
 def metric_files(folder: Path) -> list[Path]:
@@ -53,11 +53,8 @@ def _name_of(file: Path, table: Table) -> str:
 
 def _load(file: Path) -> np.ndarray:
     with file.open(encoding="utf-8-sig", errors="replace") as text:
-        # The last line may be torn, and then its step is missing or cut short.
-        whole = (line for line in text if line.endswith("\n") or is_metric(line))
+        whole = (line for line in text if line.endswith("\n") or is_metric(line))  # not torn
         try:
-            lines = np.loadtxt(whole, usecols=(0, 1, 2), ndmin=2)
+            return np.loadtxt(whole, usecols=(0, 1, 2), ndmin=2)
         except ValueError as error:
             raise ValueError(f"{file.name} is not a time, a value and a step: {error}") from None
-    is_cut = len(lines) > 2 and lines[-1, 2] < lines[-2, 2] / 5 and lines[-3, 2] < lines[-2, 2]
-    return lines[:-1] if is_cut and np.isfinite(lines[-1, 1]) else lines

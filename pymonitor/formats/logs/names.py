@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 ROLES = ("loss", "grad_norm", "step", "epoch")
+TOTAL_LOSS = 2  # the rank of a name such as "loss" or "train/total_loss"
 # A number such as "12" in "12/500", which console output gives with no name.
 PROGRESS = "progress"
 # The counter of a progress bar. Some bars show the latest loss, and some the epoch's mean so far.
@@ -29,6 +30,11 @@ _LOSS_WORD = re.compile(r"\w*loss(\d+|[dg])?")
 _LOSS_TERM = re.compile(r"(^|[\s/])(l_[a-z]\w*|g_(l1|l2|vgg|gan_feat)|(cycle|idt)_[ab])$", re.I)
 _ADVERSARIAL = re.compile(r"(^|[\s/])(l_[dg]_|[dg]_|err)(gan|adv|real|fake|[abdg])$", re.I)
 _SCORE = re.compile(r"acc\d?|accuracy|m?ap\d*|f1|m?iou|dice|bleu|precision|recall|top\d")
+_MAY_RISE = {
+    *("g", "d", "gan", "adv", "gen", "generator", "dis", "disc", "discriminator", "errg", "errd"),
+    *("lossg", "lossd", "kl", "kld", "reg", "aux", "vq", "commit", "commitment", "entropy"),
+    *("value", "v", "vf", "q", "critic", "actor", "policy", "pg", "alpha"),
+}
 _FITS = {"fold", "trial", "seed", "run", "experiment"}
 _RUN = re.compile(r"^.+(?= - )|(?<![a-z])(run|seed|fold|trial|exp|version)[ _=-]?\d+", re.I)
 _MAIN = {"train", "training", "trl", "total", "lm", "step", "batch", "iter", "pymonitor"}
@@ -93,6 +99,11 @@ def is_fit_label(name: str) -> bool:
     return bool(words) and words[-1] in _FITS and (len(words) == 1 or words[-1] == "fold")
 
 
+def may_rise(name: str) -> bool:
+    """A loss that goes up in healthy runs: an adversary's, a regulariser, or one of RL's."""
+    return not _MAY_RISE.isdisjoint(words_in(name))
+
+
 def split_run(name: str) -> tuple[str, tuple[str, ...]]:
     """The run and the rest of a name such as "run3/loss" or W&B's "brisk-sun-3 - loss"."""
     match = _RUN.search(name)
@@ -117,7 +128,11 @@ def _rank(role: str, name: str) -> int | None:
             if _ADVERSARIAL.search(name):  # it says least about progress
                 return -14
             return -12 + ("total" in words) if _LOSS_TERM.search(name) else None
-        return 2 * ("loss" in words) - 5 * len(words & _SUMMARY) - len(words - _MAIN - {"loss"})
+        return (
+            TOTAL_LOSS * ("loss" in words)
+            - 5 * len(words & _SUMMARY)
+            - len(words - _MAIN - {"loss"})
+        )
     if role == "grad_norm":
         is_named = words & {"gnorm", "gradnorm", "gn"} or ("norm" in words and words & _GRADIENT)
         if words & (_HELD_OUT | _NOT_A_GRADIENT_NORM) or not (

@@ -70,6 +70,7 @@ class Fit:
     curve: Curve
     name: str = ""
     nonfinite_losses: list[Series] = field(default_factory=list)  # other than the curve's
+    peers: list[Series] = field(default_factory=list)  # losses with as good a claim to be it
     scores: list[Series] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
 
