@@ -13,6 +13,7 @@ CODES = (
     *("already_clipped", "anomaly_mode", "bad_samples", "data_stall", "dead_run", "divergence"),
     *("epoch_boundary", "flaky_loader", "hook_leak", "loss_spike", "loss_tracks_length"),
     *("memory_growth", "nonfinite", "slowdown", "throttled", "unnormalized_input"),
+    "uncertain_reading",
 )
 # These cannot be worked out again from a run's steps.
 FROM_BATCHES = ("unnormalized_input", "bad_samples", "flaky_loader")
