@@ -130,7 +130,7 @@ def angle_beyond_one(x, w):
 
 @case("acos", "backward", "edge of its domain")
 def angle_at_one(x, w):
-    angle = w.clamp(-1, 1).acos()  # guilty
+    angle = w.acos()  # guilty
     return (angle * x).mean()
 
 
