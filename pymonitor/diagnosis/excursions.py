@@ -48,6 +48,21 @@ class Series:
         first = float(self.values[0])
         return min(float(np.median(self.values[:5])), first + abs(first))
 
+    @property
+    def begins_midway(self) -> bool:
+        """As after a resume, or in a window on a long run, whose progress lies before it."""
+        steps = self.curve["step"][:11]
+        return bool(steps[0] > 2 * (steps[-1] - steps[0]))
+
+    @functools.cached_property
+    def middle_level(self) -> float:
+        return float(np.median(self.values))
+
+    @functools.cached_property
+    def highest_rates(self) -> Floats:
+        """For each row, the highest learning rate so far."""
+        return np.fmax.accumulate(self.curve["lr"])
+
 
 class Excursion(NamedTuple):
     start: int
@@ -84,6 +99,12 @@ def find_excursions(series: Series) -> list[Excursion]:
         if len(excursions) > 10 * _MAX_EXCURSIONS:
             excursions = _largest(excursions)
     return _largest(excursions)
+
+
+def block_medians(values: Floats, size: int) -> Floats:
+    """Rows that do not fill a block are left out at the start, since the end matters more."""
+    medians: Floats = np.median(values[len(values) % size :].reshape(-1, size), axis=1)
+    return medians
 
 
 def _follow(values: Floats, row: int, earliest: int, level: float, noise: float) -> Excursion:

@@ -30,6 +30,7 @@ class Curve:
     """A missing value is NaN, so `has_loss` and `has_grad_norm` tell it from a NaN that was logged.
 
     Attributes:
+        columns: By their names in steps.jsonl. `lr` is the highest of the groups' rates.
         details: By step, what does not fit in a column.
         is_guarded: Whether pymonitor wrote the log.
     """
@@ -90,6 +91,8 @@ class Curve:
             columns[name] = np.array(values, dtype=np.float64).reshape(len(rows))
             if name in ("loss", "grad_norm"):
                 columns[f"has_{name}"] = np.array([v is not None for v in values], np.float64)
+        if "lr" in present:
+            columns["lr"] = np.array([_highest_rate(row.get("lr")) for row in rows], np.float64)
         for name, codes in _CODES.items():
             columns[name] = np.array([codes.get(row.get(name), -1) for row in rows], np.float64)
         details: dict[int, dict[str, Any]] = {}
@@ -100,9 +103,17 @@ class Curve:
         return cls(columns, details, is_guarded=True)
 
 
+def _highest_rate(rates: Any) -> float:
+    """Of the parameter groups. A rate that is held on a device is logged as null."""
+    known = [rate for rate in rates if type(rate) in (float, int)] if type(rates) is list else []
+    return max(known, default=np.nan)
+
+
 def _summarize(name: str, value: Any) -> dict[str, Any]:
     if name == "nonfinite":
         return {"tensor": next(iter(value)), "tensors": len(value)} if value else {}
     if name == "param_norms":
-        return {"zero_share": list(value.values()).count(0) / max(len(value), 1)}
+        norms = [float(norm) for norm in value.values()]
+        zero_share = norms.count(0) / max(len(norms), 1)
+        return {"zero_share": zero_share, "largest_norm": max(norms, default=0)}
     return {name: [int(rank) for rank in value] if name == "ranks" else str(value)}

@@ -22,6 +22,8 @@ def detect(curve: Curve) -> Iterator[Finding]:
     within_epochs = waits[~opens_epoch].sum()
     if not share > 0.15 or (within_epochs < _NOTICEABLE_SECONDS * len(rows) and waits.sum() < 10):
         return
+    # One or two long waits in a short run may be a busy machine's doing.
+    is_steady = np.sort(waits)[:-2].sum() > waits.sum() / 2 or waits.sum() >= 10
     advice = (
         "Most of it is at the start of each epoch: pass persistent_workers=True."
         if within_epochs < waits.sum() / 2
@@ -29,7 +31,7 @@ def detect(curve: Curve) -> Iterator[Finding]:
     )
     yield found(
         "data_stall",
-        "warning" if share > 1 / 3 else "info",
+        "warning" if share > 1 / 3 and is_steady else "info",
         curve.step_at(rows[(waits >= waits.mean() / 2).argmax()]),
         f"{share:.0%} of the time goes into waiting for data, {1000 * waits.mean():.3g} ms a step. "
         f"{advice}",

@@ -54,18 +54,37 @@ def _frozen(series: Series) -> Finding | None:
         start, what = constant, f"The loss is exactly {values[-1]:.4g}"
     else:
         return None
-    if start and np.median(np.abs(values[max(start - 5, 0) : start])) < series.first_level / 50:
-        return None  # it has fitted its data
+    if start and _has_fitted(series, start):
+        return None
+    suspects = (
+        "a detached or fully masked loss, a NaN logged as 0, or dead units"
+        if values[-1] == 0
+        else "dead or saturated units, or a loss that is detached from the weights"
+    )
     return found(
         "dead_run",
         "error",
         curve.step_at(start),
         f"{what} from here to the end ({counted(len(series) - start, 'row')}), so nothing is "
-        "learned. Look for a detached or fully masked loss, a NaN logged as 0, or dead units.",
+        f"learned. Look for {suspects}.",
         kind="frozen",
         rows=len(series) - start,
         loss=values[-1],
     )
+
+
+def _has_fitted(series: Series, start: int) -> bool:
+    """Whether the loss rests at its floor, and came down to it rather than dropping out."""
+    before, rest = series.values[max(start - 10, 0) : start], np.median(series.values[start:])
+    first = max(series.first_level, series.values[0])  # it may fit within the first few steps
+    fall = first - rest
+    # The floor of a negated reward or similarity is not at zero.
+    is_at_floor = abs(rest) < first / 50 or (rest < 0 and fall > -rest / 2)
+    if not is_at_floor or rest > before.max():
+        return False
+    last_drop = before[-1] - rest
+    was_on_its_way = last_drop < min(fall / 2, before[0] - before[-1])
+    return bool(was_on_its_way or before.min() - rest < fall / 50)
 
 
 def _is_abrupt(series: Series, start: int) -> bool:
@@ -87,6 +106,9 @@ def _collapsed(series: Series, excursions: list[Excursion]) -> Finding | None:
         return None
     stages = [np.median(part) for part in np.array_split(tail, 4)]
     rest = float(np.median(tail))
+    # A loss that stays where it jumped to has a new task, and one near zero has fitted it.
+    if blow_up.peak < 3 * rest or rest < max(series.first_level / 1000, -blow_up.level):
+        return None
     is_flat = np.ptp(stages) < abs(rest) / 50
     # What comes back to a level that it had already settled at is not dead.
     has_lost_ground = blow_up.start < 10 or rest > blow_up.level + abs(blow_up.level) / 2

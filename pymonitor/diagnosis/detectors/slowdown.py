@@ -27,9 +27,11 @@ def detect(curve: Curve) -> Iterator[Finding]:
     if not (is_creeping or has_dropped):
         return
     cause, advice = _cause(curve, stages[0], stages[-1])
+    # Other programs come and go, and so make steps in the curve. A leak adds time at every stage.
+    is_leak = (np.diff(times) > (times[-1] - times[0]) / 15).all() and (ratio > 3 or lost > 30)
     yield found(
         "slowdown",
-        "warning" if cause or thirds[-1] > 3 * thirds[0] or lost > 30 else "info",
+        "warning" if cause != "batch_size" and (cause or is_leak) else "info",
         curve.step_at(stages[int((times > 1.2 * times[:2].min()).argmax())][0]),
         f"A step took {1000 * times[:2].min():.3g} ms at first and takes {1000 * times[-1]:.3g} ms "
         f"now. {advice}",
