@@ -191,6 +191,12 @@ def test_negated_reward_that_reaches_its_best_has_fitted():
     assert findings_for(-20 - 480 * ramp(0, 100)) == []
 
 
+def test_wait_for_a_sparse_reward_is_dead_only_once_it_is_far_longer_than_before():
+    loss = np.isin(STEPS, [0, 30, 75, 76]) * 0.1
+    assert "dead_run" not in codes(findings_for(loss[:140], grad_norm=loss[:140]))
+    assert only(findings_for(loss, grad_norm=loss), "dead_run").step == 77
+
+
 @pytest.mark.parametrize("first", [1, 100])
 def test_units_that_die_after_a_good_fit(first):
     loss = np.where(STEPS < 600, 0.001 + first * np.exp(-STEPS / 30), 1) * jitter(0)

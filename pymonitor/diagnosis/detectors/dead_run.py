@@ -54,10 +54,10 @@ def _frozen(series: Series) -> Finding | None:
         start, what = constant, f"The loss is exactly {values[-1]:.4g}"
     else:
         return None
-    if start and _has_fitted(series, start):
+    if start and (_has_fitted(series, start) or _has_paused_before(series, start)):
         return None
     suspects = (
-        "a detached or fully masked loss, a NaN logged as 0, or dead units"
+        "a detached or fully masked loss, a NaN logged as 0, dead units, or no reward at all"
         if values[-1] == 0
         else "dead or saturated units, or a loss that is detached from the weights"
     )
@@ -85,6 +85,14 @@ def _has_fitted(series: Series, start: int) -> bool:
     last_drop = before[-1] - rest
     was_on_its_way = last_drop < min(fall / 2, before[0] - before[-1])
     return bool(was_on_its_way or before.min() - rest < fall / 50)
+
+
+def _has_paused_before(series: Series, start: int) -> bool:
+    """With sparse rewards the loss is 0 for long stretches, and then comes back."""
+    is_zero = series.values[:start] == 0
+    edges = np.flatnonzero(np.diff(is_zero, prepend=False, append=False)).reshape(-1, 2)
+    longest = np.diff(edges).max(initial=0)
+    return bool(series.values[-1] == 0 and len(series) - start < 5 * longest)
 
 
 def _is_abrupt(series: Series, start: int) -> bool:
