@@ -192,7 +192,7 @@ def test_negated_reward_that_reaches_its_best_has_fitted():
 
 
 def test_wait_for_a_sparse_reward_is_dead_only_once_it_is_far_longer_than_before():
-    loss = np.isin(STEPS, [0, 30, 75, 76]) * 0.1
+    loss = ((STEPS < 10) | ((STEPS >= 60) & (STEPS < 77))) * 0.1
     assert "dead_run" not in codes(findings_for(loss[:140], grad_norm=loss[:140]))
     assert only(findings_for(loss, grad_norm=loss), "dead_run").step == 77
 
