@@ -27,6 +27,7 @@ class Ledger:
         self._current: dict[Hashable, Finding] = {}
         self._saved: list[Finding] | None = None
         self._logged: set[Hashable] = set()
+        self._rises_told: Counter[str] = Counter()
         self._event_counts: Counter[tuple[str, str]] = Counter()
         self._untold_events: dict[tuple[str, str], Finding] = {}  # the latest of each kind
 
@@ -75,7 +76,7 @@ class Ledger:
         finally:  # last, since a handler can block
             for finding in findings:
                 if finding.code != "loss_spike" or finding.step < spikes_before:
-                    self._log(finding)
+                    self._log(finding, findings)
 
     def log_counts(self) -> None:
         untold, self._untold_events = self._untold_events, {}
@@ -84,10 +85,16 @@ class Ledger:
             text = f"{self.speaker} found {count}, the last at step {last.step}. See findings()."
             say(text, _LEVELS[last.severity], FINDINGS_LOGGER)
 
-    def _log(self, finding: Finding) -> None:
+    def _log(self, finding: Finding, findings: list[Finding]) -> None:
         if (key := (_key(finding), finding.severity)) in self._logged:
             return
         self._logged.add(key)
+        if finding.code == "divergence":
+            # Its onset, which is its key, can shift as more steps are seen.
+            rises = sum((f.code, f.severity) == (finding.code, finding.severity) for f in findings)
+            if rises <= self._rises_told[finding.severity]:
+                return
+            self._rises_told[finding.severity] += 1
         self._listener.add(finding)
         # Every rank has the same curve, but its own batches.
         if not (self.is_leader or finding.code in FROM_BATCHES):

@@ -108,6 +108,9 @@ def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
     from_batches = {"input", "edited_input", "inputs_are_clean", "batch_is_gone", "op"}
     if any(f.code == "nonfinite" and from_batches & f.evidence.keys() for f in saved):
         codes.add("nonfinite")
+    # The run's own words for the same event may rest on its batches too.
+    worded = {(f.code, f.severity, f.step, repr(f.evidence)): f for f in saved}
+    findings = [worded.get((f.code, f.severity, f.step, repr(f.evidence)), f) for f in findings]
     return [f for f in findings if f.code not in codes] + [f for f in saved if f.code in codes]
 
 

@@ -188,6 +188,13 @@ def test_graph_outlives_the_buffers_that_a_larger_step_replaced(card):
     replay()
     assert run.optimizer.flush()
     assert sorted(record.step for record in run.records) == [0, 1, 2, 3]
+    params, writer = run.params, run.optimizer._recorder._writer
+    del run  # which kept what it had captured
+    gc.collect()
+    assert writer.finish_close()
+    before = params[0].detach().clone()
+    replay()
+    assert not torch.equal(params[0], before)
 
 
 def test_measurements_on_their_own_can_be_captured(card):

@@ -216,3 +216,13 @@ def test_machine_that_gets_busy_raises_no_warning():
     waits[500] = 3
     findings = findings_for(healthy(), seconds=waits + 1e-3, wait=waits, epoch=0 * STEPS)
     assert codes(findings, at_least="warning") == []
+
+
+@pytest.mark.parametrize("pace", [4, 6, 8])
+def test_explosion_that_levels_off_far_above_the_start_is_lost(pace):
+    steps = np.arange(80)
+    loss = np.where(
+        steps < 45, 0.4 + 2 * np.exp(-steps / 12), 10 + 25 * np.exp((45 - steps) / pace)
+    )
+    curve = Curve({"step": steps.astype(float), "loss": loss, "has_loss": np.ones(80)})
+    assert only(analyse(curve), "divergence").severity == "error"

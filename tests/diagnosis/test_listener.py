@@ -10,8 +10,10 @@ import threading
 import pytest
 import torch
 
-from pymonitor import track
+from pymonitor import Finding, track
 from pymonitor.diagnosis.finding import CODES
+from pymonitor.diagnosis.ledger import Ledger
+from pymonitor.diagnosis.listener import Listener
 from tests.support import ROOT, Run, codes
 
 
@@ -34,6 +36,17 @@ def test_each_new_finding_is_told_once_off_the_training_thread():
     assert {"nonfinite", "loss_spike", "bad_samples"} <= set(codes(findings))
     assert sorted(t[:2] for t in told) == sorted((f.code, f.step) for f in findings)
     assert threading.get_ident() not in {thread for _, _, thread in told}
+
+
+def test_rise_whose_onset_shifts_is_told_once():
+    told = []
+    listener = Listener(told.append, ())
+    ledger = Ledger("pymonitor", listener)
+    for steps in ([100], [96], [96, 400]):
+        ledger.revise([Finding("divergence", "warning", step, "", {}) for step in steps])
+        ledger.publish(spikes_before=0)
+    listener.tell()
+    assert [finding.step for finding in told] == [100, 400]
 
 
 def test_callback_that_asks_for_the_findings_does_not_wait_for_itself():

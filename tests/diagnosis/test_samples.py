@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
-from pymonitor import MonitoredOptimizer, track
+from pymonitor import MonitoredOptimizer, diagnose, track
 from tests.support import Run, codes, only, train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
@@ -195,6 +195,14 @@ def test_marks_in_the_labels_are_not_blamed_for_a_nan_from_elsewhere(labels):
     assert "bad_samples" not in codes(findings)
     assert "held nothing unusual" in only(findings, "nonfinite").message
     assert "check the inputs" not in only(findings, "nonfinite").message
+
+
+def test_dead_run_with_sound_inputs_does_not_suspect_the_data(tmp_path):
+    with (run := Run(log_dir=tmp_path)).optimizer:
+        for step, _ in enumerate(track([rows(8)] * 25, run.optimizer, progress=False)):
+            run.step(loss=math.nan if step >= 10 else 1 / (step + 1))
+    for findings in (run.optimizer.findings(), diagnose(tmp_path)):
+        assert "look at the model and the loss" in only(findings, "dead_run").message
 
 
 def test_targets_in_pixels_are_not_raw_inputs():

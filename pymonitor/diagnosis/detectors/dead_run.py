@@ -31,7 +31,9 @@ def _nonfinite(curve: Curve) -> Finding | None:
         return None
     if curve.is_guarded:
         what = f"Every step from here on was skipped ({rows:,} in all)"
-        advice = "If the weights are finite, look at the data and the forward pass. If not, go"
+        is_data_cleared = curve.details.get(curve.step_at(start), {}).get("inputs_are_clean")
+        suspects = "the model and the loss" if is_data_cleared else "the data and the forward pass"
+        advice = f"If the weights are finite, look at {suspects}. If not, go"
     else:
         subject = "loss" if bad_loss[-1] else "gradient norm"
         what = f"The {subject} is not finite from here to the end ({counted(rows, 'row')})"

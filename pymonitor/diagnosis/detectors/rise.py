@@ -78,6 +78,10 @@ class Rise:
 
     @property
     def is_falling(self) -> bool:
+        """A loss that levels off at several times the untrained model's is not on its way back."""
+        has_stalled = self.stages[-2:][0] - self.final < self.lost / 20
+        if has_stalled and self.times_the_start(self.final) > 3:
+            return False
         return bool(self.stages[len(self.stages) // 2] - self.final > self.lost / 10)
 
     @property
