@@ -124,7 +124,10 @@ def has_fused_adagrad(device: torch.device) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     """It grows with each write in place. Tensors made under inference_mode keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def is_unscaling(frame: FrameType | None) -> bool:

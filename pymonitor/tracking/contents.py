@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +18,8 @@ Array = Tensor | np.ndarray[Any, Any]
 # Past this a batch is not worth walking on the training thread. It also ends a walk in a cycle.
 _MAX_ITEMS = 512
 _MAX_DEPTH = 8
+_ARRAYS, _SEQUENCES = (Tensor, np.ndarray), (list, tuple)
 _PLAIN = (str, bytes, bool, int, float, type(None))
-
-
-class _Mark(NamedTuple):
-    version: int
-    address: int
 
 
 class Contents:
@@ -43,21 +39,14 @@ class Contents:
         self.is_on_host = self.is_whole = True
         self.edited: set[str] = set()
         self.has_lost_arrays = False
-        self._marks: dict[int, _Mark] = {}
         self.overwritten: set[int] = set()  # addresses
         self.tree = self._walk(batch, 0)
-
-    def note_later_batch(self, later: "Contents") -> None:
-        """Memory that we still hold can come again only from a loader that reuses it."""
-        ours, theirs = ({mark.address for mark in c._marks.values()} for c in (self, later))
-        self.overwritten |= (ours & theirs) - {0}
+        self._note_arrays()
 
     def copy(self, most_bytes: float) -> "Contents":
         """A private copy, which another thread may read. Past `most_bytes`, of the first rows."""
 
         def rows_of(array: Array) -> Array | None:
-            if not self._is_intact(array):
-                return None
             is_cut = self.bytes > most_bytes and array.ndim
             rows = array[: int(len(array) * most_bytes / self.bytes) + 1] if is_cut else array
             return _private_copy(rows)
@@ -73,33 +62,36 @@ class Contents:
         def owned(array: Array) -> Array | None:
             if not _is_borrowed(array):
                 return array
-            can_copy = self._is_intact(array) and self.bytes <= most_bytes
-            return _private_copy(array) if can_copy else None
+            return _private_copy(array) if self.bytes <= most_bytes else None
 
         if any(map(_is_borrowed, self.arrays)):
             self._replace_arrays(owned)
 
     def _replace_arrays(self, convert: Callable[[Array], Array | None]) -> None:
-        self.edited = self.edited | {
-            name
-            for name, array in named_arrays(self.tree).items()
-            if _mark_of(array).version != self._marks[id(array)].version
-        }
-        replacements = {id(array): convert(array) for array in self.arrays}
+        replacements, edited = {}, set()
+        for array, version, address in zip(
+            self.arrays, self._versions, self.addresses, strict=True
+        ):
+            # Its address changes when the program frees or resizes its storage.
+            is_intact = address not in self.overwritten and _address_of(array) == address
+            replacements[id(array)] = convert(array) if is_intact else None
+            if _version_of(array) != version:
+                edited.add(id(array))
+        named = named_arrays(self.tree).items()
+        self.edited = self.edited | {name for name, array in named if id(array) in edited}
         self.tree = _with_arrays(self.tree, lambda array: replacements[id(array)])
         self.arrays = [array for array in replacements.values() if array is not None]
         self.has_lost_arrays |= len(self.arrays) < len(replacements)
         self.bytes = sum(array.nbytes for array in self.arrays)
-        self._marks = {id(a): self._marks.get(id(a)) or _mark_of(a) for a in self.arrays}
+        self._note_arrays()
 
-    def _is_intact(self, array: Array) -> bool:
-        """Its address changes when the program frees or resizes its storage."""
-        address = self._marks[id(array)].address
-        return address not in self.overwritten and _mark_of(array).address == address
+    def _note_arrays(self) -> None:
+        self._versions = list(map(_version_of, self.arrays))
+        self.addresses = list(map(_address_of, self.arrays))
 
     def _walk(self, item: Any, depth: int) -> Any:
         self._items_left -= 1
-        if isinstance(item, Tensor | np.ndarray):
+        if isinstance(item, _ARRAYS):
             return self._add(item)
         if isinstance(item, _PLAIN):
             self.is_whole &= not isinstance(item, float)
@@ -110,7 +102,7 @@ class Contents:
         return None
 
     def _walk_container(self, item: Any, depth: int) -> Any:
-        if isinstance(item, list | tuple):
+        if isinstance(item, _SEQUENCES):
             items = (list if isinstance(item, list) else tuple).__iter__(item)  # type: ignore[arg-type]
             if names := getattr(type(item), "_fields", None):
                 return Fields(self._walk_named(zip(names, items, strict=False), depth))
@@ -118,7 +110,8 @@ class Contents:
             if len(values) > 8 and (kinds := set(map(type, values))).issubset(_PLAIN):
                 self.is_whole &= float not in kinds  # such as file names, captions or token ids
                 return values
-            values = list(self._walk_named(enumerate(values), depth).values())
+            values = [self._walk(value, depth + 1) for value in values if self._items_left > 0]
+            self.is_whole &= self._items_left > 0
             return values if isinstance(item, list) else tuple(values)
         if (entries := _entries_of(item)) is not None:
             return self._walk_named(dict.items(entries), depth)
@@ -138,7 +131,9 @@ class Contents:
 
     def _add(self, array: Array) -> Array | None:
         if isinstance(array, Tensor):
-            is_wrapper = torch_internals.is_wrapper_subclass(type(array))
+            is_wrapper = type(array) is not Tensor and torch_internals.is_wrapper_subclass(
+                type(array)
+            )
             if is_wrapper or array.is_nested or array.layout is not torch.strided:
                 self.is_whole = False
                 return None
@@ -147,7 +142,6 @@ class Contents:
             self.is_on_host &= array.is_cpu
         self.arrays.append(array)
         self.shapes.append(array.shape)
-        self._marks[id(array)] = _mark_of(array)
         self.bytes += array.nbytes
         return array
 
@@ -174,10 +168,12 @@ def _entries_of(item: object) -> dict[Any, Any] | None:
     return item if isinstance(item, dict) else None
 
 
-def _mark_of(array: Array) -> _Mark:
-    if isinstance(array, Tensor):
-        return _Mark(torch_internals.version_of(array), array.data_ptr())
-    return _Mark(0, array.__array_interface__["data"][0])
+def _version_of(array: Array) -> int:
+    return torch_internals.version_of(array) if isinstance(array, Tensor) else 0
+
+
+def _address_of(array: Array) -> int:
+    return array.data_ptr() if isinstance(array, Tensor) else array.__array_interface__["data"][0]
 
 
 def _is_borrowed(array: Array) -> bool:

@@ -30,10 +30,13 @@ class _HeldBatches:
     def __init__(self) -> None:
         self._entries: deque[tuple[Batch, int, int]] = deque()
         self._bytes = self._arrays = 0
+        self._by_address: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
 
     def add(self, batch: Batch) -> None:
         if contents := batch.contents:
             self._entries.append((batch, contents.bytes, len(contents.arrays)))
+            for address in contents.addresses:
+                self._by_address[address] = contents
             self._bytes += contents.bytes
             self._arrays += len(contents.arrays)
         while self._arrays > MAX_ARRAYS or (
@@ -47,9 +50,11 @@ class _HeldBatches:
             self._take_oldest()
 
     def note_later_batch(self, later: Contents) -> None:
-        for batch, _, _ in self._entries:
-            if batch.contents:
-                batch.contents.note_later_batch(later)
+        """Memory that we still hold can come again only from a loader that reuses it."""
+        for address in later.addresses:
+            held = self._by_address.get(address)
+            if address and held and held is not later and address in held.addresses:
+                held.overwritten.add(address)
 
     def _take_oldest(self) -> Batch:
         batch, size, arrays = self._entries.popleft()
