@@ -74,6 +74,7 @@ class Contents:
         ):
             # Its address changes when the program frees or resizes its storage.
             is_intact = address not in self.overwritten and _address_of(array) == address
+            is_intact &= bool(address or not array.nbytes)
             replacements[id(array)] = convert(array) if is_intact else None
             if _version_of(array) != version:
                 edited.add(id(array))
@@ -178,10 +179,10 @@ def _address_of(array: Array) -> int:
 
 def _is_borrowed(array: Array) -> bool:
     if isinstance(array, Tensor):
-        return not (array.untyped_storage().resizable() or array.is_shared())
-    return array.base is not None and not getattr(
-        getattr(array.base, "flags", None), "owndata", False
-    )
+        # A worker's shared memory and pinned memory are a tensor's own, though of a fixed size.
+        return not (array.untyped_storage().resizable() or array.is_shared() or array.is_pinned())
+    owner = array if array.base is None else array.base
+    return not (isinstance(owner, np.ndarray) and owner.flags.owndata)
 
 
 def _private_copy(array: Array) -> Array:

@@ -124,6 +124,14 @@ def test_bar_asks_no_length_of_the_programs_own_code(capsys):
     assert "7/7" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_pinned_memory_is_not_taken_for_borrowed(is_pinned, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: is_pinned)
+    contents = Contents(torch.frombuffer(bytearray(8), dtype=torch.float32))  # of a fixed size too
+    contents.give_back_borrowed(most_bytes=0)
+    assert len(contents.arrays) == is_pinned
+
+
 def test_memory_that_is_freed_or_only_borrowed_is_not_read_later():
     source = """
         import math, mmap, multiprocessing, numpy, torch, pymonitor
