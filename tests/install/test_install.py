@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--verbose", "--no-deps", "--target"]
 CUDA = {"PYMONITOR_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "8.6+PTX"}
 USE = """
-import torch, pymonitor
+import torch, pymonitor._native, pymonitor._rule
 print(pymonitor._native.__file__, pymonitor.grad_stats(torch.ones(9)).total_norm.item())
 print(getattr(pymonitor._native, "CUDA_ARCHITECTURES", "none"))
 """
