@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pymonitor.diagnosis.detectors import analyse
+from pymonitor.diagnosis.detectors.dead_run import start_of_final
 from pymonitor.diagnosis.finding import counted, found
 from pymonitor.formats.curve import Curve
 from pymonitor.formats.logs.names import is_held_out
@@ -57,7 +58,7 @@ def _describe(broken: list[Series], held_out: bool) -> Finding:
     def first_step(series: Series) -> float:
         is_bad = ~np.isfinite(series.values)
         if is_bad[-1]:  # where it began to last
-            return float(series.steps[len(is_bad) - np.append(is_bad[::-1], False).argmin()])
+            return float(series.steps[start_of_final(is_bad)])
         return float(series.steps[is_bad.argmax()])
 
     lasting = [series for series in broken if not np.isfinite(series.values[-1])]

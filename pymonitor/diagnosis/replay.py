@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pymonitor.diagnosis.random_state import random_state_restored
 from pymonitor.diagnosis.tracing.trace import trace_nonfinite
 from pymonitor.formats import incidents
 from pymonitor.model.naming import unwrapped
 from pymonitor.records import Finding
 from pymonitor.tracking.contents import Contents, named_arrays
-from pymonitor.tracking.random_state import random_state_restored
 
 LossFunction = Callable[[Any, Any], Tensor]
 

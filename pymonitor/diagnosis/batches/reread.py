@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pymonitor.diagnosis.random_state import random_state_restored
 from pymonitor.tracking.batches import Batch, indices_of
 from pymonitor.tracking.contents import Contents
-from pymonitor.tracking.random_state import random_state_restored
 
 
 def refetch(batch: Batch) -> Batch:

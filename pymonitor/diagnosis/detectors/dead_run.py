@@ -19,7 +19,7 @@ def detect(curve: Curve, series: Series, excursions: list[Excursion]) -> list[Fi
 def _nonfinite(curve: Curve) -> Finding | None:
     bad_loss = curve.is_nonfinite("loss")
     is_bad = bad_loss | curve.is_nonfinite("grad_norm") | curve.where("action", "skip")
-    start = _start_of_final(is_bad)
+    start = start_of_final(is_bad)
     rows = len(curve) - start
     if bad_loss[-1] and not curve.is_guarded:
         enough = 1  # nothing stood between the NaN and the weights
@@ -38,7 +38,7 @@ def _nonfinite(curve: Curve) -> Finding | None:
         subject = "loss" if bad_loss[-1] else "gradient norm"
         what = f"The {subject} is not finite from here to the end ({counted(rows, 'row')})"
         advice = "Go"
-        if _start_of_final(np.equal(curve["loss"], 0)) < len(curve) - 1:
+        if start_of_final(np.equal(curve["loss"], 0)) < len(curve) - 1:
             what += ", and the loss of 0 is how some trainers log a NaN"
     message = f"{what}, so nothing is learned. {advice} back to a checkpoint before this step."
     return found("dead_run", "error", curve.step_at(start), message, kind="nonfinite", rows=rows)
@@ -48,8 +48,8 @@ def _frozen(series: Series) -> Finding | None:
     if len(series) < _FROZEN_ROWS:
         return None
     values, curve = series.values, series.curve
-    no_gradient = _start_of_final(np.equal(curve["grad_norm"], 0))
-    constant = _start_of_final(np.equal(values, values[-1]))
+    no_gradient = start_of_final(np.equal(curve["grad_norm"], 0))
+    constant = start_of_final(np.equal(values, values[-1]))
     if len(series) - no_gradient >= _FROZEN_ROWS:
         start, what = no_gradient, "Every gradient is exactly 0"
     elif len(series) - constant >= _FROZEN_ROWS and _is_abrupt(series, constant):
@@ -140,6 +140,6 @@ def _collapsed(series: Series, excursions: list[Excursion]) -> Finding | None:
     )
 
 
-def _start_of_final(flags: Flags) -> int:
+def start_of_final(flags: Flags) -> int:
     """Where the run of true flags at the end begins."""
     return len(flags) - int(np.append(flags[::-1], False).argmin())

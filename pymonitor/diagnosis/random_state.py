@@ -1,4 +1,4 @@
-"""Lets pymonitor run the user's code without moving the run's random streams."""
+"""Lets diagnosis run the user's code without moving the run's random streams."""
 
 import contextlib
 import random
