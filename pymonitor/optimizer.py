@@ -119,6 +119,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
     def observe(self, loss: Tensor | float, *, tokens: Tensor | float | None = None) -> None:
         """Adds a micro-batch's loss, as it is now, and its count of tokens to the coming step."""
         self._guard.pending.observe(loss, tokens)
+        self._recorder.note_loss(loss)
 
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Attaches scalars to the coming step. Those left at the end are written by `close`."""
@@ -221,6 +222,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         if loss is None and closure and is_loss(closure.result):
             loss = closure.result
             captured = capture_loss(loss) if guard.pending.loss is None else None
+        self._recorder.note_loss(loss)
         scaling = {
             name: capture_scalar(value, name)
             for name in SCALER_ATTRIBUTES

@@ -13,10 +13,12 @@ CODES = (
     *("already_clipped", "anomaly_mode", "bad_samples", "data_stall", "dead_run", "divergence"),
     *("epoch_boundary", "flaky_loader", "hook_leak", "loss_spike", "loss_tracks_length"),
     *("memory_growth", "nonfinite", "slowdown", "throttled", "unnormalized_input"),
-    "uncertain_reading",
+    *("uncertain_reading", "rewind"),
+    *("stale_gradients", "not_in_optimizer", "no_gradient", "eval_mode", "wrong_loss_input"),
+    *("loss_broadcast", "lr_schedule", "lost_updates", "repeated_data", "replica_drift"),
 )
 # These cannot be worked out again from a run's steps.
-FROM_BATCHES = ("unnormalized_input", "bad_samples", "flaky_loader")
+FROM_BATCHES = ("unnormalized_input", "bad_samples", "flaky_loader", "repeated_data")
 
 
 def found(code: str, severity: Severity, step: float, message: str, **evidence: Any) -> Finding:

@@ -62,6 +62,9 @@ class Recorder:
         else:
             self.guard.prepare(None)
 
+    def note_loss(self, loss: object) -> None:
+        """A loss of the coming step as the program gave it, perhaps with its graph, or `None`."""
+
     def begin_step(self) -> tuple[RingReader, StepFacts | None]:
         writer, guard = self._writer or self._open(), self.guard
         if self._is_ending:  # SIGTERM has stopped the main thread, but this is another
