@@ -1,6 +1,7 @@
 """What pymonitor hands back: the record of a step, and a finding."""
 
 import dataclasses
+import html
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ _NOTABLE = ("running_stats", "grad_spike", "loss_spike")
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+_SHOWN_IN_A_NOTEBOOK = 8
 
 _Value = TypeVar("_Value")
 
@@ -192,6 +194,40 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.severity}: {self.code} at step {self.step}. {self.message}"
+
+    def _repr_html_(self) -> str:
+        """For notebooks. Its colours suit a dark theme too, and MathJax leaves a `$` alone."""
+        colour = {"error": "#d32f2f", "warning": "#e69f00"}.get(self.severity, "#4a88c0")
+        title, message, evidence = (
+            html.escape(str(text))
+            for text in (f"{self.severity.capitalize()}: {self.code}", self.message, self.evidence)
+        )
+        details = f"<details><summary>Evidence</summary><code>{evidence}</code></details>"
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
+            f'background:{colour}1a;margin:6px 0;padding:6px 12px;overflow-wrap:anywhere">'
+            f"<strong>{title}</strong> at step {self.step:d}<div>{message}</div>"
+            f"{details if self.evidence else ''}</div>"
+        )
+
+
+class Findings(list[Finding]):
+    """A list that a notebook shows with the gravest first. It is pickled as a plain one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def _repr_html_(self) -> str | None:
+        if not all(isinstance(item, Finding) for item in self):
+            return None  # the program has put something else in
+        cards = [finding._repr_html_() for finding in by_severity(self)]
+        rest = cards[_SHOWN_IN_A_NOTEBOOK:]
+        more = f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"
+        return "".join(cards[:_SHOWN_IN_A_NOTEBOOK]) + more * bool(rest) or "<p>No findings.</p>"
+
+
+def by_severity(findings: Sequence[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity))
 
 
 def _add_facts(

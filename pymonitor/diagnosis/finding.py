@@ -7,7 +7,7 @@ import numpy as np
 from pymonitor.formats.steps import spell_nonfinite
 
 # Released pickles look for Finding here.
-from pymonitor.records import Finding, Severity
+from pymonitor.records import Finding, Findings, Severity
 
 CODES = (
     *("already_clipped", "anomaly_mode", "bad_samples", "data_stall", "dead_run", "divergence"),
@@ -30,7 +30,7 @@ def found(code: str, severity: Severity, step: float, message: str, **evidence: 
 
 
 def in_order(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: (finding.step, finding.code))
+    return Findings(sorted(findings, key=lambda finding: (finding.step, finding.code)))
 
 
 def counted(count: float, noun: str, plural: str | None = None) -> str:

@@ -6,6 +6,7 @@ from importlib import resources
 import jinja2
 
 from pymonitor.diagnosis.offline import Report
+from pymonitor.records import by_severity
 from pymonitor.report import charts, text
 
 _SHOWN_FIRST = 6
@@ -13,7 +14,7 @@ _SHOWN_FIRST = 6
 
 def render(report: Report, title: str) -> str:
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    findings = text.by_severity(report.findings)
+    findings = by_severity(report.findings)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(source).render(
         title=title,

@@ -11,7 +11,7 @@ import numpy as np
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
 from pymonitor.formats.curve import Rows
-from pymonitor.records import SEVERITIES, Finding
+from pymonitor.records import Finding, by_severity
 
 _SHOWN_A_CODE = 8
 
@@ -67,7 +67,3 @@ def _describe_findings(findings: list[Finding], width: int) -> Iterator[str]:
     for code, count in seen.items():
         if count > _SHOWN_A_CODE:
             yield f"There are {count - _SHOWN_A_CODE} more of {code}, which --json lists."
-
-
-def by_severity(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity))
