@@ -24,6 +24,10 @@ def resume_line(step: int) -> str:
     return _line({"event": "resume", "from_step": step})
 
 
+def mute_line(codes: Sequence[str]) -> str:
+    return _line({"event": "mute", "codes": codes})
+
+
 def leftovers_line(step: int, metrics: Mapping[str, float]) -> str:
     return _line({"event": "metrics", "before_step": step, "metrics": metrics})
 

@@ -185,6 +185,7 @@ class Recorder:
             self._complaints.warn_once("folder", f"pymonitor {error}. Training goes on without it.")
             return outputs, None
         self._steps_file = files[0]
+        self._steps_file.muted = self.listener.muted
         return [*outputs, *files], self._steps_file.folder
 
     def _open(self, may_raise: bool = False) -> Writer:

@@ -20,6 +20,7 @@ class StepsFile(Output):
         self._file = claim(folder)
         self.folder = self._file.path.parent
         self.name = str(self._file.path)
+        self.muted: Sequence[str] = ()  # codes of findings, which a report then leaves out too
         self._may_be_torn = True
         try:
             self._check_header()
@@ -45,6 +46,8 @@ class StepsFile(Output):
         for run in unbroken_runs(records):
             if self._has_history if last_step is None else run[0].step <= last_step:
                 lines.append(steps_format.resume_line(run[0].step))
+            if self.muted and (last_step is None or run[0].step <= last_step):
+                lines.append(steps_format.mute_line(self.muted))
             lines.append(steps_format.step_lines(run))
             last_step = run[-1].step
         self._append("".join(lines))
