@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 
-from pymonitor.diagnosis.finding import FROM_BATCHES, in_order
+from pymonitor.diagnosis.finding import FROM_BATCHES, ONLY_LIVE, in_order
 from pymonitor.diagnosis.listener import Listener
 from pymonitor.formats import findings as findings_file
 from pymonitor.formats.messages import FINDINGS_LOGGER, say
@@ -52,7 +52,7 @@ class Ledger:
         """Keeps for good what began before a step, since the records behind it are going."""
         for key, finding in self._current.items():
             has_room = len(self._settled) < _MAX_SPIKES or finding.code != "loss_spike"
-            if finding.step < before and finding.code not in FROM_BATCHES and has_room:
+            if finding.step < before and finding.code not in ONLY_LIVE and has_room:
                 self._settled.setdefault(key, finding)
         self._open_from = reopen_from
 
@@ -104,17 +104,20 @@ class Ledger:
             if self._event_counts[kind] > 1:
                 self._untold_events[kind] = finding
                 return
-        # The guard has already warned of the step that it skipped.
-        is_repeat = finding.code == "nonfinite" and finding.evidence.get("origin") != "input"
+        level = _LEVELS[finding.severity]
+        if finding.code == "nonfinite" and finding.evidence.get("origin") != "input":
+            level = logging.INFO  # the guard has already warned of the step that it skipped
+        elif finding.code == "rewind":
+            level = max(level, logging.WARNING)  # the weights have changed, which must be heard
         text = f"{self.speaker} found {finding.code} at step {finding.step}. {finding.message}"
-        say(text, logging.INFO if is_repeat else _LEVELS[finding.severity], FINDINGS_LOGGER)
+        say(text, level, FINDINGS_LOGGER)
 
 
 def _key(finding: Finding) -> Hashable:
-    """Spikes and rises are many. Anything else is said once a run for each of its kinds."""
+    """Spikes, rises and rewinds are many. Anything else is said once for each of its kinds."""
     evidence = finding.evidence
-    if finding.code in _EVENTS and "count" not in evidence:
+    if finding.code == "rewind" or (finding.code in _EVENTS and "count" not in evidence):
         return finding.code, finding.step
-    if finding.code == "throttled":
+    if finding.code in ("throttled", "no_gradient"):
         return finding.code, str(evidence.get("kind")), str(evidence.get("reason"))
     return finding.code, str(evidence.get("origin")), str(evidence.get("position"))

@@ -46,6 +46,8 @@ class LiveDiagnosis:
         self._listener = listener
         self._waiting: list[StepRecord] = []
         self._inspector = Inspector()
+        self._reported: list[Finding] = []
+        self._news: deque[tuple[Finding, bool]] = deque()  # and whether each stands
         self._incidents: Incidents | None = None
         self._job_rank = 0
         self._parts: list[Curve] = []
@@ -62,6 +64,13 @@ class LiveDiagnosis:
         self._ledger.folder = folder if is_leader else None
         self._ledger.speaker = f"{self._speaker} on rank {job_rank}" if job_rank else self._speaker
 
+    def report(self, finding: Finding) -> None:
+        """Takes a finding that was made on the training thread, which must not wait for a lock."""
+        self._news.append((finding, True))
+
+    def withdraw(self, finding: Finding) -> None:
+        self._news.append((finding, False))
+
     def write(self, records: Sequence[StepRecord]) -> None:
         with self._lock, np.errstate(all="ignore"):
             may_be_urgent = self._urgent_turns > 0 and bool(self.deliveries)
@@ -71,6 +80,7 @@ class LiveDiagnosis:
             # What only the batches show is saved at once, since a report cannot work it out.
             is_urgent = may_be_urgent and before != self._inspector.findings()
             self._urgent_turns -= is_urgent
+            is_urgent |= self._take_news()
             if self._is_stale and (
                 is_urgent or self._rows > WINDOW or time.monotonic() > self._due
             ):
@@ -127,8 +137,17 @@ class LiveDiagnosis:
                 with self._lock:
                     self._inspector.conclude(suspect, *outcome)
 
+    def _take_news(self) -> bool:
+        has_news = bool(self._news) and self._last_step is not None
+        while has_news and self._news:
+            finding, stands = self._news.popleft()
+            self._reported = [f for f in self._reported if f is not finding] + [finding] * stands
+        self._is_stale |= has_news
+        return has_news
+
     def _conclude(self) -> None:
         self._take_waiting(len(self._waiting))
+        self._take_news()
         if self._last_step is not None:
             self._revise()
             self._ledger.publish(spikes_before=math.inf)
@@ -200,7 +219,7 @@ class LiveDiagnosis:
             return
         began = time.thread_time()
         curve = Curve.join(self._parts)
-        self._ledger.revise(analyse(curve) + self._inspector.findings())
+        self._ledger.revise(analyse(curve) + self._inspector.findings() + self._reported)
         if len(curve) > WINDOW:
             curve = curve.take(slice(-WINDOW // 4, None))
             # With enough steps before it for a detector to know what is usual.

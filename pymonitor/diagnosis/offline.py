@@ -10,7 +10,7 @@ import numpy as np
 from pymonitor import _rule
 from pymonitor.diagnosis import other_columns, reading
 from pymonitor.diagnosis.detectors import analyse
-from pymonitor.diagnosis.finding import FROM_BATCHES, in_order
+from pymonitor.diagnosis.finding import ONLY_LIVE, in_order
 from pymonitor.formats import findings as findings_file
 from pymonitor.formats import logs
 from pymonitor.formats.curve import Curve
@@ -104,7 +104,7 @@ def _naming(fit: Fit, finding: Finding) -> Finding:
 
 def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
     """Adds what the run itself could tell from its batches."""
-    codes = set(FROM_BATCHES)
+    codes = set(ONLY_LIVE)
     from_batches = {"input", "edited_input", "inputs_are_clean", "batch_is_gone", "op"}
     if any(f.code == "nonfinite" and from_batches & f.evidence.keys() for f in saved):
         codes.add("nonfinite")

@@ -10,7 +10,7 @@ import threading
 import pytest
 import torch
 
-from pymonitor import Finding, track
+from pymonitor import Finding, diagnose, track
 from pymonitor.diagnosis.finding import CODES
 from pymonitor.diagnosis.ledger import Ledger
 from pymonitor.diagnosis.listener import Listener
@@ -47,6 +47,17 @@ def test_rise_whose_onset_shifts_is_told_once():
         ledger.publish(spikes_before=0)
     listener.tell()
     assert [finding.step for finding in told] == [100, 400]
+
+
+@pytest.mark.logs_findings
+def test_each_rewind_is_kept_logged_and_saved(caplog, tmp_path):
+    run = Run(log_dir=tmp_path)
+    for step in (3, 7):
+        run.settle(4).optimizer._recorder.diagnosis.report(Finding("rewind", "info", step, "", {}))
+    run.optimizer.close()
+    for findings in (run.optimizer.findings(), diagnose(tmp_path)):
+        assert [f.step for f in findings if f.code == "rewind"] == [3, 7]
+    assert [r.levelname for r in caplog.records if "found rewind" in r.message] == ["WARNING"] * 2
 
 
 def test_callback_that_asks_for_the_findings_does_not_wait_for_itself():
