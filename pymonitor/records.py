@@ -22,7 +22,7 @@ REASONS = (
     "adaptive",
     "overshoot",
 )
-_NOTABLE = ("running_stats", "grad_spike", "loss_spike")
+_NOTABLE = ("running_stats", "grad_spike", "loss_spike", "nonfinite_loss", "nonfinite_grad")
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
@@ -77,10 +77,13 @@ class StepFacts(NamedTuple):
     vitals: Vitals | None = None
     seconds: float | None = None
     delivery: int = 0  # the number under which diagnosis finds the step's batches
+    unguarded: bool = False  # `pymonitor run` only watched, so a skip is a loss scaler's
 
     def as_fields(self) -> dict[str, Any]:
         """As steps.jsonl and pickles hold them."""
         fields: dict[str, Any] = {} if self.seconds is None else {"seconds": self.seconds}
+        if self.unguarded:
+            fields["unguarded"] = True
         for part in (self.tracked, self.vitals):
             if part:
                 pairs = zip(part._fields, part, strict=True)
@@ -92,7 +95,8 @@ class StepFacts(NamedTuple):
         def part(kind: Any) -> Any:
             return kind(*map(fields.get, kind._fields)) if kind._fields[0] in fields else None
 
-        return cls(part(BatchFacts), part(Vitals), fields.get("seconds"))
+        seconds, unguarded = fields.get("seconds"), "unguarded" in fields
+        return cls(part(BatchFacts), part(Vitals), seconds, unguarded=unguarded)
 
 
 @dataclass(frozen=True, slots=True)

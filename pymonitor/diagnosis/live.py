@@ -234,7 +234,7 @@ class LiveDiagnosis:
         first, last = (curve.step_at(0), curve.step_at(-1)) if len(curve) else (0, -1)
         columns = {name: column.copy() for name, column in curve.columns.items()}
         details = {step: d for step, d in curve.details.items() if first <= step <= last}
-        self._parts, self._rows = [Curve(columns, details, is_guarded=True)], len(curve)
+        self._parts, self._rows = [Curve(columns, details, curve.is_guarded)], len(curve)
 
 
 @contextlib.contextmanager

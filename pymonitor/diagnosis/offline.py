@@ -153,4 +153,7 @@ def _add_verdicts(curve: Curve) -> None:
     steps = np.stack([filled, curve["loss"], curve.has("loss")], axis=1, dtype=np.float64)
     verdicts = np.empty_like(steps)
     _rule.replay(steps, verdicts)
+    if curve.is_watched:  # only the run itself could tell a loss scaler's overflow
+        is_overflow = curve.where("reason", "overflow")
+        verdicts[is_overflow, 1] = curve["reason"][is_overflow]
     curve.columns.update(zip(("action", "reason", "clip_coef"), verdicts.T, strict=True))

@@ -32,7 +32,7 @@ class Curve:
     Attributes:
         columns: By their names in steps.jsonl. `lr` is the highest of the groups' rates.
         details: By step, what does not fit in a column.
-        is_guarded: Whether pymonitor wrote the log.
+        is_guarded: Whether pymonitor wrote the log, and had a say in the steps.
     """
 
     columns: dict[str, Floats]
@@ -57,6 +57,11 @@ class Curve:
         """The rows with this action or reason."""
         return np.equal(self[name], _CODES[name][value])
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether `pymonitor run` wrote the log without `--guard`."""
+        return "scaler_skipped" in self.columns
+
     def epoch_starts(self) -> Rows:
         """An epoch that is logged as a fraction ends where that reaches a whole number."""
         return np.flatnonzero(np.abs(np.diff(np.ceil(self["epoch"]))) > 0) + 1
@@ -79,7 +84,7 @@ class Curve:
         names = dict.fromkeys(name for part in parts for name in part.columns)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
         details = {step: detail for part in parts for step, detail in part.details.items()}
-        return cls(columns, details, is_guarded=True)
+        return cls(columns, details, is_guarded="scaler_skipped" not in columns)
 
     @classmethod
     def of_steps(cls, rows: Sequence[Mapping[str, Any]]) -> "Curve":
@@ -95,12 +100,14 @@ class Curve:
             columns["lr"] = np.array([_highest_rate(row.get("lr")) for row in rows], np.float64)
         for name, codes in _CODES.items():
             columns[name] = np.array([codes.get(row.get(name), -1) for row in rows], np.float64)
+        if "unguarded" in present:
+            columns["scaler_skipped"] = 1.0 * (columns["action"] == ACTIONS.index("skip"))
         details: dict[int, dict[str, Any]] = {}
         for name in present.intersection(_DETAILS):
             for row in rows:
                 if name in row:
                     details.setdefault(int(row["step"]), {}).update(_summarize(name, row[name]))
-        return cls(columns, details, is_guarded=True)
+        return cls(columns, details, is_guarded="scaler_skipped" not in columns)
 
 
 def _highest_rate(rates: Any) -> float:

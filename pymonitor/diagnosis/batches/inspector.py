@@ -106,7 +106,7 @@ class Inspector:
                     self._bad_samples.convict(fault, batch, sample)
                     if not math.isfinite(value):
                         details.setdefault("input", rows.name)
-        if is_whole and not (is_explained or details):
+        if batches and is_whole and not (is_explained or details):
             details["inputs_are_clean"] = True
         return is_explained, details
 
@@ -125,7 +125,8 @@ def blames_batch(record: StepRecord) -> bool:
 
 
 def _did_harm(record: StepRecord) -> bool:
-    return record.action != "apply" or record.reason == "running_stats"
+    is_unguarded = record._facts is not None and record._facts.unguarded
+    return record.action != "apply" or record.reason == "running_stats" or is_unguarded
 
 
 def _made_nonfinite(record: StepRecord) -> bool:

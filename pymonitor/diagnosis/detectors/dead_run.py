@@ -21,7 +21,7 @@ def _nonfinite(curve: Curve) -> Finding | None:
     is_bad = bad_loss | curve.is_nonfinite("grad_norm") | curve.where("action", "skip")
     start = start_of_final(is_bad)
     rows = len(curve) - start
-    if bad_loss[-1] and not curve.is_guarded:
+    if bad_loss[-1] and not (curve.is_guarded or curve["scaler_skipped"][-1] == 1):
         enough = 1  # nothing stood between the NaN and the weights
     elif bad_loss[-1] or (curve.is_guarded and not curve.where("reason", "overflow")[-1]):
         enough = 10

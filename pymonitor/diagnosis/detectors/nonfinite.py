@@ -26,6 +26,10 @@ def detect(curve: Curve, dead: list[Finding]) -> Iterator[Finding]:
     in_loss = curve.is_nonfinite("loss")
     routine = curve.where("reason", "overflow") | curve.where("reason", "halted")
     is_bad = in_loss | (curve.is_nonfinite("grad_norm") & ~routine)
+    if curve.is_watched:
+        # Once such a gradient has been applied, the weights spoil every batch that follows.
+        spoils = curve.is_nonfinite("grad_norm") & (curve["scaler_skipped"] == 0)
+        is_bad &= ~(spoils & np.append(curve.step_at(0) > 0, spoils[:-1]))
     in_input = np.isin(
         curve["step"], [s for s, detail in curve.details.items() if "input" in detail]
     )
@@ -54,13 +58,14 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         what += f", nor were those of {counted(others, 'more tensor')}" if others else ""
         what += ", though the loss was finite" if curve.has("loss")[rows[0]] else ""
         advice = "Look for a root, a logarithm or a norm taken at zero, or an overflow in float16."
-        if not (curve.is_guarded or is_fatal):
+        if not (curve.is_guarded or curve.is_watched or is_fatal):
             severity, advice = "info", "The run went on: under float16 that is a routine overflow."
     if trace := detail.get("trace"):
         evidence |= {key: trace.evidence[key] for key in _TRACED}
         advice = f"{trace.message} {advice}" if origin == "input" else trace.message
     elif origin != "input" and severity != "info":
-        advice += " To get the line, pass trace=True to track(), or use trace_nonfinite()."
+        how = "pass trace=True to track(), or use trace_nonfinite()"
+        advice += f" To get the line, {'run again with --trace' if curve.is_watched else how}."
     where = f", on {describe_ranks(detail['ranks'])}" if detail.get("ranks") else ""
     message = f"{what}{where}. It happened on {counted(len(rows), 'step')}"
     message += f", which the guard skipped. {advice}" if curve.is_guarded else f". {advice}"
