@@ -119,6 +119,9 @@ class StepRecord:
             finite, or `None`.
         ranks: On a skip or spike over several ranks, those that saw its cause. Empty if that
             cannot be known, as when the gradients were already averaged.
+        weight_norms: Name to norm before the update, for trainable parameters. It is filled on
+            the first three steps and every hundredth, and empty on the others.
+        update_ratios: On the same steps, the norm of each one's update over its own norm.
     """
 
     step: int
@@ -135,6 +138,8 @@ class StepRecord:
     layer: str | None
     ranks: tuple[int, ...]
     _facts: StepFacts | None = field(repr=False, compare=False)
+    weight_norms: Mapping[str, float] = field(default_factory=lambda: EMPTY)
+    update_ratios: Mapping[str, float] = field(default_factory=lambda: EMPTY)
 
     @property
     def grad_norms(self) -> Mapping[str, float]:
@@ -155,6 +160,10 @@ class StepRecord:
             scalars["pymonitor/tokens"] = self.tokens
         for name, norm in self.param_norms.items():
             scalars[f"grad_norm/{name}"] = norm
+        for name, norm in self.weight_norms.items():
+            scalars[f"weight_norm/{name}"] = norm
+        for name, ratio in self.update_ratios.items():
+            scalars[f"update_ratio/{name}"] = ratio
         if self.metrics:
             scalars.update(metric_scalars(self.metrics))
         if self._facts and self._facts.tracked:
@@ -162,15 +171,21 @@ class StepRecord:
         return scalars
 
 
+_FACTS = [field.name for field in dataclasses.fields(StepRecord)].index("_facts")
+
+
 def _pickled_state(record: StepRecord) -> list[Any]:
     """The facts are a plain dict, so that a pickle names no private class."""
-    *public, facts = (getattr(record, field.name) for field in dataclasses.fields(record))
-    return [*public, facts and facts.as_fields()]
+    state = [getattr(record, field.name) for field in dataclasses.fields(record)]
+    state[_FACTS] = record._facts and record._facts.as_fields()
+    return state
 
 
 def _restore_state(record: StepRecord, state: list[Any]) -> None:
-    *public, facts = state
-    StepRecord.__init__(record, *public, facts and StepFacts.from_fields(facts))  # type: ignore[call-arg]
+    """An older pickle ends before the newer fields, which keep their defaults."""
+    values = list(state)
+    values[_FACTS] = StepFacts.from_fields(state[_FACTS]) if state[_FACTS] else None
+    StepRecord.__init__(record, *values)
 
 
 # Not in the class, where Python 3.10's dataclass would replace them.

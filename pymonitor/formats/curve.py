@@ -1,8 +1,9 @@
 """A run as columns, which is all that the detectors see of it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,24 @@ _CODES: dict[str, dict[Any, int]] = {
     "action": {name: code for code, name in enumerate(ACTIONS)},
     "reason": {name: code for code, name in enumerate(REASONS)},
 }
+
+LayerField = Literal["param_norms", "weight_norms", "update_ratios"]
+
+
+class LayerMap(NamedTuple):
+    """A figure of each parameter over time, with NaN where it is missing or was NaN."""
+
+    steps: list[int]
+    names: list[str]  # in the optimizer's order
+    values: Floats  # a row for each name, and a column for each step
+
+
+class _Snapshot(NamedTuple):
+    """One step's figure for each parameter. It is compact, since a long run has many."""
+
+    time: float  # tells it from an abandoned attempt at the same step
+    names: tuple[str, ...]
+    values: NDArray[np.float32]
 
 
 @dataclass
@@ -73,6 +92,29 @@ class Curve:
     def step_at(self, row: int | np.integer[Any]) -> int:
         return int(self.columns["step"][row])
 
+    def by_layer(self, name: LayerField, at_most: int | None = None) -> LayerMap:
+        """On the steps that recorded it, or on an even choice of `at_most` of them."""
+        rows = np.flatnonzero(
+            np.isin(self["step"], [step for step, held in self.details.items() if name in held])
+        )
+        times = np.nan_to_num(self["time"][rows])
+        snapshots: list[tuple[int, _Snapshot]] = [
+            (step, self.details[step][name])
+            for step, time in zip(map(self.step_at, rows), times, strict=True)
+            if self.details[step][name].time == time
+        ]
+        if at_most and len(snapshots) > at_most:
+            picks = np.linspace(0, len(snapshots) - 1, at_most).round().astype(int)
+            snapshots = [snapshots[pick] for pick in picks]
+        lists = {id(snapshot.names): snapshot.names for _, snapshot in snapshots}
+        names = list(dict.fromkeys(name for listed in lists.values() for name in listed))
+        place = {name: row for row, name in enumerate(names)}
+        places = {key: np.array([place[name] for name in listed]) for key, listed in lists.items()}
+        values = np.full((len(names), len(snapshots)), np.nan)
+        for column, (_, snapshot) in enumerate(snapshots):
+            values[places[id(snapshot.names)], column] = snapshot.values
+        return LayerMap([step for step, _ in snapshots], names, values)
+
     def take(self, rows: slice | Flags | Rows) -> "Curve":
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
             rows = slice(None)  # views, since a long run's columns are large
@@ -107,7 +149,23 @@ class Curve:
             for row in rows:
                 if name in row:
                     details.setdefault(int(row["step"]), {}).update(_summarize(name, row[name]))
+        for name in present.intersection(get_args(LayerField)):
+            for row in rows:
+                if row.get(name):
+                    details.setdefault(int(row["step"]), {})[name] = _snapshot(row, row[name])
         return cls(columns, details, is_guarded="scaler_skipped" not in columns)
+
+
+def _snapshot(row: Mapping[str, Any], figures: Mapping[str, Any]) -> _Snapshot:
+    with np.errstate(over="ignore"):
+        values = np.array(list(map(float, figures.values()))).astype(np.float32)
+    return _Snapshot(float(row.get("time") or 0), _shared(tuple(figures)), values)
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """The same object for equal names, so that they are in memory once."""
+    return names
 
 
 def _highest_rate(rates: Any) -> float:

@@ -64,6 +64,9 @@ def step_fields(record: StepRecord) -> dict[str, Any]:
         fields["nonfinite"] = record.nonfinite
     if record.param_norms:
         fields["param_norms"] = record.param_norms
+    if record.weight_norms:
+        fields["weight_norms"] = record.weight_norms
+        fields["update_ratios"] = record.update_ratios
     if record._facts:
         fields |= record._facts.as_fields()
     return fields

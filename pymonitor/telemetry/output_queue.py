@@ -145,4 +145,4 @@ class OutputQueue:
 
 
 def weight(record: StepRecord) -> int:
-    return 8 + len(record.param_norms) + len(record.metrics)
+    return 8 + len(record.param_norms) + 2 * len(record.weight_norms) + len(record.metrics)
