@@ -37,6 +37,13 @@ def never_compiled(method: _Method) -> _Method:
     return cast(_Method, _disable_dynamo(method))
 
 
+def compile_only_inline(function: Callable[..., Any]) -> None:
+    """The compiler may trace it as part of its caller, but starts no graph of its own for it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
 def note_step_call(optimizer: Optimizer) -> None:
     """Keeps a scheduler from warning about call order when the first step is skipped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -191,6 +198,57 @@ def latest_node_number() -> int:
 
 def number_of(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def shape_of_result(node: Any, place: int) -> tuple[int, ...]:
+    """Of the forward operation. A nested tensor has none."""
+    metadata = node._input_metadata[place]
+    return (-1,) if metadata.is_nested_tensor else tuple(metadata.shape)
+
+
+def reduced_dimensions(node: Any) -> tuple[int, ...]:
+    return tuple(getattr(node, "_saved_dim", None) or (0,))
+
+
+def roots_of_backward(frame: FrameType | None) -> list[torch.Tensor]:
+    """What the outermost `backward()` above this frame was called on."""
+    roots: Iterable[object] = ()
+    while frame:
+        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+            roots = frame.f_locals["t_outputs"]
+        frame = frame.f_back
+    return [root for root in roots if isinstance(root, torch.Tensor)]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def uses_compiled_autograd() -> bool:
+    """It compiles the hooks of tensors too, and does so again when they change."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(getattr(utils, "counters", {}).get("compiled_autograd"))
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Without coalescing a sparse tensor, which would wait for its device."""
+    if tensor.layout == torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def parameters_by_id(model: nn.Module | None) -> dict[int, torch.Tensor]:
+    """Several times as fast as `parameters()`, which builds every name."""
+    params: dict[int, Any] = {}
+    waiting, seen = [model], {id(None)}
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in seen:
+            seen.add(id(module))
+            for param in module._parameters.values():
+                params[id(param)] = param
+            waiting += list(module._modules.values())[::-1]
+    params.pop(id(None), None)
+    return params
 
 
 def buffers_of(layer: nn.Module) -> Any:

@@ -11,6 +11,8 @@ from pymonitor.backends.scalars import Scalar, read_scalars
 from pymonitor.backends.verdict import Verdict
 from pymonitor.diagnosis.listener import Listener
 from pymonitor.diagnosis.live import LiveDiagnosis
+from pymonitor.diagnosis.loop import LoopChecks
+from pymonitor.diagnosis.loop.view import Loop
 from pymonitor.diagnosis.tracing.trace import Tracer
 from pymonitor.distributed.collectives import job_rank
 from pymonitor.formats import checkpoint
@@ -64,6 +66,7 @@ class Recorder:
 
     def note_loss(self, loss: object) -> None:
         """A loss of the coming step as the program gave it, perhaps with its graph, or `None`."""
+        self._checks.note_loss(loss)
 
     def begin_step(self) -> tuple[RingReader, StepFacts | None]:
         writer, guard = self._writer or self._open(), self.guard
@@ -76,10 +79,12 @@ class Recorder:
         if guard.steps % vitals.INTERVAL == 0:
             facts = (facts or StepFacts())._replace(vitals=vitals.take_vitals(guard.model))
             shutdown.watch_sigterm()
+        self._checks.begin_step(guard.steps)
         return writer.ring, facts
 
     def end_step(self, verdict: Verdict) -> None:
         self.tracker.settle(verdict)
+        self._checks.end_step()
 
     def catch_up(self) -> None:
         """Brings the tally up to the steps that are decided, waiting for no device or output."""
@@ -118,6 +123,7 @@ class Recorder:
         return is_decided and in_time
 
     def close(self, timeout: float | None, may_raise: bool = True) -> bool:
+        self._checks.loop.remove_hooks()
         deadline = _deadline_after(timeout)
         is_decided = in_time = self._wait_for_verdicts(deadline)
         if self._writer and self.guard.backend.is_captured:
@@ -215,6 +221,8 @@ class Recorder:
         self._complaints, self._alerts = Complaints(), Alerts(self.destinations.name)
         self.diagnosis = LiveDiagnosis(self.destinations.name, self.listener)
         self.tracker = BatchTracker(self.diagnosis.deliveries, not self.listener.is_off)
+        loop = Loop(self.guard.optimizer, self.guard.model, self.diagnosis)
+        self._checks = LoopChecks(loop, self.listener.muted)
 
     def _forget_writer(self) -> None:
         self._finalizer.detach()

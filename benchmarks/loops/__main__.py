@@ -1,0 +1,36 @@
+"""Prints the counts of docs/loop.md. Name "first", "second" or "cost" to run only that part."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+from benchmarks.loops import cost
+from benchmarks.loops.harness import CODES, FIRST, SECOND, Batch
+
+
+def count(batch: Batch) -> Iterator[str]:
+    caught, alarms = Counter[str | None](), Counter[str]()
+    for program in batch:
+        findings = program.warnings()
+        if program.code is None:
+            alarms.update({finding.code for finding in findings})
+            yield from (f"False alarm in {program.name}: {finding}" for finding in findings)
+        elif program.is_caught_by(findings):
+            caught[program.code] += 1
+        else:
+            yield f"Missed: {program.name}, with {list(map(str, findings))}"
+    totals = Counter(program.code for program in batch)
+    yield f"\n| Finding | Caught | False alarms in {totals[None]} correct programs |\n|---|---|---|"
+    for code in CODES:
+        yield f"| `{code}` | {caught[code]} of {totals[code]} | {alarms[code]} |"
+
+
+PARTS = {"first": lambda: count(FIRST), "second": lambda: count(SECOND), "cost": cost.measure}
+
+if __name__ == "__main__":
+    for name in ("pymonitor.findings", "lightning.pytorch"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    for part in sys.argv[1:] or PARTS:
+        for line in PARTS[part]():
+            print(line, flush=True)

@@ -1,0 +1,63 @@
+"""The checks' share of a step, timed directly: it is too small to show between two runs."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from pymonitor import MonitoredOptimizer
+from pymonitor.cli import bench_cases, demo_task
+from pymonitor.diagnosis.loop import LoopChecks
+from pymonitor.diagnosis.loop.view import INTERVAL
+
+_STEPS = 4 * INTERVAL
+
+
+def measure() -> Iterator[str]:
+    yield "| Step | Checks, µs | Whole step, µs | Share |\n|---|---|---|---|"
+    for name in ("gpt2-fp32", "192x6144", "1000x1024", "mlp"):
+        yield _benchmark_row(name, bench_cases.CASES[name])
+    model, batch = demo_task.Transformer(), demo_task.load(40)[0][0]
+    with MonitoredOptimizer(torch.optim.AdamW(model.parameters()), model) as optimizer:
+
+        def train() -> None:
+            optimizer.zero_grad()
+            (loss := demo_task.loss_on(model, batch)).backward()
+            optimizer.step(loss=loss)
+
+        yield _row("The demo's transformer, with forward and backward", optimizer, train)
+
+
+def _benchmark_row(name: str, case: bench_cases.Case) -> str:
+    model = torch.nn.ParameterList(map(torch.zeros, case.shapes))
+    for param, gradient in zip(model, case.gradients(torch.device("cpu")), strict=True):
+        param.grad = gradient
+    loss = torch.tensor(1.0)
+    with MonitoredOptimizer(torch.optim.AdamW(model.parameters(), fused=True), model) as optimizer:
+        return _row(name, optimizer, lambda: optimizer.step(loss=loss))
+
+
+def _row(name: str, optimizer: MonitoredOptimizer, step: Callable[[], object]) -> str:
+    for _ in range(INTERVAL + 1):  # the first steps are all looked at
+        step()
+    optimizer._recorder._checks = timed = _Timed(optimizer._recorder._checks)
+    began = time.perf_counter()
+    for _ in range(_STEPS):
+        step()
+    whole, checks = (1e6 * s / _STEPS for s in (time.perf_counter() - began, timed.seconds))
+    return f"| {name} | {checks:,.1f} | {whole:,.0f} | {checks / whole:.2%} |"
+
+
+class _Timed:
+    def __init__(self, checks: LoopChecks) -> None:
+        self.loop, self.seconds = checks.loop, 0.0
+        for name in ("note_loss", "begin_step", "end_step"):
+            setattr(self, name, self._timing(getattr(checks, name)))
+
+    def _timing(self, method: Callable[..., None]) -> Callable[..., None]:
+        def timed(*args: object) -> None:
+            began = time.perf_counter()
+            method(*args)
+            self.seconds += time.perf_counter() - began
+
+        return timed

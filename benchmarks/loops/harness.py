@@ -1,0 +1,88 @@
+"""Runs a program, and gathers what the checks of the loop said of it."""
+
+import contextlib
+import random
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed
+
+from pymonitor import Finding, MonitoredOptimizer
+from pymonitor.diagnosis.finding import FROM_LOOP
+
+CODES = (*FROM_LOOP, "lost_updates", "repeated_data", "replica_drift")
+# A mistaken program ends this many steps after its mistake begins.
+ALLOWED_STEPS = 20
+
+
+class Watcher:
+    """A program calls it in place of `MonitoredOptimizer`."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+        self.monitors: list[MonitoredOptimizer] = []
+        self.told: list[Finding] = []  # which keeps a finding that is taken back later
+
+    def __call__(self, optimizer: Any, model: torch.nn.Module) -> MonitoredOptimizer:
+        self.monitors.append(MonitoredOptimizer(optimizer, model, **self.options))
+        return self.monitors[-1]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"on_finding": self.told.append, **self._options}
+
+    def findings(self) -> list[Finding]:
+        standing = [finding for monitor in self.monitors for finding in monitor.findings()]
+        for monitor in self.monitors:
+            monitor.close()
+        return [
+            f for f in standing + [f for f in self.told if f not in standing] if f.code in CODES
+        ]
+
+
+class Program(NamedTuple):
+    name: str
+    train: Callable[[Watcher], object]
+    code: str | None  # of its mistake
+    names: str  # what the message must name
+    is_slow: bool
+
+    def warnings(self) -> list[Finding]:
+        torch.manual_seed(0)
+        random.seed(0)
+        watcher = Watcher()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.train(watcher)
+        return [finding for finding in watcher.findings() if finding.severity != "info"]
+
+    def is_caught_by(self, findings: list[Finding]) -> bool:
+        return any(f.code == self.code and self.names in f.message for f in findings)
+
+
+class Batch(list[Program]):
+    def correct(self, train: Callable[[Watcher], object]) -> None:
+        self.append(Program(train.__name__, train, None, "", False))
+
+    def slow(self, train: Callable[[Watcher], object]) -> None:
+        self.append(Program(train.__name__, train, None, "", True))
+
+    def mistaken(self, code: str, names: str, is_slow: bool = False) -> Callable[[Any], None]:
+        return lambda train: self.append(Program(train.__name__, train, code, names, is_slow))
+
+
+# The first was written with the checks, and the second once they were finished.
+FIRST, SECOND = Batch(), Batch()
+
+
+@contextlib.contextmanager
+def one_rank() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()

@@ -1,0 +1,105 @@
+"""Watches a forward pass for an output that loses its graph on the way to a later layer."""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pymonitor.diagnosis.loop.hooks import Hooks, hookable_modules
+from pymonitor.diagnosis.loop.view import Loop
+
+
+class Cut(NamedTuple):
+    source: str
+    target: str
+    parameters: set[int]  # of the layers that lead up to it, by id
+
+
+class _Seen(NamedTuple):
+    """A tensor, without keeping it alive."""
+
+    address: int
+    shape: tuple[int, ...]
+    has_graph: bool
+
+
+@dataclass
+class _Stretch:
+    """Layers that ran one after another, and that get no gradient."""
+
+    inputs: list[_Seen]
+    last: str = ""
+    outputs: list[_Seen] = field(default_factory=list)
+    parameters: set[int] = field(default_factory=set)
+
+
+class CutFinder:
+    def __init__(self) -> None:
+        self.cut: Cut | None = None
+        self._stretch: _Stretch | None = None
+        self._given: set[tuple[int, tuple[int, ...]]] = set()  # to the model's running call
+
+    def attach(self, loop: Loop, hooks: Hooks, starved: Collection[int]) -> None:
+        assert loop.module is not None
+        hookable, named = hookable_modules(loop.module), loop.named_modules()
+        if (root := named[0][1]) in hookable:
+            hooks.around_forward(root, self._enter_model, lambda _: self._given.clear())
+        for name, module in named[1:]:
+            is_unit = isinstance(module, nn.TransformerEncoderLayer)
+            params = list(module.parameters(recurse=is_unit)) if module in hookable else []
+            if any(param.grad is not None for param in params):
+                hooks.around_forward(module, functools.partial(self._enter_trained, name))
+            elif keys := {id(param) for param in params if id(param) in starved}:
+                leave = functools.partial(self._leave_starved, name, keys)
+                hooks.around_forward(module, self._enter_starved, leave)
+
+    def _enter_model(self, *arguments: object) -> None:
+        self._stretch, self._given = None, {seen[:2] for seen in _tensors_in(arguments)}
+
+    def _enter_starved(self, *arguments: object) -> None:
+        self._stretch = self._stretch or _Stretch(list(_tensors_in(arguments)))
+
+    def _leave_starved(self, name: str, keys: set[int], output: object) -> None:
+        outputs = [seen for seen in _tensors_in(output) if seen.has_graph]
+        if (stretch := self._stretch) and outputs:
+            stretch.last, stretch.outputs = name, outputs
+            stretch.parameters |= keys
+        else:  # under no_grad(), which is no accident
+            self._stretch = None
+
+    def _enter_trained(self, name: str, *arguments: object) -> None:
+        stretch, self._stretch = self._stretch, None
+        inputs = list(_tensors_in(arguments))
+        if self.cut or not (stretch and stretch.outputs and inputs and torch.is_grad_enabled()):
+            return
+        if not any(seen.has_graph for seen in inputs) and self._comes_from(stretch, inputs[0]):
+            self.cut = Cut(stretch.last, name, stretch.parameters)
+
+    def _comes_from(self, stretch: _Stretch, given: _Seen) -> bool:
+        """Rather than from the batch, as for a student that runs after its teacher."""
+        if given[:2] in self._given or given[:2] in [seen[:2] for seen in stretch.inputs]:
+            return False
+        # A head on a trained trunk leads nowhere, whatever runs after it.
+        if any(seen.has_graph for seen in stretch.inputs):
+            return given[:2] in [seen[:2] for seen in stretch.outputs]
+        is_like_input = given.shape in [seen.shape for seen in stretch.inputs]
+        is_like_output = given.shape in [seen.shape for seen in stretch.outputs]
+        if self._given:
+            return is_like_output or not is_like_input
+        return is_like_output and not is_like_input
+
+
+def _tensors_in(value: object, depth: int = 3) -> Iterator[_Seen]:
+    if isinstance(value, Tensor):
+        if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
+            try:
+                address = value.data_ptr()
+            except RuntimeError:  # under vmap
+                return
+            yield _Seen(address, tuple(value.shape), value.grad_fn is not None)
+    elif depth and isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item, depth - 1)

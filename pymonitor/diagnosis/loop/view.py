@@ -1,0 +1,72 @@
+"""What a check may see of the loop. See Note [Checks of the loop]."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pymonitor import torch_internals
+from pymonitor.diagnosis.finding import counted
+from pymonitor.diagnosis.loop.hooks import Hooks
+from pymonitor.model import naming
+from pymonitor.model.table import MeasuredModel
+from pymonitor.records import Finding
+
+# Steps between looks, and the steps that confirm a suspicion. Together they stay under 20.
+INTERVAL, FOLLOW_UP = 16, 3
+_NAMES_IN_EVIDENCE = 32
+
+Watch = Generator[int, None, None]
+
+
+class Reports(Protocol):
+    def report(self, finding: Finding) -> None: ...
+    def withdraw(self, finding: Finding) -> None: ...
+
+
+class Loop:
+    def __init__(self, optimizer: Optimizer, model: MeasuredModel, reports: Reports) -> None:
+        self.optimizer, self.parameters, self.reports = optimizer, model.parameters, reports
+        # A copy of a wrapper has only an outline of its model.
+        self.module = model.module if isinstance(model.module, nn.Module) else None
+        self.step = 0  # as the records number it
+        self.age = 0  # steps since the checks began, which a checkpoint does not change
+        self.on_loss: Callable[[object], None] | None = None
+        self.after_update: Callable[[], None] | None = None
+        self._hooks: dict[str, Hooks] = {}
+
+    @property
+    def until_next_look(self) -> int:
+        return INTERVAL - self.age % INTERVAL
+
+    def gradients(self) -> list[Tensor | None]:
+        """Side by side with `parameters.tensors`."""
+        return torch_internals.gradients_of_subclasses(self.parameters.tensors)
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        return naming.named_modules(self.module)
+
+    def names_by_id(self) -> dict[int, str]:
+        """Of the model's parameters and the optimizer's."""
+        named = () if self.module is None else naming.unwrapped(self.module).named_parameters()
+        names = {id(param): naming.clean_name(name) for name, param in named}
+        return {id(param): name for param, name in self.parameters.name_of.items()} | names
+
+    def hooks(self, owner: str) -> Hooks:
+        self._hooks[owner] = Hooks()
+        return self._hooks[owner]
+
+    def remove_hooks(self) -> None:
+        """A check that was relying on them sees nothing, and concludes nothing from it."""
+        for hooks in list(self._hooks.values()):
+            hooks.remove()
+
+
+def describe(names: Sequence[str], noun: str = "parameter") -> str:
+    *others, last = [*names[:3], counted(len(names) - 3, f"more {noun}")] if names[3:] else names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def first_of(names: Sequence[str]) -> list[str]:
+    return list(names[:_NAMES_IN_EVIDENCE])
