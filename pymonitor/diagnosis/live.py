@@ -133,7 +133,7 @@ class LiveDiagnosis:
             self._is_stale |= bool(suspects)
         for suspect in suspects.values():
             with _reporting_failure(suspect.fault.step):
-                outcome = reread.find_nonfinite(suspect.batch, suspect.indices)
+                outcome = reread.find_culprits(suspect)
                 with self._lock:
                     self._inspector.conclude(suspect, *outcome)
 

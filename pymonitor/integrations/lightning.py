@@ -1,6 +1,7 @@
 """A Lightning callback that monitors the module's optimizers."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable
 
 import torch
@@ -11,10 +12,13 @@ from torch.optim import Optimizer
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.backends.scalars import Scalar, capture_loss
 from pymonitor.distributed.groups import GroupChoice
+from pymonitor.integrations._lightning_data import DataPatch
 from pymonitor.integrations._lightning_precision import PrecisionPatch
-from pymonitor.integrations._shared import adopt
+from pymonitor.integrations._shared import adopt, observe
 
 __all__ = ["MonitorCallback"]
+
+_MAX_GRAPHS = 8  # held until their step, which is what shows the optimizer that they belong to
 
 
 class MonitorCallback(Callback):  # type: ignore[misc]
@@ -44,7 +48,13 @@ class MonitorCallback(Callback):  # type: ignore[misc]
             "mute": mute,
         }
         self._loss: Scalar | None = None
+        self._graphs: deque[Tensor] = deque(maxlen=_MAX_GRAPHS)
         self._patch: PrecisionPatch | None = None
+        self._data: DataPatch | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._data = DataPatch(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Comes after the optimizers are made, and before a checkpoint is loaded into them."""
@@ -58,12 +68,15 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         trainer.strategy.optimizers = list(self.monitors)
         self._loss = None
         self._patch = PrecisionPatch(trainer.precision_plugin)
+        if self._data:
+            self._data.monitors = self.monitors
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
         if loss.numel() != 1:
             return
+        self._graphs.append(loss)
         loss = loss.detach()
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             loss = loss / scaler.scale(torch.ones_like(loss))
@@ -79,22 +92,34 @@ class MonitorCallback(Callback):  # type: ignore[misc]
             and isinstance(optimizer, MonitoredOptimizer)
             and not is_abandoned
         ):
-            optimizer.observe(self._loss)
+            observe(optimizer, self._loss, self._graphs)
         self._loss = None
+        self._graphs.clear()
+
+    def on_train_batch_end(self, trainer: Trainer, *others: object, **more: object) -> None:
+        if self._data:
+            self._data.end_batch()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._remove_patch()
+        self._remove_patches()
         for monitor in self.monitors:
             monitor.close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Lightning's tuner ends a fit with this alone."""
+        if stage == "fit":
+            self._remove_patches()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._remove_patch()
+        self._remove_patches()
         for monitor in self.monitors:
             monitor.__exit__(type(exception))
 
-    def _remove_patch(self) -> None:
-        if self._patch:
-            self._patch.remove()
-            self._patch = None
+    def _remove_patches(self) -> None:
+        for patch in (self._patch, self._data):
+            if patch:
+                patch.remove()
+        self._patch = self._data = None
+        self._graphs.clear()

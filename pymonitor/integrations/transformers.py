@@ -1,20 +1,24 @@
 """A Hugging Face `Trainer` whose optimizer is monitored."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.distributed.groups import GroupChoice
-from pymonitor.integrations._shared import adopt, limit_coming_step
+from pymonitor.integrations._shared import FollowedLoader, adopt, limit_coming_step, observe, unwrap
+from pymonitor.tracking.sampling import is_plain_loader, number_dataset
+from pymonitor.tracking.track import follow_epoch, is_tracked
 
 __all__ = ["MonitoredTrainer"]
 
-if not (hasattr(Trainer, "_clip_grad_norm") and hasattr(Trainer, "_get_grad_norm")):
+if not all(hasattr(Trainer, name) for name in ("_clip_grad_norm", "_get_grad_norm", "_run_epoch")):
     raise ImportError(
         "pymonitor cannot get in before this Trainer's clipping. It is tested with "
         "transformers 5.17 and 5.27"
@@ -42,6 +46,8 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self.monitor: MonitoredOptimizer | None = None
+        self._monitored_epoch: int | None = None
+        self._monitored_pass: tuple[Iterator[Any], Iterator[Any]] | None = None  # theirs, and ours
         self._monitor_arguments = {
             "policy": policy,
             "log_dir": log_dir,
@@ -71,17 +77,51 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         return self.optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        # Already divided for accumulation, and not yet cleared of NaN by the Trainer's filter.
-        loss: Tensor = super().training_step(*args, **kwargs)
+        with _losses_given_to_backward(self.accelerator) as graphs:
+            # Already divided for accumulation, and not yet cleared of NaN by the Trainer's filter.
+            loss: Tensor = super().training_step(*args, **kwargs)
         if self.monitor:
-            self.monitor.observe(loss)
+            observe(self.monitor, loss, graphs or [loss])
         return loss
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        """Accelerate's loaders are followed from here, since resuming checks their exact type."""
+        if self._monitored_epoch is not None and not is_tracked(epoch_iterator):
+            if not self._monitored_pass or self._monitored_pass[0] is not epoch_iterator:
+                self._monitored_pass = epoch_iterator, self._follow_epoch(epoch_iterator)
+            epoch_iterator = self._monitored_pass[1]
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        resumed = super().get_resumed_dataloader(unwrap(dataloader), *args, **kwargs)
+        return self._follow_if_plain(resumed)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         # The Trainer has just waited for the loss, so this costs no further wait.
         if "loss" in logs and self.monitor and (record := self.monitor.last_step()):
             logs["grad_norm"] = record.grad_norm
         super().log(logs, *args, **kwargs)
+
+    def _run_epoch(
+        self, model: nn.Module, epoch: int, train_dataloader: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(train_dataloader, DataLoader):
+            number_dataset(train_dataloader)  # which the loader of a resumed epoch then shares
+        self._monitored_epoch = epoch
+        try:
+            loader = self._follow_if_plain(train_dataloader)
+            return super()._run_epoch(model, epoch, loader, *args, **kwargs)
+        finally:
+            self._monitored_epoch = self._monitored_pass = None
+
+    def _follow_if_plain(self, loader: Any) -> Any:
+        """Its workers draw their first indices as soon as the Trainer makes its iterator."""
+        return FollowedLoader(loader, self._follow_epoch) if is_plain_loader(loader) else loader
+
+    def _follow_epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if self.monitor is None or self._monitored_epoch is None:
+            return iter(loader)
+        return follow_epoch(loader, self.monitor, self._monitored_epoch)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         assert self.monitor is not None
@@ -93,3 +133,22 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         Unlike `_clip_grad_norm`, this runs on every step.
         """
         self.accelerator.unscale_gradients(self.optimizer)
+
+
+@contextlib.contextmanager
+def _losses_given_to_backward(accelerator: Any) -> Iterator[list[Tensor]]:
+    """Whichever class computes the loss, this is where it goes with its graph."""
+    losses: list[Tensor] = []
+    own, backward = vars(accelerator).get("backward"), accelerator.backward
+
+    def note_and_backward(loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        losses.append(loss)
+        return backward(loss, *args, **kwargs)
+
+    accelerator.backward = note_and_backward
+    try:
+        yield losses
+    finally:
+        del accelerator.backward
+        if own is not None:
+            accelerator.backward = own

@@ -9,9 +9,12 @@ from torch.utils.data import ConcatDataset, Subset
 
 from pymonitor.records import Finding
 from pymonitor.tracking.contents import Contents
+from pymonitor.tracking.order import Order
+from pymonitor.tracking.tokens import EmptyRows, find_empty_rows, trace_to_samples
 
 # The batches of this many steps show what ordinary inputs look like.
 SAMPLED_STEPS = 8
+ORDINARY_BYTES = 8 * 2**20  # of a batch: enough to show what is usual
 
 
 class Tracer(Protocol):
@@ -45,6 +48,19 @@ class Batch:
     copy: Contents | None = None  # for diagnosis, if the step was bad or among the first
     # For each index of a bad step, an expression for the sample under subsets and concatenations.
     underlying: Mapping[Hashable, str | None] = field(default_factory=dict)
+    order: Order | None = None  # of its pass
+    empty_rows: Sequence[EmptyRows] = ()  # if the step was bad or early
+    # As they were before collating, if that may reorder them. Like `contents`, the program's own.
+    samples: list[Any] | None = None
+
+    def let_go(self) -> None:
+        self.contents = self.samples = None
+
+    def find_empty_rows(self, is_traced: bool) -> None:
+        if self.contents and self.contents.is_intact():
+            self.empty_rows = find_empty_rows(self.contents, self.is_one_sample)
+        if is_traced and self.samples:
+            self.empty_rows = [trace_to_samples(empty, self.samples) for empty in self.empty_rows]
 
     def find_underlying(self) -> None:
         """Now, since a program may reshuffle a subset's indices for its next epoch."""

@@ -60,22 +60,27 @@ class Contents:
         """Memory that is not the arrays' own, such as a mapped file, can go with the next batch."""
 
         def owned(array: Array) -> Array | None:
-            if not _is_borrowed(array):
+            if not is_borrowed(array):
                 return array
             return _private_copy(array) if self.bytes <= most_bytes else None
 
-        if any(map(_is_borrowed, self.arrays)):
+        if any(map(is_borrowed, self.arrays)):
             self._replace_arrays(owned)
+
+    def is_intact(self) -> bool:
+        return all(map(self._is_intact, self.arrays, self.addresses))
+
+    def _is_intact(self, array: Array, address: int) -> bool:
+        # Its address changes when the program frees or resizes its storage.
+        is_in_place = _address_of(array) == address and address not in self.overwritten
+        return not array.nbytes or (is_in_place and bool(address))
 
     def _replace_arrays(self, convert: Callable[[Array], Array | None]) -> None:
         replacements, edited = {}, set()
         for array, version, address in zip(
             self.arrays, self._versions, self.addresses, strict=True
         ):
-            # Its address changes when the program frees or resizes its storage.
-            is_intact = address not in self.overwritten and _address_of(array) == address
-            is_intact &= bool(address or not array.nbytes)
-            replacements[id(array)] = convert(array) if is_intact else None
+            replacements[id(array)] = convert(array) if self._is_intact(array, address) else None
             if _version_of(array) != version:
                 edited.add(id(array))
         named = named_arrays(self.tree).items()
@@ -177,7 +182,7 @@ def _address_of(array: Array) -> int:
     return array.data_ptr() if isinstance(array, Tensor) else array.__array_interface__["data"][0]
 
 
-def _is_borrowed(array: Array) -> bool:
+def is_borrowed(array: Array) -> bool:
     if isinstance(array, Tensor):
         # A worker's shared memory and pinned memory are a tensor's own, though of a fixed size.
         return not (array.untyped_storage().resizable() or array.is_shared() or array.is_pinned())

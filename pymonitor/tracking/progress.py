@@ -21,7 +21,7 @@ class ProgressBar:
         stream = _Stderr()
         self._bar = _Bar(
             desc=title,
-            total=_length_of(loader) or last_length,
+            total=length_of(loader) or last_length,
             file=stream,
             unit="batch",
             miniters=1,
@@ -75,7 +75,7 @@ class _Stderr:
         return None
 
 
-def _length_of(loader: Any) -> int | None:
+def length_of(loader: Any) -> int | None:
     try:
         return len(loader) if _has_plain_length(loader) else None
     except Exception:  # such as a data set that cannot tell

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from pymonitor.formats.messages import say
 from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.tally import Tally
-from pymonitor.tracking.batches import Tracer
+from pymonitor.tracking.batches import Batch, Tracer
 from pymonitor.tracking.contents import Contents
 from pymonitor.tracking.progress import ProgressBar
-from pymonitor.tracking.sampling import Pass
+from pymonitor.tracking.read_ahead import begin_pass
 from pymonitor.tracking.tracker import BatchTracker
 
 _Batch = TypeVar("_Batch")
@@ -26,8 +26,9 @@ class _Recorder(Protocol):
     tracker: BatchTracker
     destinations: Destinations
     tally: Tally
-    job_rank: int
 
+    @property
+    def job_rank(self) -> int: ...
     def is_device_busy(self) -> bool: ...
     def catch_up(self) -> None: ...
     def new_tracer(self, sharing: list[Any]) -> Tracer: ...
@@ -37,6 +38,7 @@ class _Options(NamedTuple):
     shows_bar: bool
     saves_incidents: bool
     traces: bool
+    trainers_epoch: int | None = None
 
 
 def track(
@@ -65,6 +67,29 @@ def track(
         raise ValueError("trace=True needs an optimizer, whose findings then hold the trace")
     kind = _SizedTracked if isinstance(loader, Sized) else _Tracked
     return kind(loader, recorders, _Options(progress, save_incidents, trace))
+
+
+def follow_epoch(loader: Iterable[_Batch], optimizer: Optimizer, epoch: int) -> Iterator[_Batch]:
+    """One pass for a trainer that steps on all that it fetches, and has a bar of its own."""
+    return _Epoch(loader, [_recorder_of(optimizer)], _Options(False, False, False, epoch))
+
+
+def is_tracked(loader: object) -> bool:
+    """Whether a loader, or an iterator over one, is already being followed."""
+    return isinstance(loader, _Tracked | _Epoch)
+
+
+def hand_over(
+    recorders: Iterable[_Recorder],
+    batch: Batch,
+    contents: Contents,
+    wait: float,
+    is_part: bool = False,
+) -> None:
+    for index, recorder in enumerate(recorders):
+        # While the device has work queued, waiting for data costs nothing.
+        cost = 0.0 if recorder.is_device_busy() else wait
+        recorder.tracker.add(copy.copy(batch) if index else batch, contents, cost, is_part)
 
 
 class _Tracked(Generic[_Batch]):
@@ -112,7 +137,7 @@ class _Epoch(Iterator[_Batch]):
         self, loader: Iterable[_Batch], recorders: list[_Recorder], options: _Options
     ) -> None:
         began = time.perf_counter()
-        self._pass = Pass(loader)
+        self._pass = begin_pass(loader)
         self._start_up = time.perf_counter() - began
         self._loader, self._recorders = loader, recorders
         self._options = options
@@ -129,12 +154,9 @@ class _Epoch(Iterator[_Batch]):
             self._give_up(error)
         began = time.perf_counter()
         try:
-            batch: _Batch = next(self._pass.iterator)
+            batch: _Batch = next(self._pass)
         except StopIteration:
             self._close(is_complete=True)
-            raise
-        except BaseException:
-            self._pass.lose_track()
             raise
         try:
             self._follow(batch, time.perf_counter() - began)
@@ -149,15 +171,7 @@ class _Epoch(Iterator[_Batch]):
         if not self._is_open:
             wait += self._start_up
             self._open()
-        try:
-            contents = Contents(batch)
-        except Exception:  # its step is still timed and counted
-            contents = Contents(object())
-        described = self._pass.describe(contents)
-        for index, recorder in enumerate(self._recorders):
-            # While the device has work queued, waiting for data costs nothing.
-            cost = 0.0 if recorder.is_device_busy() else wait
-            recorder.tracker.add(copy.copy(described) if index else described, contents, cost)
+        hand_over(self._recorders, *self._pass.describe(batch), wait)
         if self._bar and (now := time.perf_counter()) > self._next_refresh:
             self._next_refresh = now + 0.1
             self._bar.show(self._batches_done, self._figures())
@@ -169,7 +183,7 @@ class _Epoch(Iterator[_Batch]):
         if self._options.traces:
             self._tracer = self._recorders[0].new_tracer(self._recorders)
         for recorder in self._recorders:
-            recorder.tracker.epochs += 1
+            recorder.tracker.begin_epoch(self._options.trainers_epoch)
             recorder.tracker.saves_incidents = self._options.saves_incidents
             recorder.tracker.tracer = self._tracer
         if self._options.shows_bar and all(recorder.job_rank == 0 for recorder in self._recorders):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pymonitor.backends.verdict import Verdict
 from pymonitor.records import BatchFacts, StepFacts
-from pymonitor.tracking.batches import SAMPLED_STEPS, Batch, Delivery, Tracer
+from pymonitor.tracking.batches import ORDINARY_BYTES, SAMPLED_STEPS, Batch, Delivery, Tracer
 from pymonitor.tracking.contents import Contents
 
 # The limit for each of: the coming step's batches, those whose verdict is still on the device, and
@@ -21,7 +21,8 @@ MAX_ARRAYS = 128
 _MIN_BATCHES = 2
 _MAX_BATCHES_A_STEP = 1024
 _LARGEST_COPY = 2**30
-_BYTES_OF_AN_ORDINARY_BATCH = 8 * 2**20  # enough to show what is usual
+# Empty rows that do no harm show in so many steps, or else are too rare to meet a NaN by chance.
+_STEPS_SEARCHED_FOR_EMPTY_ROWS = 256
 
 
 class _HeldBatches:
@@ -42,7 +43,7 @@ class _HeldBatches:
         while self._arrays > MAX_ARRAYS or (
             self._bytes > MAX_BYTES and len(self._entries) > _MIN_BATCHES
         ):
-            self._take_oldest().contents = None
+            self._take_oldest().let_go()
 
     def hand_on(self, batch: Batch) -> None:
         """Stops counting the batch, if it is still here. They leave in the order that they came."""
@@ -67,6 +68,7 @@ class BatchTracker:
     def __init__(self, deliveries: deque[Delivery], is_diagnosed: bool) -> None:
         self.epochs = 0  # begun
         self.saves_incidents = False
+        self._is_under_trainer = False  # which says exactly what batches a step has
         self.tracer: Tracer | None = None
         self._deliveries, self._is_diagnosed = deliveries, is_diagnosed
         self._steps = 0
@@ -88,17 +90,26 @@ class BatchTracker:
         self._undecided = _HeldBatches()
         self._copies: weakref.WeakSet[Contents] = weakref.WeakSet()
 
-    def add(self, batch: Batch, contents: Contents, wait: float) -> None:
-        if (shapes := contents.shapes) != self._shapes:
+    def begin_epoch(self, trainers_epoch: int | None) -> None:
+        """A trainer numbers its own, and goes on with the same one after a resume."""
+        self._is_under_trainer = trainers_epoch is not None
+        self.epochs = self.epochs + 1 if trainers_epoch is None else trainers_epoch + 1
+
+    def add(self, batch: Batch, contents: Contents, wait: float, is_part: bool = False) -> None:
+        """`is_part` is for a further loader's share of the micro-batch that was added last."""
+        if is_part:
+            self.before_fetch()  # which knows only of the latest
+        elif (shapes := contents.shapes) != self._shapes:
             self._shapes, self._has_new_shapes = shapes, True
             self._size = next(filter(None, shapes), (0,))[0]
             self._length = max([shape[1] for shape in shapes if len(shape) > 1], default=0)
         self._latest = Batch(batch.contents, is_one_sample=batch.is_one_sample)
         self._held = batch
-        self._batches += 1
-        self._fetched += 1
         self._wait += wait
-        self._samples += 1 if batch.is_one_sample else self._size
+        if not is_part:
+            self._batches += 1
+            self._fetched += 1
+            self._samples += 1 if batch.is_one_sample else self._size
         if self._length > self._longest:
             self._longest = self._length
         if self._queued:
@@ -113,7 +124,7 @@ class BatchTracker:
         """The loader is about to run, and may free or refill what it gave last."""
         held, self._held, self._latest = self._held, None, None
         if held and held.contents:
-            held.contents.give_back_borrowed(_BYTES_OF_AN_ORDINARY_BATCH)
+            held.contents.give_back_borrowed(ORDINARY_BYTES)
 
     def end_pass(self) -> None:
         self.before_fetch()
@@ -128,7 +139,7 @@ class BatchTracker:
                 return None
             self._held = Batch(latest.contents, is_one_sample=latest.is_one_sample)
             batches.append(self._held)
-        if self._reads_ahead():
+        if self._reads_ahead() and not self._is_under_trainer:
             for batch in batches:
                 batch.contents = batch.indices = None
         facts = BatchFacts(
@@ -193,11 +204,16 @@ class BatchTracker:
                     self._keep_evidence(batch)
             elif self._is_diagnosed and delivery.number <= SAMPLED_STEPS:
                 last = delivery.batches[-1]
-                last.copy = last.contents and last.contents.copy(_BYTES_OF_AN_ORDINARY_BATCH)
+                last.copy = last.contents and last.contents.copy(ORDINARY_BYTES)
+            if self._is_diagnosed and (
+                is_notable or delivery.number <= _STEPS_SEARCHED_FOR_EMPTY_ROWS
+            ):
+                for batch in delivery.batches:
+                    batch.find_empty_rows(is_traced=is_notable)
         except Exception:  # such as no memory. The finding will say that the batch was gone
             pass
         for batch in delivery.batches:
-            batch.contents = None
+            batch.let_go()
         delivery.is_settled = True
 
     def _keep_evidence(self, batch: Batch) -> None:

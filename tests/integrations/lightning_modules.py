@@ -1,5 +1,6 @@
 import lightning
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests.support import loss_on, make_norm_model
 
@@ -76,3 +77,35 @@ class ManualUnscaling(Manual):
         self.trainer.precision_plugin.scaler.unscale_(optimizer.optimizer)
         self.unscaled_norm = norm_of(optimizer)
         optimizer.step()
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 1))
+
+    def training_step(self, batch):
+        return sum(self.net(part).square().mean() for part in tree_leaves(batch))
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+class Curious(Plain):
+    """Starts the loader before the fit does, and looks into it between batches."""
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+    def on_train_batch_start(self, batch, index):
+        assert isinstance(self.trainer.train_dataloader, torch.utils.data.DataLoader)
+        next(iter(self.trainer.train_dataloader))
+
+
+class Fetching(Plain):
+    def training_step(self, dataloader_iter):
+        return super().training_step(next(dataloader_iter)[0])

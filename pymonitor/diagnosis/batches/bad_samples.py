@@ -1,10 +1,11 @@
 """Which samples are corrupt: from their values, or else from their turning up in bad batches."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from pymonitor.diagnosis.batches.empty_sequences import Emptiness
 from pymonitor.diagnosis.batches.samples import Sample, SampleKey, keys_of
 from pymonitor.diagnosis.finding import counted, found
 from pymonitor.records import Finding
@@ -13,6 +14,7 @@ from pymonitor.tracking.batches import Batch, indices_of
 _MAX_SAMPLES = 1000
 _MAX_SUSPECTS = 20_000
 _RECURRING = 3
+_Where = TypeVar("_Where")
 
 
 class Fault(NamedTuple):
@@ -23,6 +25,7 @@ class Fault(NamedTuple):
     row: int
     value: float
     did_harm: bool  # or else the guard took the step for a sound one
+    emptiness: Emptiness | None = None  # if the row is not corrupt, but holds nothing
 
 
 class BadSamples:
@@ -56,6 +59,13 @@ class BadSamples:
 
     def acquit(self, sample: Sample) -> None:
         self._corrupt.pop(sample.key, None)
+
+    def acquit_empty(self, harmless: set[Emptiness]) -> None:
+        for key, (sample, fault) in list(self._corrupt.items()):
+            if fault.emptiness in harmless:
+                del self._corrupt[key]
+                self._underlying.discard((key[0], sample.underlying))
+        self._rows = {at: row for at, row in self._rows.items() if row[1].emptiness not in harmless}
 
     def count_good_step(self, batches: list[Batch]) -> None:
         """A corrupt sample spoils every batch that it is in, so one good batch clears it."""
@@ -101,21 +111,20 @@ class BadSamples:
         did_harm = any(fault.did_harm for fault in faults) or any(
             self._struck_often[sample.key][1] for sample in recurring
         )
-        message = " ".join(self._sentences(corrupt, recurring, did_harm, can_reread))
+        message = " ".join(self._sentences(recurring, did_harm, can_reread))
         return found(
             "bad_samples", "warning" if did_harm else "info", min(steps), message, **evidence
         )
 
     def _sentences(
-        self, corrupt: list[Sample], recurring: list[Sample], did_harm: bool, can_reread: bool
+        self, recurring: list[Sample], did_harm: bool, can_reread: bool
     ) -> Iterable[str]:
-        if corrupt:
-            _, fault = next(iter(self._corrupt.values()))
-            yield f"{counted(len(corrupt), 'sample')} {_held(fault)}: {_named(corrupt)}."
-        if self._rows:
-            drawn, fault = next(iter(self._rows.values()))
-            rows = counted(len(self._rows), "row")
-            yield f"{rows} {_held(fault)}: at (step, row) {_listed(sorted(self._rows))}."
+        for group in _by_cause(self._corrupt.values()):
+            samples, fault = [sample for sample, _ in group], group[0][1]
+            yield f"{_held(len(samples), 'sample', fault)}: {_named(samples)}."
+        for rows in _by_cause(self._rows.values()):
+            (drawn, fault), places = rows[0], sorted((f.step, f.row) for _, f in rows)
+            yield f"{_held(len(rows), 'row', fault)}: at (step, row) {_listed(places)}."
             if drawn:
                 yield (
                     f"For step {fault.step} the loader drew the indices {_listed(drawn)}, but it "
@@ -127,15 +136,18 @@ class BadSamples:
                 f"Every batch with one of the {_named(recurring)} was bad, at least {strikes} "
                 "times each."
             )
+        causes = [fault.emptiness for _, fault in (*self._corrupt.values(), *self._rows.values())]
+        yield from dict.fromkeys(cause.advice for cause in causes if cause)
         if self.steps_spoiled_by_collating:
             steps = _listed(sorted(self.steps_spoiled_by_collating))
             yield f"The samples of step {steps} are finite, so look at the collate function."
-        elif did_harm:
+        elif did_harm and not (causes and all(causes)):
             yield "If those values are errors, fix or drop the samples."
-        else:
+        elif not did_harm:
             yield "The guard applied those steps whole, so the samples may be rare but sound."
         if can_reread:
-            yield "findings(reread=True) reads them again, to tell the data from the loader."
+            purpose = "name them" if causes and all(causes) else "tell the data from the loader"
+            yield f"findings(reread=True) reads them again, to {purpose}."
         if self.steps_unseen:
             yield f"The batches of steps {_listed(self.steps_unseen)} were already gone."
 
@@ -151,8 +163,18 @@ class BadSamples:
         return [self._struck_often[key][0] for key in keys] if is_apart else []
 
 
-def _held(fault: Fault) -> str:
-    return f"held non-finite or extreme values, such as {fault.value:.4g} in {fault.input}"
+def _by_cause(entries: Iterable[tuple[_Where, Fault]]) -> list[list[tuple[_Where, Fault]]]:
+    groups = defaultdict(list)
+    for where, fault in entries:
+        groups[fault.emptiness and fault.emptiness.kind].append((where, fault))
+    return list(groups.values())
+
+
+def _held(count: int, noun: str, fault: Fault) -> str:
+    what = f"held non-finite or extreme values, such as {fault.value:.4g} in {fault.input}"
+    if fault.emptiness:
+        what = fault.emptiness.describe(fault.value, count)
+    return f"{counted(count, noun)} {what}"
 
 
 def _named(samples: list[Sample]) -> str:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from pymonitor.diagnosis.batches import flaky_loader, unnormalized_input
 from pymonitor.diagnosis.batches.arrays import are_all_checked, rows_of
 from pymonitor.diagnosis.batches.bad_samples import BadSamples, Fault
+from pymonitor.diagnosis.batches.empty_sequences import EmptySequences
+from pymonitor.diagnosis.batches.repeated_data import RepeatedData
 from pymonitor.diagnosis.batches.samples import Sample, sample_in_row
 from pymonitor.diagnosis.batches.usual import UsualValues
 from pymonitor.records import Finding, StepRecord, is_notable
@@ -17,7 +19,7 @@ _MAX_REMEMBERED = 100
 
 
 class Suspect(NamedTuple):
-    """Non-finite values that a second reading could trace to a sample, a worker or collating."""
+    """A fault that a second reading could trace to a sample, a worker or collating."""
 
     fault: Fault
     batch: Batch
@@ -30,6 +32,9 @@ class Inspector:
         self._unnormalized: Finding | None = None
         self._usual = UsualValues()
         self._bad_samples = BadSamples()
+        self._empty = EmptySequences()
+        self._repeated = RepeatedData()
+        self._is_failing_anyway = False  # the last step was non-finite, and not by its batch
         self._flaky: dict[Sample, int] = {}
         self.suspects: dict[Hashable, Suspect] = {}
         self.to_refetch: dict[int, tuple[StepRecord, list[Batch]]] = {}
@@ -38,6 +43,8 @@ class Inspector:
         self, record: StepRecord, is_bad: bool, is_early: bool, batches: list[Batch]
     ) -> dict[str, Any]:
         """Returns what the batches add to the step's details."""
+        if record._facts and record._facts.tracked:
+            self._repeated.look(record.step, record._facts.tracked.epoch, batches)
         for batch in batches if is_early else ():
             arrays = list(rows_of(batch.copy, batch.is_one_sample)) if batch.copy else []
             self._unnormalized = self._unnormalized or unnormalized_input.detect(
@@ -47,9 +54,10 @@ class Inspector:
                 self._usual.learn(rows)
         if not is_bad:
             if not is_notable(record):
-                self._bad_samples.count_good_step(batches)
+                self._count_good_step(batches)
             return {}
         is_explained, details = self._convict(record, batches)
+        self._is_failing_anyway = _made_nonfinite(record) and not is_explained
         if "batch_is_gone" in details and len(self._bad_samples.steps_unseen) < _MAX_REMEMBERED:
             self._bad_samples.steps_unseen.append(record.step)
             if all(batch.source and batch.is_on_host and indices_of(batch) for batch in batches):
@@ -67,22 +75,36 @@ class Inspector:
             self._bad_samples.steps_unseen.remove(record.step)
         return details if is_explained else None
 
-    def conclude(self, suspect: Suspect, nonfinite: list[Hashable], is_batch_finite: bool) -> None:
+    def conclude(self, suspect: Suspect, culprits: list[Hashable], is_batch_finite: bool) -> None:
         fault, batch, indices, was_edited = suspect
-        if nonfinite and not self._usual.may_be_nonfinite:
-            self._bad_samples.identify(fault, [Sample.at(batch, i) for i in nonfinite])
+        if fault.emptiness:
+            if culprits:
+                self._bad_samples.identify(fault, [Sample.at(batch, i) for i in culprits])
+        elif culprits and not self._usual.may_be_nonfinite:
+            self._bad_samples.identify(fault, [Sample.at(batch, i) for i in culprits])
         elif was_edited:
             return
-        elif not nonfinite and not is_batch_finite:
+        elif not culprits and not is_batch_finite:
             self._bad_samples.steps_spoiled_by_collating.add(fault.step)
-        elif not nonfinite and len(indices) == 1 and batch.source and batch.source.has_workers:
+        elif not culprits and len(indices) == 1 and batch.source and batch.source.has_workers:
             self._flaky[sample := Sample.at(batch, indices[0])] = fault.step
             self._bad_samples.acquit(sample)
 
     def findings(self) -> list[Finding]:
         flaky = flaky_loader.describe(self._flaky) if self._flaky else None
         bad_samples = self._bad_samples.finding(can_reread=bool(self.suspects))
-        return [finding for finding in (self._unnormalized, bad_samples, flaky) if finding]
+        findings = (self._unnormalized, bad_samples, flaky, *self._repeated.findings())
+        return [finding for finding in findings if finding]
+
+    def _count_good_step(self, batches: list[Batch]) -> None:
+        self._is_failing_anyway = False
+        self._bad_samples.count_good_step(batches)
+        if harmless := self._empty.learn(batches):
+            self._bad_samples.acquit_empty(harmless)
+            kept = (
+                item for item in self.suspects.items() if item[1].fault.emptiness not in harmless
+            )
+            self.suspects = dict(kept)
 
     def _convict(self, record: StepRecord, batches: list[Batch]) -> tuple[bool, dict[str, Any]]:
         """Whether some values explain the step, and the details."""
@@ -106,9 +128,32 @@ class Inspector:
                     self._bad_samples.convict(fault, batch, sample)
                     if not math.isfinite(value):
                         details.setdefault("input", rows.name)
+        has_other_cause = is_explained or "edited_input" in details or self._is_failing_anyway
+        if made_nonfinite and not has_other_cause:
+            is_explained = self._convict_empty(record, batches, details)
         if batches and is_whole and not (is_explained or details):
             details["inputs_are_clean"] = True
         return is_explained, details
+
+    def _convict_empty(
+        self, record: StepRecord, batches: list[Batch], details: dict[str, Any]
+    ) -> bool:
+        is_loss_finite = record.loss is not None and math.isfinite(record.loss)
+        for emptiness, batch, empty in (blamed := self._empty.blame(batches, is_loss_finite)):
+            details["empty_input"] = emptiness.describe(empty.value)
+            indices = indices_of(batch) if batch.source else []
+            for count, row in enumerate(empty.rows):
+                fault = Fault(record.step, empty.input, row, empty.value, True, emptiness)
+                sample = sample_in_row(batch, row, empty.of)
+                if len(empty.rows) == empty.of == len(indices):  # so their order does not matter
+                    sample = Sample.at(batch, indices[row])
+                elif empty.samples and empty.of == len(indices):
+                    sample = Sample.at(batch, indices[empty.samples[count]])
+                self._bad_samples.convict(fault, batch, sample)
+                if indices and not sample and len(self.suspects) < _MAX_REMEMBERED:
+                    suspect = Suspect(fault, replace(batch, copy=None), indices, False)
+                    self.suspects.setdefault((fault.step, tuple(indices)), suspect)
+        return bool(blamed)
 
     def _suspect(self, fault: Fault, batch: Batch, sample: Sample | None, was_edited: bool) -> None:
         if math.isfinite(fault.value) or not batch.source or len(self.suspects) >= _MAX_REMEMBERED:

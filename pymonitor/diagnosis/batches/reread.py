@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pymonitor.diagnosis.batches.empty_sequences import Emptiness
+from pymonitor.diagnosis.batches.inspector import Suspect
 from pymonitor.diagnosis.random_state import random_state_restored
 from pymonitor.tracking.batches import Batch, indices_of
 from pymonitor.tracking.contents import Contents
+from pymonitor.tracking.tokens import find_empty_rows
 
 
 def refetch(batch: Batch) -> Batch:
@@ -24,18 +27,32 @@ def refetch(batch: Batch) -> Batch:
         else:
             samples = [dataset[index] for index in indices]
         copy = Contents(batch.source.collate(samples)).copy(math.inf)
-    return replace(batch, copy=copy, source=batch.source._replace(has_workers=False))
+    return replace(
+        batch,
+        copy=copy,
+        source=batch.source._replace(has_workers=False),
+        empty_rows=find_empty_rows(copy, batch.is_one_sample),
+    )
 
 
-def find_nonfinite(batch: Batch, indices: list[Hashable]) -> tuple[list[Hashable], bool]:
-    """The indices whose samples are not finite. If there is none, whether their batch is."""
+def find_culprits(suspect: Suspect) -> tuple[list[Hashable], bool]:
+    """The indices whose samples have the fault. If there is none, whether their batch is sound."""
+    batch, indices = suspect.batch, suspect.indices
     assert batch.source is not None
+    if emptiness := suspect.fault.emptiness:
+        return [index for index in indices if _is_empty(batch, index, emptiness)], False
     with random_state_restored():
         nonfinite = [index for index in indices if not _is_finite(batch.source.dataset[index])]
     if nonfinite or batch.source.keeps_order:
         return nonfinite, not nonfinite
     copy = refetch(batch).copy
     return [], _is_finite(copy and copy.tree)
+
+
+def _is_empty(batch: Batch, index: Hashable, emptiness: Emptiness) -> bool:
+    """Collated alone, since that is what pads and masks it."""
+    alone = refetch(replace(batch, indices=[index])).empty_rows
+    return any(e.input == emptiness.input and e.kind in (emptiness.kind, "empty") for e in alone)
 
 
 def _is_finite(sample: Any) -> bool:

@@ -15,6 +15,7 @@ _DETAILS = (
     "ranks",
     "batch_is_gone",
     "edited_input",
+    "empty_input",
     "inputs_are_clean",
 )
 _TRACED = ("op", "file", "line", "module", "phase")
@@ -71,6 +72,8 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
     message += f", which the guard skipped. {advice}" if curve.is_guarded else f". {advice}"
     if detail.get("inputs_are_clean") and not trace:
         message += " That step's batch held nothing unusual, so the value was made after loading."
+    if "empty_input" in detail:
+        message += f" A sample of that step {detail['empty_input']}."
     if "edited_input" in detail:
         message += (
             f" After the loop had changed it in place, {detail['edited_input']} was not finite or "
