@@ -237,18 +237,29 @@ def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
-def parameters_by_id(model: nn.Module | None) -> dict[int, torch.Tensor]:
-    """Several times as fast as `parameters()`, which builds every name."""
-    params: dict[int, Any] = {}
-    waiting, seen = [model], {id(None)}
+def list_parameters(model: nn.Module | None) -> list[torch.Tensor]:
+    """Several times as fast as `parameters()`, which builds every name. Tied ones may repeat."""
+    params: list[Any] = []
+    waiting, seen = [model], set()
     while waiting:
         if (module := waiting.pop()) is not None and id(module) not in seen:
             seen.add(id(module))
-            for param in module._parameters.values():
-                params[id(param)] = param
-            waiting += list(module._modules.values())[::-1]
-    params.pop(id(None), None)
-    return params
+            params += module._parameters.values()
+            if children := module._modules:
+                waiting += list(children.values())[::-1]
+    return [param for param in params if param is not None]
+
+
+def parameters_by_id(model: nn.Module | None) -> dict[int, torch.Tensor]:
+    return {id(param): param for param in list_parameters(model)}
+
+
+def gradient_versions(params: list[torch.Tensor]) -> list[int | None]:
+    with torch._C.DisableTorchFunctionSubclass():
+        try:
+            return [None if (grad := param.grad) is None else grad._version for param in params]
+        except RuntimeError:
+            return [None if param.grad is None else version_of(param.grad) for param in params]
 
 
 def buffers_of(layer: nn.Module) -> Any:

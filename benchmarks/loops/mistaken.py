@@ -1,4 +1,4 @@
-"""Programs with one mistake each. Most run twice: mistaken from the start, and from mid-run."""
+"""Programs with one mistake each. Most are run with it beginning at three different steps."""
 
 import copy
 import functools
@@ -11,14 +11,15 @@ from torch.optim import lr_scheduler
 from benchmarks.loops.harness import ALLOWED_STEPS, FIRST, Program, one_rank
 from benchmarks.loops.parts import adam, classes, descend, mlp, regularised, validate, values
 
-_MID_RUN = 34  # just after a look
+_ONSETS = {"": 0, "_from_step_5": 5, "_from_step_34": 34}  # the last is just after a look
 
 
 def early_and_late(code, names):
     """The program takes the step at which its mistake begins."""
 
     def register(train):
-        for name, onset in ((train.__name__, 0), (f"{train.__name__}_in_mid_run", _MID_RUN)):
+        for suffix, onset in _ONSETS.items():
+            name = train.__name__ + suffix
             FIRST.append(Program(name, functools.partial(train, onset=onset), code, names, False))
 
     return register

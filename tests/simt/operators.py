@@ -40,7 +40,8 @@ class Operators(TorchDispatchMode):
     def copy(self, target, source, non_blocking=False):
         sides = device_of(target), device_of(source)
         device = sides[1] if sides[0] is None else sides[0]
-        if sides[0] is None or (sides[1] is None and not non_blocking):
+        is_pageable_target = sides[0] is None and memory.place_of(target) is not memory.PINNED
+        if is_pageable_target or (None in sides and not non_blocking):
             self._runtime.wait("a blocking copy", device)
             return target.copy_(source)
         if None not in sides and sides[0] != sides[1]:

@@ -1,6 +1,7 @@
 """Watches a forward pass for an output that loses its graph on the way to a later layer."""
 
 import functools
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Cut(NamedTuple):
 class _Seen(NamedTuple):
     """A tensor, without keeping it alive."""
 
-    address: int
+    storage: weakref.ref[torch.UntypedStorage]
     shape: tuple[int, ...]
     has_graph: bool
 
@@ -40,7 +41,7 @@ class CutFinder:
     def __init__(self) -> None:
         self.cut: Cut | None = None
         self._stretch: _Stretch | None = None
-        self._given: set[tuple[int, tuple[int, ...]]] = set()  # to the model's running call
+        self._given: list[_Seen] = []  # to the model's running call
 
     def attach(self, loop: Loop, hooks: Hooks, starved: Collection[int]) -> None:
         assert loop.module is not None
@@ -57,7 +58,7 @@ class CutFinder:
                 hooks.around_forward(module, self._enter_starved, leave)
 
     def _enter_model(self, *arguments: object) -> None:
-        self._stretch, self._given = None, {seen[:2] for seen in _tensors_in(arguments)}
+        self._stretch, self._given = None, list(_tensors_in(arguments))
 
     def _enter_starved(self, *arguments: object) -> None:
         self._stretch = self._stretch or _Stretch(list(_tensors_in(arguments)))
@@ -80,11 +81,13 @@ class CutFinder:
 
     def _comes_from(self, stretch: _Stretch, given: _Seen) -> bool:
         """Rather than from the batch, as for a student that runs after its teacher."""
-        if given[:2] in self._given or given[:2] in [seen[:2] for seen in stretch.inputs]:
+        if any(given.storage is seen.storage for seen in stretch.outputs):
+            return True
+        if any(given.storage is seen.storage for seen in self._given + stretch.inputs):
             return False
         # A head on a trained trunk leads nowhere, whatever runs after it.
         if any(seen.has_graph for seen in stretch.inputs):
-            return given[:2] in [seen[:2] for seen in stretch.outputs]
+            return False
         is_like_input = given.shape in [seen.shape for seen in stretch.inputs]
         is_like_output = given.shape in [seen.shape for seen in stretch.outputs]
         if self._given:
@@ -96,10 +99,10 @@ def _tensors_in(value: object, depth: int = 3) -> Iterator[_Seen]:
     if isinstance(value, Tensor):
         if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
             try:
-                address = value.data_ptr()
+                storage = weakref.ref(value.untyped_storage())
             except RuntimeError:  # under vmap
                 return
-            yield _Seen(address, tuple(value.shape), value.grad_fn is not None)
+            yield _Seen(storage, tuple(value.shape), value.grad_fn is not None)
     elif depth and isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(item, depth - 1)

@@ -32,13 +32,12 @@ def watch(loop: Loop, was_training: bool) -> Watch:
             was_training, is_judged = True, False
         elif not is_judged:
             step, layers = loop.step, _affected_layers(loop)
-            is_judged = not layers and any(gradient is not None for gradient in loop.gradients())
             if layers and (yield from _trains_in_eval(loop, next(iter(layers.values())))):
                 is_mistake = was_training or (yield from _has_no_statistics(layers))
                 loop.reports.report(_finding(step, layers, is_mistake))
                 if is_mistake:
                     return
-                is_judged = True
+            is_judged = bool(loop.trained()) and not is_training(loop.module)
         yield loop.until_next_look
 
 
@@ -47,8 +46,7 @@ def _affected_layers(loop: Loop) -> dict[str, nn.Module]:
     modules = dict(loop.named_modules())
     if any(module.training for name, module in modules.items() if name):
         return {}  # the modes were set one by one
-    pairs = zip(loop.parameters.tensors, loop.gradients(), strict=True)
-    trained = {id(param) for param, gradient in pairs if gradient is not None}
+    trained = set(map(id, loop.trained()))
     is_all_trained = trained >= torch_internals.parameters_by_id(loop.module).keys()
     layers, follows_trained = {}, is_all_trained
     for name, module in modules.items():

@@ -37,6 +37,7 @@ class Hooks:
         self._remove_handles()
 
     def guarded(self, function: Callable[..., None]) -> Callable[..., None]:
+        """It leaves the hooks in place, since FSDP goes through them without a copy."""
         calls = 0
 
         def call(*args: Any) -> None:
@@ -44,12 +45,12 @@ class Hooks:
             calls += 1
             try:
                 if calls > _MAX_CALLS or devices.is_any_capturing():
-                    self.remove()
+                    self.is_cut_short = True
                 elif not self.is_cut_short:
                     function(*args)
             except Exception as error:
                 self._error = error.with_traceback(None)  # its frames may hold a graph
-                self.remove()
+                self.is_cut_short = True
 
         return call
 

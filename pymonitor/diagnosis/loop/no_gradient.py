@@ -39,11 +39,12 @@ def watch(loop: Loop) -> Watch:
 
 
 def _lacking(loop: Loop) -> _ById:
-    pairs = zip(loop.parameters.tensors, loop.gradients(), strict=True)
+    if None not in (versions := loop.gradient_versions()):
+        return {}
     return {
         id(param): param
-        for param, gradient in pairs
-        if gradient is None
+        for param, version in zip(loop.parameters.tensors, versions, strict=True)
+        if version is None
         and param.requires_grad
         and param.numel()
         and not torch_internals.is_fsdp1_shard(param)  # its gradient may be on another rank
@@ -54,17 +55,18 @@ def _follow(
     loop: Loop, steps: int, judged: set[int]
 ) -> Generator[int, None, tuple[_ById, Cut | None]]:
     """Those that lack a gradient throughout. The last step's forward pass is watched."""
-    starved = {key: param for key, param in _lacking(loop).items() if key not in judged}
-    judged.update(starved)
+    lacking = _lacking(loop)
+    starved = {key: param for key, param in lacking.items() if key not in judged}
     finder = CutFinder()
     for remaining in reversed(range(steps)):
         with loop.hooks(__name__) as hooks:
             if starved and not remaining:
                 finder.attach(loop, hooks, starved.keys())
             yield 1
-        lacking = _lacking(loop)
-        judged.update(lacking)
+        earlier, lacking = lacking, _lacking(loop)
+        judged.update(earlier.keys() - lacking.keys())
         starved = {key: param for key, param in starved.items() if key in lacking}
+    judged.update(starved)
     return starved, finder.cut
 
 
@@ -100,7 +102,7 @@ def _judge(
 
 
 def _why_nothing_is_trained(loop: Loop) -> str:
-    if any(gradient is not None for gradient in loop.gradients()):
+    if loop.trained():
         return ""
     in_model = torch_internals.parameters_by_id(loop.module)
     if all(param.grad is None for param in in_model.values()):

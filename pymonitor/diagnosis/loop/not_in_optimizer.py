@@ -1,6 +1,7 @@
 """A parameter of the model gets gradients, and nothing updates it."""
 
 import gc
+import operator
 from collections import Counter
 from collections.abc import Generator, Iterator
 
@@ -29,6 +30,7 @@ def watch(loop: Loop) -> Watch:
             tries.update(map(id, suspects))
             moved, idle = yield from _follow(loop, suspects)
             tries.update(dict.fromkeys(map(id, moved + idle), _TRIES))
+            idle = idle and _not_set_aside(loop, idle)
             if idle and not _has_stand_ins(loop, idle, bool(moved)) and (idle := _unheld(idle)):
                 break
         yield loop.until_next_look
@@ -45,13 +47,12 @@ def watch(loop: Loop) -> Watch:
 
 
 def _outside(loop: Loop) -> list[Tensor]:
-    params = torch_internals.parameters_by_id(loop.module)
-    outside = params.keys() - map(id, loop.parameters.tensors)
-    return [
-        param
-        for key, param in (params.items() if outside else ())
-        if key in outside and param.requires_grad and param.grad is not None
-    ]
+    params, held = torch_internals.list_parameters(loop.module), loop.parameters.tensors
+    if len(params) == len(held) and all(map(operator.is_, params, held)):
+        return []
+    keys = set(map(id, held))
+    outside = {id(p): p for p in params if id(p) not in keys and p.requires_grad}
+    return [param for param in outside.values() if param.grad is not None]
 
 
 def _follow(
@@ -87,10 +88,19 @@ def _checksums(params: list[Tensor]) -> Tensor:
     return torch.stack(sums)
 
 
+def _not_set_aside(loop: Loop, params: list[Tensor]) -> list[Tensor]:
+    """A part that alone is in `eval()`, such as a teacher, is not meant to be trained."""
+    modules = [module for _, module in loop.named_modules()]
+    if not any(module.training for module in modules):
+        return params
+    aside = {id(p) for m in modules if not m.training for p in m.parameters(recurse=False)}
+    return [param for param in params if id(param) not in aside]
+
+
 def _has_stand_ins(loop: Loop, idle: list[Tensor], have_others_moved: bool) -> bool:
     """Whether the optimizer trains master copies of the weights, or an input of the model."""
     in_model = torch_internals.parameters_by_id(loop.module)
-    trained = [param for param in loop.parameters.tensors if param.grad is not None]
+    trained = loop.trained()
     others = [param for param in trained if id(param) not in in_model]
     if not others:
         return False

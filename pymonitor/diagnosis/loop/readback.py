@@ -17,8 +17,8 @@ def read(flags: Tensor) -> Generator[int, None, list[bool]]:
     """Sleeps a step at a time until the device has got as far."""
     if not devices.is_host(flags.device):
         with devices.make_current(flags.device):
-            flags = flags.to(devices.HOST, non_blocking=True)
+            flags = devices.pinned_zeros(len(flags)).copy_(flags.long(), non_blocking=True)
             arrival = devices.recorded_event()
         while not arrival.query():
             yield 1
-    return flags.tolist()
+    return list(map(bool, flags.tolist()))

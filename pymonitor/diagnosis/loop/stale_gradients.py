@@ -15,8 +15,10 @@ from pymonitor.torch_internals import base_of, version_of
 def watch(loop: Loop) -> Watch:
     if hasattr(loop.optimizer, "gradient_state"):
         return  # Accelerate's wrapper is stepped on every micro-batch, and accumulates by itself
+    versions: list[int | None] = []
     while True:
-        step, witness = loop.step, _most_written(loop)
+        step, earlier, versions = loop.step, versions, loop.gradient_versions()
+        witness = None if versions == earlier else _most_written(loop)
         if witness is not None and (yield from _stays_uncleared(loop, witness)):
             break
         yield loop.until_next_look
@@ -31,9 +33,9 @@ def watch(loop: Loop) -> Watch:
 
 
 def _most_written(loop: Loop) -> Tensor | None:
-    """A gradient that was made afresh has not been written to, and a stale one is on every step."""
-    versions = [0 if gradient is None else version_of(gradient) for gradient in loop.gradients()]
-    if not (most := max(versions, default=0)):
+    """A stale gradient's version grows with every step, while a new one's starts over."""
+    versions = loop.gradient_versions()
+    if not (most := max(filter(None, versions), default=0)):
         return None
     params = (p for p, v in zip(loop.parameters.tensors, versions, strict=True) if v == most)
     return param if can_hook(param := min(params, key=Tensor.numel)) and can_read(param) else None

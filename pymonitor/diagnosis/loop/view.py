@@ -35,14 +35,22 @@ class Loop:
         self.on_loss: Callable[[object], None] | None = None
         self.after_update: Callable[[], None] | None = None
         self._hooks: dict[str, Hooks] = {}
+        self._versions: tuple[int, list[int | None]] = -1, []
 
     @property
     def until_next_look(self) -> int:
         return INTERVAL - self.age % INTERVAL
 
-    def gradients(self) -> list[Tensor | None]:
-        """Side by side with `parameters.tensors`."""
-        return torch_internals.gradients_of_subclasses(self.parameters.tensors)
+    def gradient_versions(self) -> list[int | None]:
+        """Side by side with `parameters.tensors`, and `None` where there is no gradient."""
+        if self._versions[0] != self.age:
+            self._versions = self.age, torch_internals.gradient_versions(self.parameters.tensors)
+        return self._versions[1]
+
+    def trained(self) -> list[Tensor]:
+        """The optimizer's parameters that have a gradient."""
+        pairs = zip(self.parameters.tensors, self.gradient_versions(), strict=True)
+        return [param for param, version in pairs if version is not None]
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         return naming.named_modules(self.module)
@@ -51,7 +59,10 @@ class Loop:
         """Of the model's parameters and the optimizer's."""
         named = () if self.module is None else naming.unwrapped(self.module).named_parameters()
         names = {id(param): naming.clean_name(name) for name, param in named}
-        return {id(param): name for param, name in self.parameters.name_of.items()} | names
+        taken = set(names.values())
+        for param, name in self.parameters.name_of.items():
+            names.setdefault(id(param), f"the former {name}" if name in taken else name)
+        return names
 
     def hooks(self, owner: str) -> Hooks:
         self._hooks[owner] = Hooks()
