@@ -18,13 +18,6 @@ from pymonitor.formats import steps as steps_format
 
 # What comes before the rows, a row, and what comes after.
 _FORMATS = {
-    "steps.jsonl under track": (
-        steps_format.header_line(),
-        '{{"step":{},"action":"apply","reason":null,"loss":{},"grad_norm":{},"time":1.7e9,'
-        '"epoch":0,"batches":1,"wait":4e-06,"lr":[0.001],"samples":16,'
-        '"length":4,"seconds":0.01}}\n',
-        "",
-    ),
     "CSV": ("step,loss,grad_norm,lr\n", "{},{},{},0.001\n", ""),
     "JSON Lines": ("", '{{"step": {}, "loss": {}, "grad_norm": {}, "lr": 0.001}}\n', ""),
     "trainer_state.json": (
@@ -43,6 +36,9 @@ _FORMATS = {
 def million_rows() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log")
+        _write_run(Path(folder, "run"))
+        yield _time_report("a run's folder under track", Path(folder, "run"))
+        yield _time_report("the same, with --html", Path(folder, "run"), "--html", f"{path}.html")
         for name, (before, row, after) in _FORMATS.items():
             with path.open("w") as file:
                 file.write(before)
@@ -61,9 +57,29 @@ def million_rows() -> Iterator[str]:
         yield _time_report("TensorBoard events", path)
 
 
-def _time_report(name: str, path: Path) -> str:
+def _write_run(folder: Path) -> None:
+    """As a model of 50 tensors with a decaying rate leaves it."""
+    folder.mkdir()
+    noise, names = random.Random(1), [f"layers.{index}.weight" for index in range(50)]
+    with (folder / steps_format.FILE_NAME).open("w") as file:
+        file.write(steps_format.header_line())
+        for step, loss, norm in _rows():
+            row = {"step": step, "action": "apply", "reason": None, "loss": loss, "grad_norm": norm}
+            row["time"] = 1.7e9 + (step + noise.random()) / 100
+            if step % steps_format.NORM_INTERVAL == 0:
+                for field in ("param_norms", "weight_norms", "update_ratios"):
+                    row[field] = {name: noise.random() for name in names}
+            row |= {"seconds": noise.uniform(0.009, 0.011), "epoch": 0, "batches": 1}
+            row |= {"wait": 1e-5 * noise.random(), "lr": [1e-3 * (1 - step / 2e6)]}
+            row |= {"samples": 16, "length": 4}
+            if step % 32 == 0:
+                row |= {"hooks": 0, "anomaly": False, "memory": 2**30}
+            file.write(json.dumps(row, separators=(",", ":")) + "\n")
+
+
+def _time_report(name: str, path: Path, *options: str) -> str:
     began = time.perf_counter()
-    command = [sys.executable, "-m", "pymonitor", "report", "--json", path]
+    command = [sys.executable, "-m", "pymonitor", "report", "--json", path, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
         points = json.load(job.stdout)["points"]
         peak = os.wait4(job.pid, 0)[2].ru_maxrss / 2**10

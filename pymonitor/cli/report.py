@@ -1,26 +1,37 @@
 """`pymonitor report`."""
 
 import argparse
+import contextlib
+import gc
 import importlib.util
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from pymonitor.diagnosis.offline import Report, choose_keys, make_report
-from pymonitor.report import text
+from pymonitor.records import SEVERITIES
+from pymonitor.report import comparison, text
 
 INSTALL_EXTRA = "install the report extra, with pip install '.[report]' in pymonitor's folder"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path",
+        "paths",
         type=Path,
+        nargs="+",
+        metavar="PATH",
         help="a run's folder, TensorBoard events, MLflow's metrics, JSON, JSON Lines, CSV, a "
-        "notebook or console output",
+        "notebook or console output. Several are compared",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the text")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
+    parser.add_argument(
+        "--fail-on",
+        choices=SEVERITIES[1:],
+        help="exit with 1 if there is a finding that is at least this grave",
+    )
     for column in ("loss", "grad-norm", "step"):
         parser.add_argument(f"--{column}-key", metavar="NAME", help=f"the {column} column")
     parser.add_argument(
@@ -32,35 +43,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.html and not can_write_pages():
-        raise ValueError(f"--html needs matplotlib and jinja2: {INSTALL_EXTRA}")
+        raise ValueError(f"--html needs jinja2 and pillow: {INSTALL_EXTRA}")
     if options.html and options.html.exists() and not _is_page(options.html):
         raise ValueError(f"{options.html} exists and is not a page, so it was not replaced")
     keys = choose_keys(options.loss_key, options.grad_norm_key, options.step_key, options.pattern)
-    report = make_report(options.path, keys)
+    with _without_collector():
+        reports = [make_report(path, keys) for path in options.paths]
+    paths, is_one = list(map(str, options.paths)), len(reports) == 1
+    names = paths if is_one else comparison.short_names(options.paths)
+    runs = dict(zip(names, reports, strict=True))
     if options.json:
-        print(text.as_json(report))
-        print(text.describe_log(report), file=sys.stderr)
+        print(text.as_json(reports[0]) if is_one else text.several_as_json(paths, reports))
+        for report in reports:
+            print(text.printable(text.describe_log(report)), file=sys.stderr)
+    elif is_one:
+        print_text(reports[0])
     else:
-        print_text(report)
+        print(text.several_as_text(runs, _width()))
     if options.html:
-        write_page(report, str(options.path), options.html)
+        _write_page_of(runs, options.html)
         print(f"\nWrote {options.html}", file=sys.stderr)
-    return 0
+    failing = SEVERITIES[SEVERITIES.index(options.fail_on) :] if options.fail_on else ()
+    return int(any(f.severity in failing for report in reports for f in report.findings))
 
 
 def print_text(report: Report) -> None:
-    print(text.as_text(report, min(shutil.get_terminal_size((100, 24)).columns, 100)))
+    print(text.as_text(report, _width()))
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """A long log makes millions of objects and no cycles, so looking for some is time lost."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size((100, 24)).columns, 100)
 
 
 def can_write_pages() -> bool:
-    return all(map(importlib.util.find_spec, ("jinja2", "matplotlib")))
+    return all(map(importlib.util.find_spec, ("jinja2", "PIL")))
 
 
 def write_page(report: Report, title: str, path: Path) -> None:
+    _write_page_of({title: report}, path)
+
+
+def _write_page_of(runs: dict[str, Report], path: Path) -> None:
     from pymonitor.report import page
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page.render(report, title), encoding="utf-8", errors="replace")
+    path.write_text(page.render(runs).lstrip(), encoding="utf-8", errors="replace")
 
 
 def _is_page(path: Path) -> bool:

@@ -17,6 +17,7 @@ from pymonitor.formats.curve import Curve
 from pymonitor.formats.logs.assembly import concatenate
 from pymonitor.formats.logs.fits import SUMMARY
 from pymonitor.formats.logs.names import Keys
+from pymonitor.formats.logs.numbering import lowest_after
 from pymonitor.formats.logs.table import Fit, Log
 from pymonitor.records import Finding
 
@@ -30,6 +31,7 @@ class Report:
     curve: Curve  # each step's latest row, with a verdict
     findings: list[Finding]
     fits: list[Fit]  # the same rows, for each fit
+    muted: list[Finding]  # left out of `findings`, as the run asked
 
     @property
     def points(self) -> int:
@@ -75,14 +77,19 @@ def make_report(path: Path, keys: Keys) -> Report:
     log = logs.read(path.expanduser(), keys)
     saved = findings_file.load(log.folder) if log.folder else []
     fits, findings = [], list(map(reading.as_finding, log.doubts))
-    for fit in log.fits or [Fit(log.curve)]:
+    for fit in log.fits:
         curve = _surviving(fit.curve)
         if not curve.is_guarded:
             _add_verdicts(curve)
-        fits.append(Fit(curve, fit.name))
+            other_columns.add_rate(curve, fit.rates)
+        fits.append(replace(fit, curve=curve))
         findings += [_naming(fit, finding) for finding in _analyse_fit(fit, curve)]
     curve = concatenate([fit.curve for fit in fits])
-    return Report(log, curve, in_order(_with_saved(findings, saved)), fits)
+    findings = _with_saved(findings, saved)
+    # "all" is no code. It spares a run the diagnosis, and whoever asks for a report wants one.
+    muted = [finding for finding in findings if finding.code in log.muted]
+    wanted = in_order([finding for finding in findings if finding.code not in log.muted])
+    return Report(log, curve, wanted, fits, muted)
 
 
 def _analyse_fit(fit: Fit, surviving: Curve) -> list[Finding]:
@@ -119,9 +126,7 @@ def _surviving(curve: Curve) -> Curve:
     """A restart abandons every row from its step on, and a summary is no step."""
     if SUMMARY in curve.columns:
         curve = curve.take(np.equal(curve[SUMMARY], 0))
-    steps = curve["step"]
-    lowest_after = np.minimum.accumulate(np.append(steps[1:], np.inf)[::-1])[::-1]
-    return curve.take(steps < lowest_after[: len(steps)])
+    return curve.take(curve["step"] < lowest_after(curve["step"]))
 
 
 def _abandoned(curve: Curve, surviving: list[Finding]) -> list[Finding]:

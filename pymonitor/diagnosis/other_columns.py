@@ -1,5 +1,6 @@
-"""What a foreign log's other losses and its scores show, and the chosen loss does not."""
+"""What a foreign log's other losses, scores and rates show, and the chosen loss does not."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ import numpy as np
 from pymonitor.diagnosis.detectors import analyse
 from pymonitor.diagnosis.detectors.dead_run import start_of_final
 from pymonitor.diagnosis.finding import counted, found
-from pymonitor.formats.curve import Curve
+from pymonitor.formats.curve import Curve, Floats
+from pymonitor.formats.logs.columns import Series
 from pymonitor.formats.logs.names import is_held_out
-from pymonitor.formats.logs.table import WATCHED_VALUES, Fit, Series, listed
+from pymonitor.formats.logs.table import WATCHED_VALUES, Fit, listed
 from pymonitor.records import Finding, Severity
 
 _ZEROS = 3
@@ -32,6 +34,28 @@ def detect(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
         yield from filter(None, map(_divergence_of, fit.peers))
     if not any(finding.code == "dead_run" for finding in known):
         yield from _scores_of_zero(fit.scores)
+
+
+def add_rate(curve: Curve, rates: list[Series]) -> None:
+    """Lets the detectors see the highest rate, if the log gives it often and exactly enough."""
+    if "lr" in curve.columns or not rates:
+        return
+    if any(2 * len(r.steps) < len(curve) or _may_be_rounded(r.values) for r in rates):
+        return
+    latest = (r.values[(r.steps.searchsorted(curve["step"], "right") - 1).clip(0)] for r in rates)
+    curve.columns["lr"] = functools.reduce(np.fmax, latest)
+
+
+def _may_be_rounded(rates: Floats) -> bool:
+    """Printed with too few decimals, a small rate seems to be 0, and a warm-up seems to jump."""
+    if not (np.isfinite(rates).all() and 0 < rates.max() < 1000):
+        return True
+    levels = np.unique(rates)
+    for decimals in range(9):
+        units = levels * 10**decimals
+        if np.allclose(units, units.round(), rtol=1e-6, atol=0):
+            return bool((np.diff(units.round())[units[:-1] < 2] == 1).any())
+    return False
 
 
 def _is_news(series: Series, curve: Curve) -> bool:

@@ -1,8 +1,11 @@
 """A run as columns, which is all that the detectors see of it."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -131,34 +134,64 @@ class Curve:
     @classmethod
     def of_steps(cls, rows: Sequence[Mapping[str, Any]]) -> "Curve":
         """From the objects of steps.jsonl."""
-        present = set().union(*rows)
+        in_all, fuller = _shared_fields(rows)
+        fuller_rows = [rows[place] for place in fuller]
+        present = set(in_all).union(*fuller_rows)
+
+        def values_of(name: str) -> Sequence[Any]:
+            return in_all.get(name) or [row.get(name) for row in rows]
+
         columns = {}
         for name in present.intersection(_NUMBERS):
-            values = [row.get(name) for row in rows]
-            columns[name] = np.array(values, dtype=np.float64).reshape(len(rows))
+            places = slice(None) if name in in_all else fuller
+            values = in_all.get(name) or [row.get(name) for row in fuller_rows]
+            columns[name] = np.full(len(rows), np.nan)
+            columns[name][places] = np.fromiter(values, np.float64, len(values))
             if name in ("loss", "grad_norm"):
-                columns[f"has_{name}"] = np.array([v is not None for v in values], np.float64)
+                columns[f"has_{name}"] = np.ones(len(rows))
+                if np.isnan(columns[name]).any():
+                    columns[f"has_{name}"][:] = [value is not None for value in values_of(name)]
         if "lr" in present:
-            columns["lr"] = np.array([_highest_rate(row.get("lr")) for row in rows], np.float64)
+            columns["lr"] = _highest_rates(values_of("lr"))
         for name, codes in _CODES.items():
-            columns[name] = np.array([codes.get(row.get(name), -1) for row in rows], np.float64)
+            columns[name] = _encode(values_of(name), codes)
         if "unguarded" in present:
             columns["scaler_skipped"] = 1.0 * (columns["action"] == ACTIONS.index("skip"))
         details: dict[int, dict[str, Any]] = {}
         for name in present.intersection(_DETAILS):
-            for row in rows:
+            for row in rows if name in in_all else fuller_rows:
                 if name in row:
                     details.setdefault(int(row["step"]), {}).update(_summarize(name, row[name]))
         for name in present.intersection(get_args(LayerField)):
-            for row in rows:
+            for row in rows if name in in_all else fuller_rows:
                 if row.get(name):
                     details.setdefault(int(row["step"]), {})[name] = _snapshot(row, row[name])
         return cls(columns, details, is_guarded="scaler_skipped" not in columns)
 
 
+def _shared_fields(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Sequence[Any]], list[int]]:
+    """The fields that every row has, as columns, and which rows have more.
+
+    Most steps have the same fields, and taking those in one pass is several times as quick.
+    """
+    lengths = np.fromiter(map(len, rows), np.intp, len(rows))
+    fields: dict[str, Sequence[Any]] = {}
+    if len(rows) and len(names := list(rows[int(lengths.argmin())])) > 1:
+        with contextlib.suppress(KeyError):
+            values = list(itertools.chain.from_iterable(map(itemgetter(*names), rows)))
+            fields = {name: values[place :: len(names)] for place, name in enumerate(names)}
+    return fields, np.flatnonzero(lengths > len(fields)).tolist()
+
+
+def _encode(values: Sequence[Any], codes: dict[Any, int]) -> Floats:
+    if values and values.count(values[0]) == len(values):
+        return np.full(len(values), float(codes.get(values[0], -1)))
+    return np.array([codes.get(value, -1) for value in values], np.float64)
+
+
 def _snapshot(row: Mapping[str, Any], figures: Mapping[str, Any]) -> _Snapshot:
     with np.errstate(over="ignore"):
-        values = np.array(list(map(float, figures.values()))).astype(np.float32)
+        values = np.fromiter(map(float, figures.values()), np.float32, len(figures))
     return _Snapshot(float(row.get("time") or 0), _shared(tuple(figures)), values)
 
 
@@ -166,6 +199,15 @@ def _snapshot(row: Mapping[str, Any], figures: Mapping[str, Any]) -> _Snapshot:
 def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
     """The same object for equal names, so that they are in memory once."""
     return names
+
+
+def _highest_rates(rates: Sequence[Any]) -> Floats:
+    with contextlib.suppress(TypeError, ValueError):
+        (groups,) = set(map(len, rates))
+        flat = np.fromiter(itertools.chain.from_iterable(rates), np.float64, groups * len(rates))
+        highest: Floats = np.fmax.reduce(flat.reshape(-1, groups), axis=1)
+        return highest
+    return np.array(list(map(_highest_rate, rates)), np.float64)
 
 
 def _highest_rate(rates: Any) -> float:

@@ -1,153 +1,153 @@
-"""The report's charts, as PNG, which stays small for a million steps and carries no markup."""
+"""Which charts a page has, and what is on each. Runs and fits share them."""
 
-import io
-import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
 
 from pymonitor.diagnosis.offline import Report
-from pymonitor.formats.curve import Curve, Flags, Floats, Rows
+from pymonitor.formats.logs.columns import Series
+from pymonitor.formats.logs.names import is_held_out, is_score, without_split
+from pymonitor.formats.logs.table import Fit
+from pymonitor.report import progress
+from pymonitor.report.axes import Axis
+from pymonitor.report.lines import Chart, Line, Marks, draw
 
-_BINS = 2000
-_MAX_LAYERS = 60
-_MAX_LABELS = 5
-_LINE, _CLIP, _SKIP, _FAINT = "#2b5c8a", "#e69f00", "#c62828", "#9aa4ae"
-_STYLE: Any = {
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "font.size": 9,
-    "legend.frameon": False,
-    "text.parse_math": False,  # a name with dollar signs stays text
-    "axes.formatter.use_mathtext": False,
-    "text.usetex": False,
-}
+COLOURS = 8  # in page.css
+_MAX_FITS = 24  # of one log
+_MAX_METRICS = 100
+_MAX_EPOCHS = 50
 
 
-class Chart(NamedTuple):
-    title: str
-    png: bytes
+class Charts(NamedTuple):
+    training: list[Chart]
+    held_out: list[Chart]
+    others: list[Chart]
 
 
-def draw(report: Report) -> list[Chart]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")  # such as glyphs that the font lacks
-        return [Chart(title, _png(figure)) for title, figure in _figures(report)]
+class _Member(NamedTuple):
+    label: str  # empty if it is alone
+    fit: Fit
 
 
-def _figures(report: Report) -> Iterator[tuple[str, Figure]]:
-    curve = report.curve
+def draw_all(runs: Mapping[str, Report]) -> Charts:
+    members = [member for member in _members(runs) if len(member.fit.curve)]
+    if not members:
+        return Charts([], [], [])
+    steps = [
+        s.steps for _, fit in members for s in (_column(fit, "step"), *fit.metrics, *fit.rates)
+    ]
+    across = Axis.of_steps(min(map(np.min, steps)), max(map(np.max, steps)))
+    rewinds = [
+        marks._replace(label=f"{name}: {marks.label}") if len(runs) > 1 else marks
+        for name, report in runs.items()
+        for marks in rewind_marks(report)
+    ]
+    training = []
     for name, title in (("loss", "Loss"), ("grad_norm", "Gradient norm")):
-        if curve.has(name).any():
-            figure, axes = _new(curve)
-            for number, fit in enumerate(report.fits):
-                colour = f"C{number}" if fit.name else _LINE
-                label = "".join(filter(str.isprintable, fit.name[:40])) * (number < _MAX_LABELS)
-                _plot(axes, fit.curve["step"], fit.curve[name], colour, label or None)
-            _mark_steps(axes, curve, name)
-            yield title, figure
-    if snapshots := {s: n for s, n in report.log.layer_norms.items() if n and s in curve["step"]}:
-        yield "Gradient norm by parameter", _heat_map(dict(sorted(snapshots.items())))
-    seconds = curve.step_seconds()
-    if (seconds > 0).any():
-        figure, axes = _new(curve)
-        _plot(axes, curve["step"], np.where(seconds > 0, 1000 * seconds, np.nan), _LINE, "step")
-        if (waits := curve["wait"] > 0).any():
-            _plot(
-                axes, curve["step"][waits], 1000 * curve["wait"][waits], _CLIP, "waiting for data"
-            )
-        _add_legend(axes)
-        yield "Time, in milliseconds", figure
+        if lines := _lines(members, [_judged(fit, name, len(members)) for _, fit in members]):
+            events = _events(next(iter(runs.values()))) if len(runs) == 1 else []
+            training.append(draw(title, across, lines, [*events, *rewinds, *_nonfinite(lines)]))
+    if lines := _lines(members, [fit.rates for _, fit in members]):
+        training.append(draw("Learning rate", across, lines, rewinds, may_crop=False))
+    charts = Charts(training, [], [])
+    for groups in _metrics_by_name(members):
+        names = list(dict.fromkeys(series.name for group in groups for series in group))
+        lines = _lines(members, groups)
+        chart = draw(" and ".join(names[:3]), across, lines, [*rewinds, *_nonfinite(lines)])
+        (charts.held_out if any(map(is_held_out, names)) else charts.others).append(chart)
+    if lines := _lines(members, [_times(fit, len(members)) for _, fit in members]):
+        charts.others.append(draw("Milliseconds a step", across, lines))
+    return charts
 
 
-def _new(curve: Curve) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(10, 2.6))
-    axes = figure.add_axes((0.07, 0.17, 0.91, 0.72))
-    first, last = curve["step"].min(), curve["step"].max()
-    margin = max(last - first, 1) / 100
-    axes.set(xlabel="step", xlim=(first - margin, last + margin))
-    return figure, axes
+def rewind_marks(report: Report) -> list[Marks]:
+    marks = []
+    for kept, label in ((True, "rewind"), (False, "rewind, undone")):
+        chosen = [rewind for rewind in progress.rewinds(report) if rewind.kept == kept]
+        ends, starts = np.array([rewind[:2] for rewind in chosen], float).reshape(-1, 2).T
+        marks.append(Marks("rewind" if kept else "undone", label, ends, starts))
+    return marks
 
 
-def _plot(axes: Axes, steps: Floats, values: Floats, colour: str, label: str | None) -> None:
-    is_finite = np.isfinite(values)
-    steps, values = steps[is_finite], values[is_finite].clip(-1e100, 1e100)
-    if not len(values):
-        return
-    if values.min() >= 0 and values.max() > 20 * np.quantile(values, 0.05) > 0:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
-    if len(values) > 2 * _BINS:
-        # Both extremes of each bin, so that no spike is thinned away.
-        starts = np.linspace(0, len(values), _BINS, endpoint=False).astype(int)
-        extremes = [reduce.reduceat(values, starts) for reduce in (np.minimum, np.maximum)]
-        steps, values = steps[starts].repeat(2), np.stack(extremes, axis=1).ravel()
-    axes.plot(
-        steps, values, color=colour, linewidth=0.8, label=label, marker="." * (len(values) < 50)
-    )
+def _members(runs: Mapping[str, Report]) -> Iterator[_Member]:
+    for name, report in runs.items():
+        fits = report.fits
+        if len(fits) > _MAX_FITS:  # those with a finding are the ones to see
+            named = {str(finding.evidence.get("fit")) for finding in report.findings}
+            fits = sorted(fits, key=lambda fit: fit.name not in named)[:_MAX_FITS]
+        for fit in fits:
+            yield _Member(", ".join(filter(None, (name * (len(runs) > 1), fit.name))), fit)
 
 
-def _mark_steps(axes: Axes, curve: Curve, name: str) -> None:
-    steps, would = curve["step"], "" if curve.is_guarded else "would be "
-
-    def mark(rows: Flags | Rows, label: str, span: tuple[float, float], **style: Any) -> None:
-        if len(at := steps[rows]):
-            at = at[np.unique((at - at[0]) * _BINS // (np.ptp(steps) + 1), return_index=True)[1]]
-            axes.vlines(at, *span, transform=axes.get_xaxis_transform(), label=label, **style)
-
-    if len(edges := curve.epoch_starts()) <= 100:
-        mark(edges, "epoch edge", (0, 1), color=_FAINT, linewidth=0.6, linestyle=":", zorder=0)
-    mark(curve.where("action", "clip"), f"{would}clipped", (0, 0.05), color=_CLIP, linewidth=0.8)
-    mark(
-        curve.where("action", "skip"), f"{would}skipped", (0, 1), color=_SKIP, alpha=0.45, zorder=1
-    )
-    mark(curve.is_nonfinite(name), "not finite", (0.95, 1), color="black")
-    _add_legend(axes)
+def _lines(members: list[_Member], groups: list[list[Series]]) -> list[Line]:
+    """Colours tell runs apart if there are several, and otherwise a run's columns."""
+    lines = []
+    for place, (member, group) in enumerate(zip(members, groups, strict=True)):
+        for index, (name, steps, values, _) in enumerate(group):
+            if len(members) == 1:
+                lines.append(Line(name, index % COLOURS, steps, values))
+            else:
+                label = f"{member.label}: {name}" if len(group) > 1 else member.label
+                line = Line(label, place % COLOURS, steps, values)
+                lines.append(line._replace(is_dashed=index > 0, is_named=True))
+    return lines
 
 
-def _add_legend(axes: Axes) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0)
+def _column(fit: Fit, name: str) -> Series:
+    rows = fit.curve.has(name)
+    return Series(name, fit.curve["step"][rows], fit.curve[name][rows])
 
 
-def _heat_map(snapshots: dict[int, dict[str, Any]]) -> Figure:
-    names = list(dict.fromkeys(name for norms in snapshots.values() for name in norms))
-    norms = np.array([[_as_float(n.get(name, 0)) for n in snapshots.values()] for name in names])
-    usable = norms[np.isfinite(norms) & (norms > 0)]
-    low, high = np.quantile(usable, (0.01, 1)).clip(1e-30, 1e30) if usable.size else (1, 1)
-    colours = matplotlib.colormaps["viridis"].with_extremes(bad=_SKIP, under="#dde2e7")
-
-    figure = Figure(figsize=(10, 1.2 + 0.14 * min(len(names), _MAX_LAYERS)), layout="constrained")
-    axes = figure.add_subplot()
-    image = axes.imshow(
-        np.where(norms == 0, low / 2, np.where(np.isfinite(norms), norms.clip(low), np.nan)),
-        cmap=colours,
-        norm=LogNorm(low, max(high, 2 * low)),
-        aspect="auto",
-        interpolation="nearest",
-    )
-    rows = range(0, len(names), -(-len(names) // _MAX_LAYERS))
-    labels = ("".join(filter(str.isprintable, names[row][-48:])) for row in rows)
-    axes.set_yticks(rows, list(labels), fontsize=7)
-    columns = range(0, len(snapshots), -(-len(snapshots) // 12))
-    axes.set_xticks(columns, [str(step) for step in list(snapshots)[:: columns.step]])
-    axes.set_xlabel("step (red: not finite; grey: zero or none)")
-    figure.colorbar(image, format="{x:g}", pad=0.01).minorticks_off()
-    return figure
+def _judged(fit: Fit, name: str, members: int) -> list[Series]:
+    if not len((series := _column(fit, name)).steps):
+        return []
+    held_out = progress.held_out_loss(fit) if name == "loss" and members == 1 else None
+    return [series._replace(name="training"), held_out.series] if held_out else [series]
 
 
-def _as_float(value: object) -> float:
-    """Non-finite norms are strings in the file."""
-    return value if isinstance(value, float) else np.nan
+def _times(fit: Fit, members: int) -> list[Series]:
+    times = {"whole step": fit.curve.step_seconds()}
+    if members == 1 and np.nansum(fit.curve["wait"]) > np.nansum(times["whole step"]) / 50:
+        times["waiting for data"] = fit.curve["wait"]
+    return [
+        Series(name, fit.curve["step"][seconds >= 0], 1000 * seconds[seconds >= 0])
+        for name, seconds in times.items()
+        if (seconds > 0).any()
+    ]
 
 
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=160, metadata={"Software": None})
-    return buffer.getvalue()
+def _metrics_by_name(members: list[_Member]) -> list[list[list[Series]]]:
+    """For each chart, each member's columns. Training and held-out accuracy share one."""
+    charts: dict[tuple[str, ...], list[list[Series]]] = {}
+    for place, (_, fit) in enumerate(members):
+        for series in sorted(fit.metrics, key=lambda series: is_held_out(series.name)):
+            groups = charts.setdefault(without_split(series.name), [[] for _ in members])
+            groups[place].append(series)
+
+    def interest(words: tuple[str, ...]) -> tuple[bool, bool]:
+        return words != ("loss",), not is_score(" ".join(words))
+
+    return [charts[words] for words in sorted(charts, key=interest)[:_MAX_METRICS]]
+
+
+def _events(report: Report) -> list[Marks]:
+    curve, would = report.curve, "" if report.curve.is_guarded else "would be "
+    edges = curve["step"][curve.epoch_starts()]
+    has_edges = len(edges) <= min(_MAX_EPOCHS, len(curve) / 4) and len(report.fits) == 1
+    marks = [Marks("epoch", "new epoch", edges)] * has_edges
+    for action, label in (("clip", "clipped"), ("skip", "skipped")):
+        marks.append(Marks(action, would + label, curve["step"][curve.where("action", action)]))
+    for severity in ("warning", "error"):
+        steps = [
+            f.step for f in report.findings if f.severity == severity and progress.is_step(f.step)
+        ]
+        marks.append(Marks(severity, severity, np.array(steps, float)))
+    return marks
+
+
+def _nonfinite(lines: list[Line]) -> list[Marks]:
+    steps = np.concatenate([line.steps[~np.isfinite(line.values)] for line in lines])
+    labels = [line.label for line in lines if not np.isfinite(line.values).all()]
+    whose = f" in {', '.join(labels[:3])}{' and more' * (len(labels) > 3)}" * (len(lines) > 1)
+    return [Marks("nonfinite", f"not finite{whose}", steps)]

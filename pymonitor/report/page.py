@@ -1,25 +1,50 @@
-"""A report as one self-contained page. It needs the `report` extra."""
+"""One or more runs as one self-contained page. It needs the `report` extra."""
 
-import base64
-from importlib import resources
+import functools
+import json
+from collections.abc import Mapping
 
 import jinja2
+import numpy as np
 
 from pymonitor.diagnosis.offline import Report
 from pymonitor.records import by_severity
-from pymonitor.report import charts, text
+from pymonitor.report import charts, comparison, layer_maps, lines, text
+from pymonitor.report.verdict import judge
 
-_SHOWN_FIRST = 6
+
+def render(runs: Mapping[str, Report]) -> str:
+    with np.errstate(all="ignore"):
+        return _template().render(
+            title=next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
+            verdict=comparison.judge_all(runs),
+            columns=comparison.COLUMNS,
+            charts=charts.draw_all(runs),
+            runs=[
+                {
+                    "name": name,
+                    "verdict": judge(report),
+                    "facts": text.describe(report),
+                    "figures": comparison.figures(report),
+                    "findings": by_severity(report.findings),
+                    "maps": layer_maps.draw(report),
+                }
+                for name, report in runs.items()
+            ],
+        )
 
 
-def render(report: Report, title: str) -> str:
-    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    findings = by_severity(report.findings)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    return environment.from_string(source).render(
-        title=title,
-        opening=[text.describe_log(report), text.describe_guard(report)],
-        findings=findings[:_SHOWN_FIRST],
-        further_findings=findings[_SHOWN_FIRST:],
-        charts={chart.title: base64.b64encode(chart.png).decode() for chart in charts.draw(report)},
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
+    environment.filters["percent"] = lambda share: f"{100 * share:.2f}%"
+    environment.filters["as_json"] = lambda value: json.dumps(value, ensure_ascii=False)
+    environment.globals["size"] = lines.SIZE
+    return environment.get_template("page.html")

@@ -3,17 +3,33 @@
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
 from pymonitor.formats.curve import Rows
+from pymonitor.formats.logs.names import is_score
 from pymonitor.records import Finding, by_severity
+from pymonitor.report import comparison, progress
+from pymonitor.report.verdict import Verdict, judge
 
 _SHOWN_A_CODE = 8
+_SHOWN_METRICS = 6
+
+
+def describe(report: Report) -> list[str]:
+    """What was read, and what it shows beside the findings."""
+    sentences = [describe_log(report), describe_guard(report)]
+    if len(report.fits) == 1:
+        sentences += _describe_metrics(report)
+    if report.muted:
+        codes = ", ".join(sorted({finding.code for finding in report.muted}))
+        sentences.append(f"Left out, since the run muted them: {codes}.")
+    return sentences
 
 
 def describe_log(report: Report) -> str:
@@ -41,16 +57,79 @@ def describe_guard(report: Report) -> str:
     )
 
 
+def _describe_metrics(report: Report) -> Iterator[str]:
+    fit = report.fits[0]
+    if fit.rates:
+        rates = max((series.values for series in fit.rates), key=np.max)
+        which = "highest learning rate" if len(fit.rates) > 1 else "learning rate"
+        peak = f", peaked at {rates.max():.3g}" * bool(rates.max() > max(rates[0], rates[-1]))
+        course = f"began at {rates[0]:.3g}{peak} and ended at {rates[-1]:.3g}"
+        yield f"The {which} {f'was {rates[0]:.3g}' if (rates == rates[0]).all() else course}."
+    held_out = progress.held_out_loss(fit)
+    if held_out:
+        name, _, values, is_whole = held_out.series
+        lowest = f", and its lowest was {held_out.lowest:.4g}, at step {held_out.lowest_step}"
+        has_lower = is_whole and held_out.lowest != float(values[-1])
+        yield f"The held-out {name!r} ended at {values[-1]:.4g}{lowest * has_lower}."
+    if others := [s for s in fit.metrics if not (held_out and s is held_out.series)]:
+        others.sort(key=lambda series: not is_score(series.name))
+        last = ", ".join(f"{s.name} {s.values[-1]:.4g}" for s in others[:_SHOWN_METRICS])
+        more = len(others) - _SHOWN_METRICS
+        yield f"Last values: {last}{f', and {more} more' * (more > 0)}."
+
+
 def as_json(report: Report) -> str:
-    findings = list(map(asdict, report.findings))
-    return json.dumps({"points": report.points, "findings": findings}, indent=2)
+    return json.dumps(_as_object(report), indent=2)
+
+
+def several_as_json(paths: Sequence[str], reports: Sequence[Report]) -> str:
+    runs = [{"path": path, **_as_object(r)} for path, r in zip(paths, reports, strict=True)]
+    return json.dumps({"runs": runs}, indent=2)
+
+
+def _as_object(report: Report) -> dict[str, Any]:
+    return {"points": report.points, "findings": list(map(asdict, report.findings))}
 
 
 def as_text(report: Report, width: int = 100) -> str:
-    opening = [textwrap.fill(part(report), width) for part in (describe_log, describe_guard)]
-    parts = ["\n".join(opening), *_describe_findings(report.findings, width)]
-    # Names come from the log, and must not steer the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n\n".join(parts))
+    facts = "\n".join(_fill(sentence, width) for sentence in describe(report))
+    findings = _describe_findings(report.findings, width)
+    return "\n\n".join([_describe_verdict(judge(report), width), facts, *findings])
+
+
+def several_as_text(runs: Mapping[str, Report], width: int = 100) -> str:
+    rows: list[tuple[str, ...]] = [("Run", *comparison.COLUMNS)]
+    rows += [(printable(name), *comparison.figures(report)) for name, report in runs.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
+        for name, *figures in rows
+    )
+    each = [f"== {printable(name)} ==\n{as_text(report, width)}" for name, report in runs.items()]
+    return "\n\n".join([_describe_verdict(comparison.judge_all(runs), width), table, *each])
+
+
+def printable(text: str) -> str:
+    """Names come from the log, and must not steer a terminal or turn the text around."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
+
+
+def _fill(text: str, width: int, indent: str = "") -> str:
+    """Paths and options stay whole, so that they can be copied."""
+    return textwrap.fill(
+        printable(text),
+        width,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _describe_verdict(verdict: Verdict, width: int) -> str:
+    return f"{_fill(verdict.sentence, width)}\n{_fill(f'Next: {verdict.advice}', width)}"
 
 
 def _describe_findings(findings: list[Finding], width: int) -> Iterator[str]:
@@ -58,12 +137,10 @@ def _describe_findings(findings: list[Finding], width: int) -> Iterator[str]:
         yield "No findings."
     seen: Counter[str] = Counter()
     for finding in by_severity(findings):
-        seen[finding.code] += 1
-        if seen[finding.code] <= _SHOWN_A_CODE:
-            body = textwrap.fill(
-                finding.message, width, initial_indent="  ", subsequent_indent="  "
-            )
-            yield f"{finding.severity.upper()} {finding.code} at step {finding.step}\n{body}"
+        seen[code := printable(finding.code)] += 1
+        if seen[code] <= _SHOWN_A_CODE:
+            body = _fill(finding.message, width, "  ")
+            yield f"{finding.severity.upper()} {code} at step {finding.step}\n{body}"
     for code, count in seen.items():
         if count > _SHOWN_A_CODE:
             yield f"There are {count - _SHOWN_A_CODE} more of {code}, which --json lists."

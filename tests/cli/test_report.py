@@ -3,12 +3,11 @@ import math
 import re
 
 import pytest
-from torch import nn
 
-from pymonitor import track
+from pymonitor import diagnose
 from pymonitor.cli import main, report
 from tests.formats.logs import CSV, write
-from tests.support import Run
+from tests.support import Run, codes
 
 
 def test_text_and_json(tmp_path, capsys):
@@ -17,29 +16,72 @@ def test_text_and_json(tmp_path, capsys):
     assert "WARNING loss_spike at step 600" in capsys.readouterr().out
     main(["report", path, "--json"])
     printed = json.loads(capsys.readouterr().out)
-    assert printed["points"] == 100
+    assert (list(printed), printed["points"]) == (["points", "findings"], 100)
     assert list(printed["findings"][0]) == ["code", "severity", "step", "message", "evidence"]
 
 
-def test_page_is_self_contained_and_names_stay_text(tmp_path, capsys):
-    name = "<script>$\\frac{$\x1b[2J</script>"
-    run = Run(model=nn.ModuleDict({name: nn.Linear(2, 2)}), log_dir=tmp_path / "<b>")
-    for index in track(range(30), run.optimizer, progress=False):
-        run.step(math.nan if index == 20 else 1 + index / 100)
-    run.optimizer.close()
-    main(["report", str(tmp_path / "<b>"), "--html", str(tmp_path / "page.html")])
-    page = (tmp_path / "page.html").read_text()
-    assert "&lt;script&gt;" in page
-    assert not re.search("<script|<b>|https?:", page)
-    assert page.count('src="data:image/png;base64,') == page.count("src=") == 4
-    assert "\x1b" not in capsys.readouterr().out
+@pytest.fixture
+def logs(tmp_path):
+    """One that is sound, one with a warning and one with an error."""
+    texts = {"sound": CSV[: CSV.index("600,")], "spiky": CSV, "dead": CSV + "1010,nan,nan\n"}
+    return {name: str(write(tmp_path, text, f"{name}/log.csv")) for name, text in texts.items()}
 
 
-@pytest.mark.parametrize("losses", [["nan"] * 3, [1], [0, 0], [-1e308, 1e308, "inf"]])
-def test_page_of_an_odd_curve(tmp_path, losses):
-    path = write(tmp_path, "".join(f"loss {loss}\n" for loss in losses))
-    main(["report", str(path), "--html", str(tmp_path / "page.html")])
-    assert "<img" in (tmp_path / "page.html").read_text()
+@pytest.mark.parametrize(
+    ("names", "level", "status"),
+    [
+        ("sound", "warning", 0),
+        ("spiky", "warning", 1),
+        ("spiky", "error", 0),
+        ("dead", "warning", 1),
+        ("dead", "error", 1),
+        ("sound dead spiky", "error", 1),
+        ("sound spiky", "error", 0),
+    ],
+)
+def test_fail_on(logs, names, level, status):
+    paths = [logs[name] for name in names.split()]
+    assert main(["report", *paths, "--fail-on", level]) == status
+    assert main(["report", *paths]) == 0
+
+
+def test_several_runs_are_compared(logs, tmp_path, capsys):
+    page = tmp_path / "page.html"
+    assert main(["report", *logs.values(), "--html", str(page), "--fail-on", "error"]) == 1
+    text = capsys.readouterr().out
+    assert text.startswith("1 of 3 runs has an error: dead.\nNext: Begin with dead.")
+    assert re.search(r"^spiky +1000 +[\d.]+ +- +0 +1$", text, re.MULTILINE)
+    assert re.findall("^== (.*) ==$", text, re.MULTILINE) == list(logs)
+    assert re.findall("<h2>(sound|spiky|dead)<", page.read_text()) == list(logs)
+    assert page.read_text().count("<h3>Loss ") == 1
+
+    main(["report", *logs.values(), "--json"])
+    runs = json.loads(capsys.readouterr().out)["runs"]
+    for run, path in zip(runs, logs.values(), strict=True):
+        main(["report", path, "--json"])
+        assert run == {"path": path, **json.loads(capsys.readouterr().out)}
+
+
+def test_the_same_path_twice_is_two_runs(logs, capsys):
+    main(["report", logs["sound"], logs["sound"]])
+    assert capsys.readouterr().out.startswith("No fault was found in any of the 2 runs.")
+
+
+def test_what_a_run_muted_stays_out_until_it_resumes_without(tmp_path, capsys):
+    def train(mute, state=None):
+        run = Run(log_dir=tmp_path, mute=mute)
+        if state:
+            run.optimizer.load_state_dict(state)
+        run.settle(5).step(math.nan)
+        run.optimizer.close()
+        status = main(["report", str(tmp_path), "--fail-on", "warning"])
+        return status, codes(diagnose(tmp_path)), run.optimizer.state_dict()
+
+    *outcome, state = train("nonfinite")
+    assert outcome == [0, []]
+    assert "Left out, since the run muted them: nonfinite." in capsys.readouterr().out
+    assert train((), state)[:2] == (1, ["nonfinite"])
+    assert train("all")[:2] == (1, ["nonfinite"])
 
 
 def test_page_and_text_of_several_fits(tmp_path, capsys):

@@ -84,6 +84,8 @@ LOGS = {
         "",
         '{{"mode":"val","iter":{step},"stats":{{"loss":99}}}}\n',
     ),
+    "lines with commas": lines('{{"step": {step}, "loss": {loss}, "grad_norm": {norm}}},'),
+    "an open list": lines(' {{"step": {step}, "loss": {loss}, "grad_norm": {norm}}}, ', "[\n"),
     "a metric a line": lines(
         '{{"step":{step},"loss":{loss}}}\n{{"step":{step},"grad_norm":{norm}}}'
     ),

@@ -8,6 +8,7 @@ import pytest
 
 from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats.logs.names import Keys
+from pymonitor.report import page
 from pymonitor.report import text as summary
 from tests.formats.logs import LOGS, write
 from tests.support import ROOT, Run
@@ -46,7 +47,7 @@ def test_log_readers(tmp_path, rounds):
     steps, findings = ((own / name).read_bytes() for name in ("steps.jsonl", "findings.json"))
     seeds = [log.encode() if isinstance(log, str) else log for log in LOGS.values()] + [steps] * 8
     outcomes = set()
-    for _ in range(rounds):
+    for number in range(rounds):
         path = write(tmp_path, damage(chance.choice(seeds), chance))
         write(
             tmp_path,
@@ -60,6 +61,8 @@ def test_log_readers(tmp_path, rounds):
         else:
             outcomes.add("read")
             summary.as_text(report).encode()
+            if number % 20 == 0:
+                page.render({"run": report}).encode()
             json.dumps(list(map(asdict, report.findings)), allow_nan=False)
     assert outcomes == {"read", "cannot read"}
 

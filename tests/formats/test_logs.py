@@ -104,6 +104,8 @@ def test_guard_is_replayed_over_a_foreign_log(tmp_path):
     [
         ("", "empty"),
         (gzip.compress(CSV.encode()), "gzip"),
+        *((CSV.encode(name), "UTF-32") for name in ("utf-32", "utf-32-le", "utf-32-be")),
+        *((TRAINER_STATE.encode(f"utf-16-{end}"), "no byte-order mark") for end in ("le", "be")),
         (bytes(range(256)) * 4, "--pattern|--loss-key"),
         (CSV.replace("loss", "val_loss").replace("grad_norm", "lr"), "only for a held-out"),
         (CSV.replace("\n50,", "\n50,oops"), r"line 6 has 'oops4"),
@@ -158,3 +160,17 @@ def test_names_that_differ_in_a_digit_stay_apart(tmp_path):
     path = write(tmp_path, lines("step {step} loss1 {loss:.4f}\nstep {step} loss2 {norm:.4f}"))
     assert codes(diagnose(path, loss_key="loss1")) == ["loss_spike"]
     assert diagnose(path, loss_key="loss2") == []
+
+
+def test_document_with_a_row_on_each_line_is_no_json_lines(tmp_path):
+    train, held_out = (lines('{{"step": {step}, "loss": ' + v + "}},") for v in ("{loss}", "99"))
+    text = f'{{"log_history": [\n{train[:-2]}\n], "eval": [\n{held_out[:-2]}\n]}}'
+    assert summary_of(report_of(tmp_path, text)) == (100, [("loss_spike", 600)])
+
+
+def test_long_table_changes_between_plain_and_quoted_rows(tmp_path):
+    notes = {511: '"two\nlines, and a comma"', 1300: '"x"'}
+    rows = "".join(f"{n},{notes.get(n, '')},{1 / (n + 1)}\n" for n in range(2000))
+    curve = report_of(tmp_path, "step,note,loss\n" + rows).curve
+    assert curve["step"].tolist() == list(range(2000))
+    assert curve["loss"].tolist() == [1 / (n + 1) for n in range(2000)]

@@ -40,9 +40,12 @@ def before(series: Series, start: int, slack: int = 0) -> RateChange | None:
     curve = series.curve
     if "lr" not in curve.columns or start <= _FIRST_ROWS:
         return None
-    rates, first = curve["lr"], max(start - _LAG_ROWS, _FIRST_ROWS)
     # A step's own rate comes too late to change its loss, unless steps are missing from the log.
     has_gap = curve.step_at(start) - curve.step_at(start - 1) > 1
+    # A row of another program's log may stand for hundreds of steps, or for an epoch.
+    is_by_epoch = "epoch" in curve.columns and curve["epoch"][start] == curve["step"][start]
+    lag = 2 if (has_gap or is_by_epoch) and "time" not in curve.columns else _LAG_ROWS
+    rates, first = curve["lr"], max(start - lag, _FIRST_ROWS)
     recent = rates[first - 1 : start + slack + has_gap]
     if not (np.isfinite(recent).all() and (np.diff(recent) > 0).any()):
         return None

@@ -61,6 +61,7 @@ def _read_files(files: list[Path], keys: Keys) -> Log:
         for magic, complaint in _PACKED.items():
             if head.startswith(magic):
                 raise ValueError(f"it {complaint}")
+        _refuse_wide_characters(head)
         binary.seek(0)
         # PowerShell and Excel write UTF-16, and say so in a byte-order mark.
         encoding = "utf-16" if head[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
@@ -73,17 +74,32 @@ def _read_files(files: list[Path], keys: Keys) -> Log:
             return _read_text(text, lines, table, files[0])
 
 
-def _read_text(text: io.TextIOBase, lines: list[str], table: Table, path: Path) -> Log:
+def _refuse_wide_characters(head: bytes) -> None:
+    """Read as UTF-8, such a log would have NULs between its letters, and seem to hold nothing."""
+    zeros = [2 * head[place::4].count(0) > len(head[place::4]) for place in range(4)]
+    if zeros in ([False, True, True, True], [True, True, True, False]):
+        raise ValueError("it is encoded as UTF-32. Save it as UTF-8")
+    has_mark = head[:2] in (codecs.BOM_LE, codecs.BOM_BE)
+    if zeros in ([False, True] * 2, [True, False] * 2) and not has_mark:
+        raise ValueError("it looks like UTF-16 with no byte-order mark. Save it as UTF-8")
+
+
+def _read_text(
+    text: "io.TextIOWrapper[io.BufferedReader]", lines: list[str], table: Table, path: Path
+) -> Log:
     first = next(filter(str.strip, lines), None)
     if first is None:
         raise ValueError("it is empty")
     if table.keys.pattern:
+        output: io.TextIOBase = text
         if notebook.may_start("".join(lines)):
-            text = notebook.saved_output(json_rows.parse_document(text.read().encode())[0])
-        console.read_by_pattern(text, table, table.keys.pattern)
+            output = notebook.saved_output(json_rows.parse_document(text.read().encode())[0])
+        console.read_by_pattern(output, table, table.keys.pattern)
         return to_log(table, "text, by the pattern")
     if (version := steps.version_in(first.encode())) is not None:
-        return steps_file.read(text, version, table.keys, path.parent)
+        is_utf8 = text.encoding != "utf-16"
+        file = text.buffer if is_utf8 else io.BytesIO(text.read().encode())
+        return steps_file.read(file, version, table.keys, path.parent)
     if json_rows.is_lines(lines):
         json_rows.read_lines(text, table)
         return to_log(table, "JSON Lines")

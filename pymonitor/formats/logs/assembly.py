@@ -7,9 +7,10 @@ import numpy as np
 from pymonitor.formats.curve import Curve
 from pymonitor.formats.logs import bars, doubts, fits
 from pymonitor.formats.logs.choice import candidates, choose, runs_beside, why_no_loss
+from pymonitor.formats.logs.columns import Column
 from pymonitor.formats.logs.fits import Chosen
 from pymonitor.formats.logs.names import BAR, PROGRESS, split_run
-from pymonitor.formats.logs.table import Column, Fit, Log, Table, listed
+from pymonitor.formats.logs.table import Fit, Log, Table, listed
 
 
 def to_log(table: Table, kind: str) -> Log:
@@ -22,12 +23,12 @@ def to_log(table: Table, kind: str) -> Log:
     if runs:
         found = [fit for run, column in runs.items() for fit in _read_run(table, run, column)]
     else:
-        found = fits.split(table, chosen, table.filled())
+        found = fits.split(table, chosen)
     losses = [column.name for column in runs.values()] or [main.name] * bool(loss)
     return Log(
         concatenate([fit.curve for fit in found]),
         f"{kind}: {_describe(table, chosen, losses)}",
-        fits=found,
+        found,
         # Runs side by side need not be of one length.
         doubts=[] if runs else list(doubts.find(table, chosen, found)),
     )
@@ -41,7 +42,7 @@ def _read_run(table: Table, run: str, loss: Column) -> list[Fit]:
     """One of several that have their columns side by side."""
     names = [name for name in table.filled() if split_run(name)[0] == run]
     norm = choose(table, "grad_norm", among=None if table.keys.grad_norm else names)
-    found = fits.split(table, _with_counters(table, loss, True, norm), names)
+    found = fits.split(table, _with_counters(table, loss, True, norm), run)
     for fit in found:
         fit.name = f"{fit.name} of {run!r}" if fit.name else f"the run {run!r}"
     return found

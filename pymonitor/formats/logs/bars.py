@@ -3,8 +3,9 @@
 import numpy as np
 
 from pymonitor.formats.curve import Flags, Floats, Rows
+from pymonitor.formats.logs.columns import Column
 from pymonitor.formats.logs.names import BAR, MEAN_BAR, MEAN_BAR_TOTAL
-from pymonitor.formats.logs.table import Column, Table
+from pymonitor.formats.logs.table import Table
 
 # With fewer epochs than this, a mean's values within them are all that there is to judge.
 _FEW_EPOCHS = 3

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pymonitor.formats.curve import Floats
+from pymonitor.formats.logs.metrics import Metrics
 from pymonitor.formats.logs.table import Table
 
 _Item = TypeVar("_Item")
@@ -26,6 +28,10 @@ def in_chunks(items: Iterable[_Item]) -> Iterator[list[_Item]]:
     return iter(lambda: list(itertools.islice(iterator, 512)), [])
 
 
+def is_read(table: Table, name: str) -> bool:
+    return table.wants_nonfinite(name) or table.metrics.wants(name)
+
+
 def add_cells(
     table: Table,
     name: str,
@@ -35,36 +41,28 @@ def add_cells(
     has_decimal_commas: bool = False,
 ) -> None:
     """`unit` is what the user would call a row, which they count from 1."""
-    if not table.wants(name) and not _may_be_nonfinite(cells):
-        return  # see Note [Watched columns]
-    if None in cells or "" in cells:
-        filled = {
-            row: cell for row, cell in zip(rows, cells, strict=True) if cell not in (None, "")
-        }
-        rows, cells = list(filled), list(filled.values())
+    # See Note [Watched columns].
+    is_judged = table.wants(name) or (table.wants_nonfinite(name) and _may_be_nonfinite(cells))
+    if not (is_judged or table.metrics.wants(name)):
+        return
+    rows, cells = _filled(rows, cells)
+    if not is_judged:
+        _add_filled_metric(table.metrics, name, rows, cells, has_decimal_commas)
+        return
     is_step = table.keys.rank("step", name) is not None
-    if not (is_step and has_decimal_commas):
-        try:
-            table.add(name, rows, np.fromiter(map(float, cells), np.float64, len(cells)))
-            return
-        except (ValueError, TypeError, OverflowError):
-            pass
-    texts = {row: str(cell).strip().lower() for row, cell in zip(rows, cells, strict=True)}
-    # A trainer that resumes may write its header again.
-    skipped = {*_MISSING, name.strip().lower()}
-    texts = {row: _bare(text) for row, text in texts.items() if text not in skipped}
-    shows_decimal_comma = has_decimal_commas or any(
-        "," in text and not _GROUPED[","].match(text) for text in texts.values()
-    )
-    numbers = {}
-    for row, text in texts.items():
-        try:
-            numbers[row] = _number(text, is_step, shows_decimal_comma)
-        except ValueError as error:
-            # Such as "Total" under the steps.
-            if not is_step and table.keys.rank("epoch", name) is None:
-                table.complain(name, f"{unit} {row + 1} has {text[:40]!r} under {name!r}, {error}")
-    table.add(name, list(numbers), list(numbers.values()))
+    rows, values, fault = _read(name, rows, cells, is_step, has_decimal_commas)
+    # Words among the steps are passed over, such as "Total".
+    if fault and not is_step and table.keys.rank("epoch", name) is None:
+        table.complain(name, f"{unit} {fault}")
+    table.add(name, rows, values)
+    if table.metrics.wants(name):
+        picks = table.metrics.pick(name, len(rows))
+        table.metrics.add(name, rows[picks], values[picks])
+
+
+def add_metric(metrics: Metrics, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
+    if metrics.wants(name):
+        _add_filled_metric(metrics, name, *_filled(rows, cells), has_decimal_commas=False)
 
 
 def add_labels(table: Table, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
@@ -85,8 +83,48 @@ def add_by_name(
     for row, name, cell in zip(rows, names, cells, strict=False):
         columns.setdefault(str(name).strip(), {})[row] = cell
     for name, column in columns.items():
-        if table.wants_nonfinite(name) and table.keys.rank("step", name) is None:
+        if is_read(table, name) and table.keys.rank("step", name) is None:
             add_cells(table, name, list(column), list(column.values()), unit)
+
+
+def _add_filled_metric(
+    metrics: Metrics, name: str, rows: Sequence[int], cells: Sequence[Any], has_decimal_commas: bool
+) -> None:
+    picks = metrics.pick(name, len(rows))
+    rows, values, fault = _read(name, rows[picks], cells[picks], False, has_decimal_commas)
+    metrics.add(name, rows, values)
+    if fault and not len(values):  # a column of words
+        metrics.drop(name)
+
+
+def _filled(rows: Sequence[int], cells: Sequence[Any]) -> tuple[Sequence[int], Sequence[Any]]:
+    if all(cells) or not (None in cells or "" in cells):
+        return rows, cells
+    filled = {row: cell for row, cell in zip(rows, cells, strict=True) if cell not in (None, "")}
+    return list(filled), list(filled.values())
+
+
+def _read(
+    name: str, rows: Sequence[int], cells: Sequence[Any], is_step: bool, has_decimal_commas: bool
+) -> tuple[Sequence[int], Floats, str | None]:
+    """The rows that have a number, those numbers, and what is wrong with the first that has not."""
+    if not (is_step and has_decimal_commas):
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            return rows, np.fromiter(map(float, cells), np.float64, len(cells)), None
+    texts = {row: str(cell).strip().lower() for row, cell in zip(rows, cells, strict=True)}
+    # A trainer that resumes may write its header again.
+    skipped = {*_MISSING, name.strip().lower()}
+    texts = {row: _bare(text) for row, text in texts.items() if text not in skipped}
+    shows_decimal_comma = has_decimal_commas or any(
+        "," in text and not _GROUPED[","].match(text) for text in texts.values()
+    )
+    numbers, fault = {}, None
+    for row, text in texts.items():
+        try:
+            numbers[row] = _number(text, is_step, shows_decimal_comma)
+        except ValueError as error:
+            fault = fault or f"{row + 1} has {text[:40]!r} under {name!r}, {error}"
+    return list(numbers), np.array(list(numbers.values()), np.float64), fault
 
 
 def _may_be_nonfinite(cells: Sequence[Any]) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from pymonitor.formats.logs.columns import Column
 from pymonitor.formats.logs.names import TOTAL_LOSS, is_held_out, may_rise, split_run
-from pymonitor.formats.logs.table import WATCHED_VALUES, Column, Table, listed
+from pymonitor.formats.logs.table import WATCHED_VALUES, Table, listed
 
 _MAX_PEERS = 10
 _OPTIONS = {"loss": "--loss-key", "grad_norm": "--grad-norm-key", "step": "--step-key"}

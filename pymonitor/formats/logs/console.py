@@ -4,8 +4,9 @@ import io
 import re
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from pymonitor.formats.logs.names import (
     MEAN_BAR_TOTAL,
     is_fit_label,
     is_held_out,
+    is_learning_rate,
     is_score,
 )
 from pymonitor.formats.logs.printed_tables import Headers
@@ -31,15 +33,18 @@ _THOUSANDS = re.compile(r",(?<=\d,)(?<!\.\d,)(?<!\.\d\d,)(?=\d{3}(?![\d.]))")
 _FRACTION = re.compile(r"(?<![\w.:])\d+\.\d+(?!\.)")
 _ALL_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _BAR_PARTS = (BAR, MEAN_BAR, MEAN_BAR_TOTAL)
+_GOES_ON = re.compile(r"[-:/]\d")  # as a date, a clock or a count does
+
+_Arrays = dict[str, tuple["array[int]", "array[float]"]]
 
 
 @dataclass(slots=True)
 class _Layout:
     """Of the lines that differ only in their digits."""
 
-    fields: list[tuple[Callable[[int], None], Callable[[float], None], slice]] = field(
-        default_factory=list
-    )
+    fields: list[tuple[str, slice]] = field(default_factory=list)
+    metrics: list[tuple[str, slice]] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # in the chunk that is being read
     # Names such as "loss2", which the key cannot tell from "loss1".
     numbered_names: list[tuple[slice, str]] = field(default_factory=list)
     alarm: str | None = None
@@ -60,14 +65,16 @@ class _Reader:
     def __init__(self, table: Table) -> None:
         self.table, self.row = table, 0
         self.headers = Headers(table.keys)
-        self.columns: dict[str, tuple[array[int], array[float]]] = {}
+        self.columns: _Arrays = {}
+        self.metrics: _Arrays = {}
         self.layouts: dict[bytes, _Layout] = {}
         self.alarms: dict[str, deque[Alarm]] = {}
 
     def read(self, chunk: str) -> None:
-        row, layouts = self.row, self.layouts
+        row, layouts, lines = self.row, self.layouts, chunk.split("\n")
+        used = list(layouts.values())
         keys = chunk.encode("ascii", "replace").translate(_ALL_DIGITS_ALIKE).split(b"\n")
-        for line, key in zip(chunk.split("\n"), keys, strict=True):
+        for line, key in zip(lines, keys, strict=True):
             row += 1
             layout = layouts.get(key)
             if layout is None or not layout.is_plain:
@@ -79,11 +86,13 @@ class _Reader:
                     if len(line) > _MAX_LINE:
                         continue
                     layout = layouts[key] = self._find_layout(line)
+                    used.append(layout)
                 if layout.alarm:
                     self._note_alarm(layout.alarm, line, row, layout.step)
-            for add_row, add_value, number in layout.fields:
-                add_row(row)
-                add_value(float(line[number]))
+            layout.rows.append(row)
+        for layout in used:
+            if layout.rows:
+                self._slice(layout, lines)
         if not self.row:  # the start of a log is enough to show what it is made of
             kinds = Counter(layouts[key].unread_names for key in keys if key in layouts)
             del kinds[None]
@@ -95,8 +104,20 @@ class _Reader:
     def finish(self) -> None:
         for name, (rows, values) in self.columns.items():
             self.table.add(name, np.asarray(rows), np.asarray(values))
+        for name, (rows, values) in self.metrics.items():
+            self.table.metrics.add(name, np.asarray(rows), np.asarray(values))
         noted = [alarm for kind in self.alarms.values() for alarm in kind]
         self.table.alarms = sorted(noted, key=lambda alarm: alarm.row)
+
+    def _slice(self, layout: _Layout, lines: list[str]) -> None:
+        rows, first = layout.rows, self.row + 1
+        own = [lines[row - first] for row in rows]
+        for name, number in layout.fields:
+            _extend(self.columns[name], rows, own, number)
+        for name, number in layout.metrics:
+            picks = self.table.metrics.pick(name, len(rows))
+            _extend(self.metrics[name], rows[picks], own[picks], number)
+        rows.clear()
 
     def _hand_over_watched(self) -> bool:
         """Returns whether less is now wanted of a column. See Note [Watched columns]."""
@@ -129,13 +150,19 @@ class _Reader:
             layout.step = next((at for at in steps if line[at].isdigit()), None)
             names = {name: at for name, at in names.items() if name.lower() == "loss"}
         has_read_nan = False
+        is_of_training = any(table.keys.wants(n) or is_held_out(n) or is_score(n) for n in names)
         for name, (label, number) in names.items():
-            if line[label] and any(map(str.isdigit, name)) and self._may_matter(name):
+            may_be_drawn = is_of_training or is_learning_rate(name)
+            is_drawn = may_be_drawn and not _GOES_ON.match(line, number.stop)
+            if is_drawn := is_drawn and table.metrics.wants(name):
+                self.metrics.setdefault(name, (array("q"), array("d")))
+                layout.metrics.append((name, number))
+            if line[label] and any(map(str.isdigit, name)) and (is_drawn or self._may_matter(name)):
                 layout.numbered_names.append((label, line[label]))
             is_finite = not line[number][-1].isalpha()
             if self._wants(name, is_finite):
-                rows, values = self.columns.setdefault(name, (array("q"), array("d")))
-                layout.fields.append((rows.append, values.append, number))
+                self.columns.setdefault(name, (array("q"), array("d")))
+                layout.fields.append((name, number))
                 has_read_nan |= not is_finite
         if not (layout.alarm or any(self._fills("loss", name) for name in names)):
             counts = any(self._fills("step", name) or self._fills("epoch", name) for name in names)
@@ -165,6 +192,13 @@ class _Reader:
         return self.table.keys.rank(role, name) is not None
 
 
+def _extend(
+    column: tuple["array[int]", "array[float]"], rows: list[int], lines: list[str], number: slice
+) -> None:
+    column[0].fromlist(rows)
+    column[1].fromlist(list(map(float, map(itemgetter(number), lines))))
+
+
 def read_by_pattern(text: io.TextIOBase, table: Table, pattern: re.Pattern[str]) -> None:
     cells: dict[str, dict[int, str]] = {name: {} for name in pattern.groupindex}
     missed: deque[Alarm] = deque(maxlen=_MAX_ALARMS)
@@ -180,7 +214,7 @@ def read_by_pattern(text: io.TextIOBase, table: Table, pattern: re.Pattern[str])
         raise ValueError("no line matches the pattern")
     table.alarms = list(missed)
     for name, column in cells.items():
-        if table.wants(name):
+        if table.wants(name) or table.metrics.wants(name):
             add_cells(table, name, list(column), list(column.values()), "line")
 
 

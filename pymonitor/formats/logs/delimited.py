@@ -3,10 +3,10 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks
+from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks, is_read
 from pymonitor.formats.logs.names import METRIC_NAMES, MODES, Keys, is_fit_label, is_held_out
 from pymonitor.formats.logs.table import Table
 
@@ -63,41 +63,52 @@ def read(lines: Iterable[str], header: Header, table: Table) -> None:
     key = next((places[name] for name in METRIC_NAMES if name in places), None)
     value = None if key is None or table.keys.loss == "value" else places.get("value")
     positions = {
-        name: place
-        for place, name in enumerate(names)
-        if place != value and table.wants_nonfinite(name)
+        name: place for place, name in enumerate(names) if place != value and is_read(table, name)
     }
     labels = {name: place for place, name in enumerate(names) if is_fit_label(name)}
     for name in positions:
-        if names.count(name) > 1:
+        if names.count(name) > 1 and table.wants_nonfinite(name):
             table.complain(name, f"two columns are named {name!r}. Rename one")
     modes = [place for place, name in enumerate(names) if name.lower() in MODES]
-    start = header.line + 1
-    body = _without_torn_end(itertools.islice(lines, start, None), header)
-    for rows in in_chunks(split_rows(body, header.delimiter)):
-        numbers = range(start, start + len(rows))
-        start = numbers.stop
-        if max(map(len, rows)) > len(names):
-            _refuse_wide_rows(zip(numbers, rows, strict=True), len(names))
-        # A row of empty cells brings the columns to the header's width.
-        columns = list(itertools.zip_longest(*rows, [""] * len(names), fillvalue=""))
+    for numbers, columns in _chunks(itertools.islice(lines, header.line + 1, None), header):
         is_kept = [
             not is_held_out(" ".join(cells))
             for cells in zip(*(columns[p] for p in modes), strict=True)
         ]
         for name, place in labels.items():
-            add_labels(table, name, numbers, columns[place][:-1])
+            add_labels(table, name, numbers, columns[place])
         if key is not None and value is not None:
             cells = _only(columns[value], is_kept) if modes else columns[value]
             add_by_name(table, numbers, columns[key], cells, "line")
         for name, place in positions.items():
-            if table.wants_nonfinite(name):
+            if is_read(table, name):
                 cells = _only(columns[place], is_kept) if modes else columns[place]
-                add_cells(table, name, numbers, cells[:-1], "line", header.delimiter == ";")
+                add_cells(table, name, numbers, cells, "line", header.delimiter == ";")
 
 
-def _only(cells: tuple[str, ...], is_kept: list[bool]) -> tuple[str, ...]:
-    return tuple(cell * kept for cell, kept in zip(cells, is_kept, strict=True))
+def _chunks(lines: Iterator[str], header: Header) -> Iterator[tuple[range, list[Sequence[str]]]]:
+    """The numbers of some rows, and their cells by column."""
+    delimiter, width, start = header.delimiter, len(header.names), header.line + 1
+    for chunk in in_chunks(lines):
+        text, counts = "".join(chunk), set(map(str.count, chunk, itertools.repeat(delimiter)))
+        is_plain = counts == {width - 1} and delimiter != " " and '"' not in text
+        columns: list[Sequence[str]]
+        if is_plain and text.endswith("\n"):  # which is several times as quick to split
+            cells = text[:-1].replace("\n", delimiter).split(delimiter)
+            columns = [cells[place::width] for place in range(width)]
+        else:
+            # A quoted cell may go on into the lines after the chunk.
+            body = _without_torn_end(itertools.chain(chunk, lines), header)
+            rows = list(itertools.islice(split_rows(body, delimiter), len(chunk)))
+            _refuse_wide_rows(enumerate(rows, start), width)
+            # A row of empty cells brings the columns to the header's width.
+            columns = [c[:-1] for c in itertools.zip_longest(*rows, [""] * width, fillvalue="")]
+        if count := len(columns[0]):
+            yield range(start, start := start + count), columns
+
+
+def _only(cells: Sequence[str], is_kept: list[bool]) -> list[str]:
+    return [cell * kept for cell, kept in zip(cells, is_kept, strict=True)]
 
 
 def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -121,7 +132,7 @@ def _without_torn_end(lines: Iterable[str], header: Header) -> Iterator[str]:
 
 def _refuse_wide_rows(rows: Iterable[tuple[int, list[str]]], width: int) -> None:
     for number, row in rows:
-        if any(map(is_number, row[width:])):
+        if len(row) > width and any(map(is_number, row[width:])):
             raise ValueError(
                 f"line {number + 1} has {len(row)} cells and the header has {width}. If the "
                 "numbers have decimal commas, quote them or separate the cells with semicolons"

@@ -1,57 +1,108 @@
 """TensorBoard's event files, without the pure-Python checksums that slow its own reader."""
 
-import contextlib
-import math
-import struct
 from array import array
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from tensorboard.compat.proto import types_pb2
-from tensorboard.compat.proto.event_pb2 import Event
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pymonitor.formats import event_framing
+from pymonitor.formats.curve import Floats, Rows
+from pymonitor.formats.logs import event_layout
+from pymonitor.formats.logs.columns import Column, Columns
+from pymonitor.formats.logs.event_layout import Bytes, Layout
 from pymonitor.formats.logs.table import WATCHED_VALUES, Table
 
-_PACKED = {types_pb2.DT_FLOAT: struct.Struct("<f"), types_pb2.DT_DOUBLE: struct.Struct("<d")}
 _STEP = "global step"  # outranks any tag that only looks like one
+_BLOCK_BYTES = 2**24
+_MIN_ALIKE = 16  # fewer are quicker to parse one by one
 
 
 def read(files: list[Path], table: Table) -> None:
-    columns: dict[str, tuple[array[int], array[float]] | None] = {}
-    event, steps = Event(), array("d")
+    scalars, steps = Columns(), []
+    first = 0
     for file in files:
-        # What follows a torn event cannot be found.
-        with contextlib.suppress(DecodeError, UnicodeDecodeError):
-            for data in event_framing.unframe(file.read_bytes()):
-                event.ParseFromString(data)
-                for value in event.summary.value:
-                    if (tag := value.tag) not in columns:
-                        is_wanted = isinstance(tag, str) and table.wants(tag)
-                        columns[tag] = (array("q"), array("d")) if is_wanted else None
-                    if (column := columns[tag]) and (number := _scalar(value)) is not None:
-                        # See Note [Watched columns].
-                        is_spare = len(column[0]) >= WATCHED_VALUES and not table.names[tag]
-                        if is_spare and math.isfinite(number):
-                            continue
-                        column[0].append(len(steps))
-                        column[1].append(number)
-                        steps.append(event.step)
-    for tag, column in columns.items():
-        if column and (table.keys.step or table.keys.rank("step", tag) is None):
-            table.add(tag, np.asarray(column[0]), np.asarray(column[1]))
-    table.add(_STEP, np.arange(len(steps)), np.asarray(steps))
+        for data, starts, ends in event_framing.unframe(file, _BLOCK_BYTES):
+            block = _Block(table, scalars, first, len(starts))
+            block.read(data, starts, ends - starts)
+            steps.append(block.steps)
+            first += len(starts)
+    if steps:
+        _fill(table, scalars, np.concatenate(steps))
 
 
-def _scalar(value: Any) -> float | None:
-    if (simple := value.simple_value) or value.HasField("simple_value"):
-        return float(simple)
-    tensor = value.tensor
-    if len(listed := tensor.float_val or tensor.double_val) == 1:
-        return float(listed[0])
-    packed = _PACKED.get(tensor.dtype)
-    if packed and len(tensor.tensor_content) == packed.size:
-        return float(packed.unpack(tensor.tensor_content)[0])
-    return None
+class _Block:
+    """Some events in a row, of which the first is the log's row `first`."""
+
+    def __init__(self, table: Table, scalars: Columns, first: int, count: int) -> None:
+        self.table, self.scalars, self.first = table, scalars, first
+        self.steps = np.zeros(count)
+
+    def read(self, data: bytes, starts: Rows, lengths: Rows) -> None:
+        is_read = lengths == 0
+        for rows in _groups(lengths):
+            if length := int(lengths[rows[0]]):
+                events = sliding_window_view(np.frombuffer(data, np.uint8), length)[starts[rows]]
+                is_read[rows] = self._read_alike(events, rows)
+        columns: dict[str, tuple[array[int], array[float]]]
+        columns = defaultdict(lambda: (array("q"), array("d")))
+        for row in np.flatnonzero(~is_read).tolist():
+            start = starts[row]
+            self.steps[row], values = event_layout.parse(data[start : start + lengths[row]])
+            for tag, value in values:
+                columns[tag][0].append(row)
+                columns[tag][1].append(value)
+        for tag, (some_rows, numbers) in columns.items():
+            if self._wants(tag):
+                self.scalars.add(tag, np.asarray(some_rows) + self.first, np.asarray(numbers))
+
+    def _read_alike(self, events: Bytes, rows: Rows) -> np.ndarray:
+        """Reads events of one length, a layout at a time, and returns which of them it read."""
+        is_read = np.zeros(len(rows), bool)
+        for _ in range(4):  # tags and steps of different lengths can add up to the same
+            left = np.flatnonzero(~is_read)
+            if len(left) < _MIN_ALIKE or not (guide := Layout.of(events[left[len(left) // 2]])):
+                break
+            for group in _groups(guide.fingerprints(events[left])):
+                if layout := Layout.of(events[left[group[0]]]):
+                    members = left[group][layout.fits(events[left[group]])]
+                    self._add(layout, events[members], rows[members])
+                    is_read[members] = True
+        return is_read
+
+    def _add(self, layout: Layout, events: Bytes, rows: Rows) -> None:
+        self.steps[rows] = layout.steps(events)
+        for scalar in layout.scalars:
+            if self._wants(scalar.tag):
+                self.scalars.add(scalar.tag, rows + self.first, scalar.values(events))
+
+    def _wants(self, tag: str) -> bool:
+        return self.table.wants(tag) or self.table.metrics.wants(tag)
+
+
+def _groups(keys: np.ndarray) -> Iterator[Rows]:
+    """The rows of each key that comes often enough."""
+    order = keys.argsort(kind="stable")
+    edges = np.flatnonzero(np.diff(keys[order])) + 1
+    starts, ends = np.append(0, edges), np.append(edges, len(keys))
+    for place in np.flatnonzero(ends - starts >= _MIN_ALIKE):
+        yield order[starts[place] : ends[place]]
+
+
+def _fill(table: Table, scalars: Columns, steps: Floats) -> None:
+    is_judged = np.zeros(len(steps), bool)
+    for column in sorted(map(scalars.column, scalars.filled()), key=lambda c: c.rows[0]):
+        if table.metrics.wants(tag := column.name):
+            table.metrics.add(*column.take(table.metrics.pick(tag, len(column.rows))))
+        if table.wants(tag):
+            if not table.names[tag]:  # see Note [Watched columns]
+                is_early = np.arange(len(column.rows)) < WATCHED_VALUES
+                column = column.take(is_early | ~np.isfinite(column.values))
+            is_judged[column.rows] = True
+            if table.keys.step or table.keys.rank("step", tag) is None:
+                table.add(*column)
+    every = Column(_STEP, np.arange(len(steps)), steps)
+    table.add(*(every if is_judged.all() else every.take(is_judged)))
+    table.metrics.steps = every

@@ -7,9 +7,10 @@ import numpy as np
 
 from pymonitor.formats.curve import Curve, Flags, Floats, Rows
 from pymonitor.formats.logs import numbering
-from pymonitor.formats.logs.choice import peers_of
-from pymonitor.formats.logs.names import MEAN_BAR, is_any_loss, is_fit_label, is_score
-from pymonitor.formats.logs.table import WATCHED_VALUES, Alarm, Column, Fit, Series, Table
+from pymonitor.formats.logs.columns import Column
+from pymonitor.formats.logs.names import MEAN_BAR, is_fit_label, split_run
+from pymonitor.formats.logs.placing import Placer
+from pymonitor.formats.logs.table import Fit, Table
 
 # A curve's column that marks the losses of no one step, such as an epoch's sum.
 SUMMARY = "is_summary"
@@ -25,8 +26,12 @@ class Chosen:
     summaries: Flags | None = None
 
 
-def split(table: Table, chosen: Chosen, beside: list[str]) -> list[Fit]:
-    """`beside` names the columns that may be other losses or scores of the same run."""
+def split(table: Table, chosen: Chosen, run: str | None = None) -> list[Fit]:
+    """`run` says whose columns to take, in a table that has several runs side by side."""
+
+    def is_beside(name: str) -> bool:
+        return run is None or split_run(name)[0] == run
+
     main, label = chosen.main, _label(table, chosen.main)
     columns = _columns(chosen)
     are_fits = bool(label or table.column(MEAN_BAR).rows.size)
@@ -45,8 +50,12 @@ def split(table: Table, chosen: Chosen, beside: list[str]) -> list[Fit]:
             parts += np.split(np.arange(len(main.rows))[group], starts)
         else:
             parts.append(group)
-    fits = [Fit(Curve(columns).take(part)) for part in parts]
-    _Placer(chosen, columns["step"], parts).attach(table, beside, fits)
+    fits = [Fit(Curve(columns).take(part), loss_name=main.name) for part in parts]
+    placer = Placer(main, chosen.step, columns["step"], parts)
+    placer.attach(table, list(filter(is_beside, table.filled())), fits)
+    taken = {column.name for column in (main, chosen.norm, chosen.step) if column}
+    drawn = [name for name in table.metrics.filled() if is_beside(name) and name not in taken]
+    placer.attach_metrics(table.metrics, drawn, fits)
     if len(fits) > 1:
         for fit, name in zip(fits, _names(table, label, main, parts), strict=True):
             fit.name = name
@@ -120,57 +129,3 @@ def _names(
         if label and len(set(codes)) == len(parts):
             name += f" ({label.name} {texts.get(codes[place], f'{codes[place]:g}')})"
         yield name
-
-
-class _Placer:
-    """Finds the fit and the step of a row that has no loss of its own."""
-
-    def __init__(self, chosen: Chosen, steps: Floats, parts: list[Rows | slice]) -> None:
-        self.main, self.step, self.steps = chosen.main, chosen.step, steps
-        self.fit_of = np.zeros(len(steps), np.int32)
-        for number, part in enumerate(parts[1:], 1):
-            self.fit_of[part] = number
-
-    def attach(self, table: Table, beside: list[str], fits: list[Fit]) -> None:
-        end = np.inf
-        for alarm in table.alarms:
-            number, alarm = self._place_alarm(alarm)
-            fits[number].alarms.append(alarm)
-            if alarm.is_final and alarm.kind == "nonfinite" and number == len(fits) - 1:
-                end = min(end, alarm.row)  # what follows is a dump of the step that failed
-        peers = peers_of(table, self.main, beside)
-        for name in beside:
-            is_loss = is_any_loss(name) or table.keys.rank("loss", name) is not None
-            if name == self.main.name or not (is_loss or is_score(name)):
-                continue
-            column = table.column(name)
-            if is_loss and name not in peers and np.isfinite(column.values).all():
-                continue
-            if not is_loss and len(column.rows) >= WATCHED_VALUES:
-                continue  # its end is not known
-            column = column.take(column.rows < end)
-            numbers, steps = self._place(column.rows)
-            for number in np.unique(numbers):
-                mine: Flags = numbers == number
-                fit, series = fits[number], Series(name, steps[mine], column.values[mine])
-                if name in peers:
-                    fit.peers.append(series)
-                if not is_loss:
-                    fit.scores.append(series)
-                elif not np.isfinite(series.values).all():
-                    fit.nonfinite_losses.append(series)
-
-    def _place(self, rows: Rows, logged: Floats | None = None) -> tuple[Rows, Floats]:
-        before = (self.main.rows.searchsorted(rows, "right") - 1).clip(0)
-        steps = self.steps[before]
-        if self.step:
-            logged = self.step.latest(rows) if logged is None else logged
-            steps = steps + (logged - self.step.latest(self.main.rows[before])).clip(0)
-        return self.fit_of[before].astype(np.intp), steps
-
-    def _place_alarm(self, alarm: Alarm) -> tuple[int, Alarm]:
-        logged = None if alarm.step is None else np.array([alarm.step])
-        numbers, steps = self._place(np.array([alarm.row]), logged)
-        after = int(self.main.rows.searchsorted(alarm.row, "right"))
-        goes_on = np.isfinite(self.main.values[after:]) & (self.fit_of[after:] == numbers[0])
-        return int(numbers[0]), alarm._replace(step=float(steps[0]), is_final=not goes_on.any())

@@ -3,16 +3,17 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import jiter
 
 from pymonitor.formats.logs import alarms
-from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks
+from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks, is_read
 from pymonitor.formats.logs.names import METRIC_NAMES, MODES, is_fit_label, is_held_out
 from pymonitor.formats.logs.table import Alarm, Table
 
 _MAX_ALARMS = 100
+_BLOCK_BYTES = 96 * 2**10  # its objects then fit in the cache, and in memory that is reused
 _PYTHONS_NONFINITE = re.compile(r"(?<=[:\s-])(nan|inf)\b")
 _AS_JSON = {"nan": "NaN", "inf": "Infinity"}
 _DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
@@ -20,7 +21,11 @@ _DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
 
 def is_lines(lines: list[str]) -> bool:
     filled = list(filter(str.strip, lines))
-    objects = [row for line in filled if line[0] == "{" and (row := _parse_line(line)) is not None]
+    starts = [line for line in filled if line[0] == "{"]
+    if is_document("".join(filled)) and _parse_line(filled[0]) is None:
+        # In a document that has a row on each line, a comma follows each.
+        starts = [line for line in starts if not line.rstrip().endswith(",")]
+    objects = [row for row in map(_parse_line, starts) if row is not None]
     if len(objects) == 1:  # a whole document can be on one line
         return len(filled) <= 2 and not any(isinstance(v, list) for v in objects[0].values())
     return len(objects) > len(filled) / 2
@@ -30,22 +35,39 @@ def is_document(start: str) -> bool:
     return bool(_DOCUMENT.match(start))
 
 
-def parse_lines(lines: Iterable[str]) -> Iterator[list[dict[str, Any]]]:
+def parse_lines(file: BinaryIO) -> Iterator[list[dict[str, Any]]]:
     """The objects, in chunks. A line that is not one, such as a torn one, is passed over."""
-    return in_chunks(row for row in map(_parse_line, lines) if row is not None)
+    while block := file.read(_BLOCK_BYTES) + file.readline():
+        yield _parse_at_once(block.rstrip().replace(b"\n", b",")) or [
+            row
+            for line in block.decode(errors="replace").split("\n")
+            if (row := _parse_line(line)) is not None
+        ]
 
 
 def read_lines(lines: Iterable[str], table: Table) -> None:
-    _add_chunks(in_chunks(_objects_and_alarms(lines, table)), table)
+    start = 0
+    for chunk in in_chunks(lines):
+        rows = _parse_at_once(",".join(chunk).encode())
+        rows = rows or list(_objects_and_alarms(chunk, start, table))
+        _add(rows, range(start, start := start + len(rows)), "", table)
 
 
-def _objects_and_alarms(lines: Iterable[str], table: Table) -> Iterator[dict[str, Any]]:
+def _parse_at_once(lines: bytes) -> list[dict[str, Any]]:
+    """Lines joined by commas. It gives nothing unless every one is an object."""
+    try:
+        rows: list[Any] = jiter.from_json(b"[%b]" % lines)
+    except ValueError:
+        return []
+    return rows if set(map(type, rows)) == {dict} else []
+
+
+def _objects_and_alarms(lines: list[str], count: int, table: Table) -> Iterator[dict[str, Any]]:
     """A line that is not JSON may still be the one that matters."""
-    count = 0
     for line in lines:
         row = _parse_line(line)
         if row is None and line.startswith("{"):
-            row = _parse_line(_PYTHONS_NONFINITE.sub(lambda m: _AS_JSON[m[0]], line).rstrip(",\n"))
+            row = _parse_line(_PYTHONS_NONFINITE.sub(lambda m: _AS_JSON[m[0]], line))
         if row is not None:
             count += 1
             yield row
@@ -56,30 +78,33 @@ def _objects_and_alarms(lines: Iterable[str], table: Table) -> Iterator[dict[str
 
 
 def parse_document(data: bytes) -> tuple[Any, bool]:
-    """Also returns whether the file was cut short."""
+    """Also returns whether the file was cut short, perhaps inside a row."""
     try:
         return jiter.from_json(data), False
     except ValueError as error:
         if not str(error).startswith("EOF"):
             raise ValueError(f"its JSON is damaged ({error})") from None
-        return jiter.from_json(data, partial_mode=True), True
+        # A list that a program appends to has a whole row on its last line, and no end.
+        last_line = data.rstrip().rpartition(b"\n")[2].decode()
+        return jiter.from_json(data, partial_mode=True), _parse_line(last_line) is None
 
 
 def read_document(document: Any, is_cut: bool, table: Table) -> None:
-    rows = _rows_of(document)
-    # The cut may be inside the last row.
-    _add_chunks(in_chunks(rows[:-1] if is_cut else rows), table)
+    rows, start = _rows_of(document, table), 0
+    for chunk in in_chunks(rows[:-1] if is_cut else rows):
+        objects = [row for row in chunk if isinstance(row, dict)]
+        _add(objects, range(start, start := start + len(objects)), "", table)
 
 
 def _parse_line(line: str) -> dict[str, Any] | None:
     try:
-        row = jiter.from_json(line.encode())
+        row = jiter.from_json(line.rstrip().removesuffix(",").encode())
     except ValueError:
         return None
     return row if isinstance(row, dict) else None
 
 
-def _rows_of(document: Any) -> list[Any]:
+def _rows_of(document: Any, table: Table) -> list[Any]:
     """From a list of rows, at the top or under any key, or from a list for each column."""
     if isinstance(document, list):
         return [  # TensorBoard exports a time, a step and a value
@@ -89,15 +114,11 @@ def _rows_of(document: Any) -> list[Any]:
     lists = {name: value for name, value in document.items() if isinstance(value, list) and value}
     if tables := [rows for rows in lists.values() if isinstance(rows[0], dict)]:
         return lists.get("log_history") or max(tables, key=len)
+    longest = max(map(len, lists.values()), default=0)
+    for name, column in lists.items():
+        if len(column) < longest - 1:  # nothing says which steps it belongs to
+            table.metrics.drop(name)
     return [dict(zip(lists, row, strict=True)) for row in itertools.zip_longest(*lists.values())]
-
-
-def _add_chunks(chunks: Iterable[list[Any]], table: Table) -> None:
-    start = 0
-    for chunk in chunks:
-        rows = [row for row in chunk if isinstance(row, dict)]
-        _add(rows, range(start, start + len(rows)), "", table)
-        start += len(rows)
 
 
 def _add(rows: list[dict[str, Any]], numbers: Sequence[int], prefix: str, table: Table) -> None:
@@ -121,5 +142,5 @@ def _add(rows: list[dict[str, Any]], numbers: Sequence[int], prefix: str, table:
             _add(list(nested.values()), list(nested), f"{prefix}{name}/", table)
         elif sample is not None and is_fit_label(prefix + name):
             add_labels(table, prefix + name, numbers, [row.get(name) for row in rows])
-        elif sample is not None and table.wants_nonfinite(prefix + name):
+        elif sample is not None and is_read(table, prefix + name):
             add_cells(table, prefix + name, numbers, [row.get(name) for row in rows], "entry")

@@ -1,10 +1,12 @@
 """MLflow's file store: a file for each metric, with a time, a value and a step on each line."""
 
+import contextlib
 import re
 from pathlib import Path
 
 import numpy as np
 
+from pymonitor.formats.logs.columns import Column
 from pymonitor.formats.logs.names import is_any_loss, is_score
 from pymonitor.formats.logs.table import Table
 
@@ -28,18 +30,30 @@ def metric_files(folder: Path) -> list[Path]:
 
 def read(files: list[Path], table: Table) -> None:
     names = {file: _name_of(file, table) for file in files}
-    metrics = {name: _load(file) for file, name in names.items() if table.wants(name)}
-    if not metrics:
+    judged = {name for name in names.values() if table.wants(name)}
+    if not judged:
         return
+    metrics = {}
+    for file, name in names.items():
+        if name in judged:
+            metrics[name] = _load(file)
+        elif table.metrics.wants(name):
+            with contextlib.suppress(ValueError):  # it would only have been drawn
+                metrics[name] = _load(file)
     # Time puts the metrics in one order. A clock that goes back must not reorder a file.
     times = np.concatenate([np.maximum.accumulate(lines[:, 0]) for lines in metrics.values()])
-    rows = times.argsort(kind="stable").argsort()
-    start = 0
+    order = times.argsort(kind="stable")
+    steps = np.concatenate([lines[:, 2] for lines in metrics.values()])
+    table.metrics.steps = Column(_STEP, np.arange(len(order)), steps[order])
+    rows, start = order.argsort(), 0
     for name, lines in metrics.items():
-        own, start = rows[start : start + len(lines)], start + len(lines)
-        if table.keys.step or table.keys.rank("step", name) is None:
-            table.add(name, own, lines[:, 1])
-        table.add(_STEP, own, lines[:, 2])
+        column = Column(name, rows[start : (start := start + len(lines))], lines[:, 1])
+        if table.metrics.wants(name):
+            table.metrics.add(*column.take(table.metrics.pick(name, len(lines))))
+        if name in judged:
+            if table.keys.step or table.keys.rank("step", name) is None:
+                table.add(*column)
+            table.add(_STEP, column.rows, lines[:, 2])
 
 
 def _name_of(file: Path, table: Table) -> str:

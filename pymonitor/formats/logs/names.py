@@ -19,6 +19,7 @@ _HELD_OUT = {
     *("val", "valid", "validation", "eval", "evaluation", "test", "dev", "tel"),
     *("validating", "evaluating", "testing", "vloss", "valloss", "validloss", "testloss"),
 }
+_SPLITS = {*_HELD_OUT, "train", "training", "metrics", "pymonitor"}
 _LOSS = {"loss", "losses", "trl", "nll", "cost", "ce", "xent", "trainloss", "objective"}
 _NOT_A_LOSS = {
     *("scale", "scaler", "scaling", "weight", "coef", "coeff", "min", "max", "best", "std", "var"),
@@ -41,6 +42,16 @@ _MAIN = {"train", "training", "trl", "total", "lm", "step", "batch", "iter", "py
 _SUMMARY = {"avg", "average", "mean", "smooth", "smoothed", "ema", "running", "epoch"}
 _GRADIENT = {"grad", "grads", "gradient", "gradients", "g"}
 _NOT_A_GRADIENT_NORM = {"min", "max", "clip", "param", "params", "weight", "weights", "update"}
+_RATE = re.compile(r"\b(lr\d*|learning ?rates?)\b")
+_NOT_A_RATE = {
+    *("min", "max", "base", "init", "initial", "peak", "final", "end", "warmup", "decay", "weight"),
+    *("momentum", "scale", "mult", "factor", "gamma", "steps", "size", "loss", "ratio"),
+}
+# Clocks and counts of what has been done, which only ever go up.
+_NOT_A_METRIC = {
+    *("timestamp", "date", "datetime", "wall", "walltime", "runtime", "elapsed", "eta", "unnamed"),
+    *("index", "id", "pid", "rank", "epochs", "consumed", "seen", "flos"),
+}
 _STEPS = (
     *(("global", "step"), ("num", "updates"), ("step",), ("iter",), ("iteration",), ("steps",)),
     *(("iters",), ("iterations",), ("iter", "num"), ("updates",), ("batch", "idx"), ("it",)),
@@ -86,6 +97,10 @@ def is_any_loss(name: str) -> bool:
     return _says_loss(words) and not words & _NOT_A_LOSS
 
 
+def is_held_out_loss(name: str) -> bool:
+    return is_held_out(name) and (is_any_loss(name) or name == "tel")  # llm.c's name
+
+
 def is_score(name: str) -> bool:
     """A metric such as accuracy, for which zero is the worst."""
     words = words_in(name.rpartition(" - ")[2])
@@ -97,6 +112,32 @@ def is_fit_label(name: str) -> bool:
     """A column that says which of several fits a row belongs to."""
     words = [word for word in words_in(name) if word not in ("id", "name", "idx", "number")]
     return bool(words) and words[-1] in _FITS and (len(words) == 1 or words[-1] == "fold")
+
+
+@functools.lru_cache(maxsize=4096)
+def is_learning_rate(name: str) -> bool:
+    words = words_in(name.rpartition(" - ")[2])
+    return bool(_RATE.search(" ".join(words))) and _NOT_A_RATE.isdisjoint(words)
+
+
+def is_metric(name: str) -> bool:
+    """Whether a column of numbers may be worth a chart."""
+    words = words_in(name.rpartition(" - ")[2])
+    is_counter = any(_rank(role, " ".join(words[-1:])) is not None for role in ("step", "epoch"))
+    is_measure = is_any_loss(name) or is_score(name) or is_learning_rate(name) or "per" in words
+    return (
+        bool(words)
+        and (is_measure or not (is_counter or _rank("step", name) is not None))
+        and _NOT_A_METRIC.isdisjoint(words)
+        and not is_fit_label(name)
+        and name not in (MEAN_BAR, MEAN_BAR_TOTAL)
+        and not name.endswith(("__MIN", "__MAX"))  # W&B's band around a line
+    )
+
+
+def without_split(name: str) -> tuple[str, ...]:
+    """What "train/acc", "val_acc" and W&B's "brisk-sun-3 - acc" have in common."""
+    return tuple(word for word in split_run(name)[1] if word not in _SPLITS)
 
 
 def may_rise(name: str) -> bool:

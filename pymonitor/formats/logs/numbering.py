@@ -58,3 +58,9 @@ def starts_of_fits(steps: Floats, are_fits: bool, are_epochs: bool) -> Rows:
         return starts[:_MAX_FITS]
     ends = Counter([*steps[starts - 1].tolist(), steps[-1]])
     return starts[[ends[end] > 1 for end in steps[starts - 1].tolist()]][:_MAX_FITS]
+
+
+def lowest_after(steps: Floats) -> Floats:
+    """For each row, the lowest step of the later ones. A restart abandons all from its step on."""
+    lowest: Floats = np.minimum.accumulate(np.append(steps[1:], np.inf)[::-1])[::-1]
+    return lowest[: len(steps)]

@@ -1,14 +1,14 @@
 """Collects the columns of a foreign log, and holds what is made of them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from pymonitor.formats.curve import Curve, Flags, Floats, Rows
+from pymonitor.formats.curve import Curve, Floats, Rows
+from pymonitor.formats.logs.columns import Column, Columns, Series
+from pymonitor.formats.logs.metrics import Metrics
 from pymonitor.formats.logs.names import ROLES, Keys, is_any_loss, is_score
 from pymonitor.records import Severity
 
@@ -16,33 +16,6 @@ _MAX_COLUMNS = 200
 # Note [Watched columns]: held-out losses and scores are never the curve, and must not make a long
 # log slow to read. Past this many values, only what is not finite is kept of them.
 WATCHED_VALUES = 5000
-
-
-class Column(NamedTuple):
-    name: str
-    rows: Rows
-    values: Floats
-
-    def latest(self, rows: Rows) -> Floats:
-        """Its value on each row, or on the last row before that which has one."""
-        picks: Rows = (self.rows.searchsorted(rows, "right") - 1).clip(0)
-        return self.values[picks]
-
-    def is_on(self, rows: Rows) -> Flags:
-        if not len(self.rows):
-            return np.zeros(len(rows), bool)
-        return np.equal(self.rows.take(self.rows.searchsorted(rows), mode="clip"), rows)
-
-    def take(self, picks: Flags | Rows | slice) -> "Column":
-        return Column(self.name, self.rows[picks], self.values[picks])
-
-
-class Series(NamedTuple):
-    """A column beside the curve."""
-
-    name: str
-    steps: Floats
-    values: Floats
 
 
 class Alarm(NamedTuple):
@@ -69,10 +42,14 @@ class Fit:
 
     curve: Curve
     name: str = ""
+    loss_name: str = "loss"
     nonfinite_losses: list[Series] = field(default_factory=list)  # other than the curve's
     peers: list[Series] = field(default_factory=list)  # losses with as good a claim to be it
     scores: list[Series] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
+    # These are only drawn, and hold nothing that a restart abandoned.
+    rates: list[Series] = field(default_factory=list)
+    metrics: list[Series] = field(default_factory=list)
 
 
 @dataclass
@@ -81,15 +58,17 @@ class Log:
 
     curve: Curve
     source: str  # what was read, in words
+    fits: list[Fit]
     folder: Path | None = None  # of a run that pymonitor wrote
-    layer_norms: dict[int, dict[str, Any]] = field(default_factory=dict)
-    fits: list[Fit] = field(default_factory=list)  # of a foreign log
     doubts: list[Doubt] = field(default_factory=list)
+    muted: tuple[str, ...] = ()
 
 
-class Table:
+class Table(Columns):
     def __init__(self, keys: Keys) -> None:
+        super().__init__()
         self.keys = keys
+        self.metrics = Metrics()
         self.names: dict[str, bool] = {}  # each that was met, and whether it may fill a role
         self.complaints: dict[str, str] = {}
         self.label_codes: dict[str, int] = {}  # the names of fits, which columns hold as numbers
@@ -98,7 +77,6 @@ class Table:
         self.unread_lines = 0  # of the commonest kind that has numbers and no loss
         self._ranks: dict[str, list[int]] = {role: [] for role in ROLES}
         self._watched: Counter[str] = Counter()
-        self._parts: dict[str, list[tuple[Rows, Floats]]] = defaultdict(list)
 
     def wants(self, name: str) -> bool:
         """Whether all of the column's values are wanted."""
@@ -116,14 +94,11 @@ class Table:
         )
 
     def add(self, name: str, rows: Sequence[int] | Rows, values: Sequence[float] | Floats) -> None:
-        if isinstance(rows, range):
-            rows = np.arange(rows.start, rows.stop)
-        if len(rows):
-            self._parts[name].append((np.asarray(rows, np.intp), np.asarray(values, np.float64)))
-            if name in self._watched:
-                seen = self._watched[name]
-                limit = WATCHED_VALUES * (1 if seen < WATCHED_VALUES else 2)
-                self._watched[name] = min(seen + len(rows), limit)
+        super().add(name, rows, values)
+        if name in self._watched:
+            seen = self._watched[name]
+            limit = WATCHED_VALUES * (1 if seen < WATCHED_VALUES else 2)
+            self._watched[name] = min(seen + len(rows), limit)
 
     def replace(self, column: Column) -> None:
         self._parts.pop(column.name, None)
@@ -132,20 +107,6 @@ class Table:
     def complain(self, name: str, complaint: str) -> None:
         """It matters only if the column is chosen."""
         self.complaints.setdefault(name, complaint)
-
-    def filled(self) -> list[str]:
-        return list(self._parts)
-
-    def column(self, name: str) -> Column:
-        parts = self._parts.get(name) or [(np.zeros(0, np.intp), np.zeros(0))]
-        rows, values = parts[0]
-        if len(parts) > 1:
-            rows, values = map(np.concatenate, zip(*parts, strict=True))
-        if (rows[1:] < rows[:-1]).any():
-            order = rows.argsort(kind="stable")
-            rows, values = rows[order], values[order]
-        parts[:] = [(rows, values)]
-        return Column(name, rows, values)
 
     def _admit(self, name: str) -> bool:
         """In a very wide table, a late column gets in only if it has the best name so far."""

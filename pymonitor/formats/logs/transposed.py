@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from pymonitor.formats.logs.cells import add_cells
+from pymonitor.formats.logs.cells import add_cells, is_read
 from pymonitor.formats.logs.delimited import is_number, split_rows
 from pymonitor.formats.logs.names import Keys
 from pymonitor.formats.logs.table import Table
@@ -32,8 +32,8 @@ def read(lines: Iterable[str], delimiter: str, table: Table) -> None:
             if heads and all(heads):
                 name = (heads[0] and heads[0][1]) or "step"
                 cells = [head[2] for head in heads if head]
-        if any(map(str.strip, cells)) and table.wants_nonfinite(name):
-            if name in seen:
+        if any(map(str.strip, cells)) and is_read(table, name):
+            if name in seen and table.wants_nonfinite(name):
                 table.complain(name, f"two rows are named {name!r}. Rename one")
             seen.add(name)
             add_cells(table, name, range(1, len(cells) + 1), cells, "column", delimiter == ";")
