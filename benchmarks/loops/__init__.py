@@ -1,3 +1,10 @@
 """Correct and mistaken training programs, for the checks of the loop."""
 
-from benchmarks.loops import correct_loops, correct_models, mistaken, trainers  # noqa: F401
+from benchmarks.loops import (  # noqa: F401 (each adds its programs to a batch)
+    correct_loops,
+    correct_models,
+    mistaken,
+    second_correct,
+    second_mistaken,
+    trainers,
+)

@@ -6,12 +6,14 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import distributed
 
 from pymonitor import Finding, MonitoredOptimizer
 from pymonitor.diagnosis.finding import FROM_LOOP
+from pymonitor.diagnosis.live import LiveDiagnosis
 
 CODES = (*FROM_LOOP, "lost_updates", "repeated_data", "replica_drift")
 # A mistaken program ends this many steps after its mistake begins.
@@ -21,26 +23,17 @@ ALLOWED_STEPS = 20
 class Watcher:
     """A program calls it in place of `MonitoredOptimizer`."""
 
-    def __init__(self, **options: Any) -> None:
-        self._options = options
+    def __init__(self) -> None:
         self.monitors: list[MonitoredOptimizer] = []
-        self.told: list[Finding] = []  # which keeps a finding that is taken back later
 
     def __call__(self, optimizer: Any, model: torch.nn.Module) -> MonitoredOptimizer:
-        self.monitors.append(MonitoredOptimizer(optimizer, model, **self.options))
+        self.monitors.append(MonitoredOptimizer(optimizer, model))
         return self.monitors[-1]
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"on_finding": self.told.append, **self._options}
-
     def findings(self) -> list[Finding]:
-        standing = [finding for monitor in self.monitors for finding in monitor.findings()]
         for monitor in self.monitors:
             monitor.close()
-        return [
-            f for f in standing + [f for f in self.told if f not in standing] if f.code in CODES
-        ]
+        return [f for monitor in self.monitors for f in monitor.findings() if f.code in CODES]
 
 
 class Program(NamedTuple):
@@ -54,7 +47,8 @@ class Program(NamedTuple):
         torch.manual_seed(0)
         random.seed(0)
         watcher = Watcher()
-        with warnings.catch_warnings():
+        # A warning that is taken back later has been logged all the same, so it counts.
+        with warnings.catch_warnings(), mock.patch.object(LiveDiagnosis, "withdraw"):
             warnings.simplefilter("ignore")
             self.train(watcher)
         return [finding for finding in watcher.findings() if finding.severity != "info"]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from benchmarks.loops.harness import ALLOWED_STEPS, FIRST
+from benchmarks.loops.harness import ALLOWED_STEPS, FIRST, SECOND
 from benchmarks.loops.parts import STEPS, adam, classes, mlp, regularised
 
 
@@ -29,7 +29,7 @@ def train_with_transformers(wrap, model, rows, steps=STEPS, optimizers=(None, No
             **settings,
         )
         data = {"train_dataset": rows, "eval_dataset": rows[:2]}
-        trainer = MonitoredTrainer(model, arguments, optimizers=optimizers, **data, **wrap.options)
+        trainer = MonitoredTrainer(model, arguments, optimizers=optimizers, **data)
         trainer.train()
     wrap.monitors.append(trainer.monitor)
 
@@ -39,7 +39,7 @@ def train_with_lightning(wrap, module, steps=STEPS, **settings):
 
     from pymonitor.integrations.lightning import MonitorCallback
 
-    callback = MonitorCallback(**wrap.options)
+    callback = MonitorCallback()
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -142,3 +142,21 @@ def lightning_with_a_softmax(wrap):
 def transformers_with_an_optimizer_of_the_blocks(wrap):
     optimizer = adam((model := gpt2()).transformer.h)
     train_with_transformers(wrap, model, token_rows(), ALLOWED_STEPS, (optimizer, None))
+
+
+@SECOND.slow
+def transformers_bert_with_checkpointing(wrap):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    model = transformers.BertForSequenceClassification(config).eval()  # as it would be loaded
+    rows = [{"input_ids": row, "labels": row[0] % 2} for row in torch.randint(32, (64, 8))]
+    train_with_transformers(wrap, model, rows, gradient_checkpointing=True)
+
+
+@SECOND.slow
+def lightning_in_bfloat16_with_a_frozen_part(wrap):
+    net = regularised()
+    net[:2].requires_grad_(False).eval()
+    train_with_lightning(wrap, lightning_classifier(net), precision="bf16-mixed")
