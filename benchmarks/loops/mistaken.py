@@ -80,6 +80,15 @@ def unfrozen_but_never_added(wrap, onset):
         optimizer.step()
 
 
+@FIRST.mistaken("not_in_optimizer", "hidden[0].weight")
+def layers_in_a_list_attribute(wrap):
+    model = mlp()
+    model.hidden = [nn.Linear(6, 6)]
+    optimizer = wrap(adam(model), model)
+    for _, x, y in _steps(classes):
+        descend(optimizer, F.cross_entropy(model(model.hidden[0](x)), y))
+
+
 class _Detaching(nn.Module):
     def __init__(self):
         super().__init__()

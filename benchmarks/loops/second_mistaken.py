@@ -68,7 +68,7 @@ def layer_made_in_forward(wrap):
 
 
 @SECOND.mistaken("not_in_optimizer", "")
-def layers_in_a_plain_list(wrap):
+def layer_that_the_model_does_not_hold(wrap):
     layers = [nn.Linear(6, 6)]
     _classify(wrap, _Net(lambda net, x: net.last(layers[0](net.first(x)))))
 

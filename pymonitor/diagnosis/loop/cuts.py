@@ -34,13 +34,15 @@ class _Stretch:
     inputs: list[_Seen]
     last: str = ""
     outputs: list[_Seen] = field(default_factory=list)
-    parameters: set[int] = field(default_factory=set)
+    parameters: dict[int, torch.Size] = field(default_factory=dict)  # by id
 
 
 class CutFinder:
     def __init__(self) -> None:
         self.cut: Cut | None = None
+        self.is_model_idle = False  # known not to have run at all
         self._stretch: _Stretch | None = None
+        self._shapes: list[torch.Size] = []  # of the trained parameters, in the model's order
         self._given: list[_Seen] = []  # to the model's running call
 
     def attach(self, loop: Loop, hooks: Hooks, starved: Collection[int]) -> None:
@@ -48,22 +50,27 @@ class CutFinder:
         hookable, named = hookable_modules(loop.module), loop.named_modules()
         if (root := named[0][1]) in hookable:
             hooks.around_forward(root, self._enter_model, lambda _: self._given.clear())
+        self.is_model_idle = all(module in hookable for _, module in named)
         for name, module in named[1:]:
             is_unit = isinstance(module, nn.TransformerEncoderLayer)
             params = list(module.parameters(recurse=is_unit)) if module in hookable else []
             if any(param.grad is not None for param in params):
-                hooks.around_forward(module, functools.partial(self._enter_trained, name))
-            elif keys := {id(param) for param in params if id(param) in starved}:
+                enter = functools.partial(self._enter_trained, name, len(self._shapes))
+                hooks.around_forward(module, enter)
+                self._shapes += (param.shape for param in params)
+            elif keys := {id(param): param.shape for param in params if id(param) in starved}:
                 leave = functools.partial(self._leave_starved, name, keys)
                 hooks.around_forward(module, self._enter_starved, leave)
 
     def _enter_model(self, *arguments: object) -> None:
         self._stretch, self._given = None, list(_tensors_in(arguments))
+        self.is_model_idle = False
 
     def _enter_starved(self, *arguments: object) -> None:
         self._stretch = self._stretch or _Stretch(list(_tensors_in(arguments)))
+        self.is_model_idle = False
 
-    def _leave_starved(self, name: str, keys: set[int], output: object) -> None:
+    def _leave_starved(self, name: str, keys: dict[int, torch.Size], output: object) -> None:
         outputs = [seen for seen in _tensors_in(output) if seen.has_graph]
         if (stretch := self._stretch) and outputs:
             stretch.last, stretch.outputs = name, outputs
@@ -71,22 +78,24 @@ class CutFinder:
         else:  # under no_grad(), which is no accident
             self._stretch = None
 
-    def _enter_trained(self, name: str, *arguments: object) -> None:
+    def _enter_trained(self, name: str, position: int, *arguments: object) -> None:
         stretch, self._stretch = self._stretch, None
         inputs = list(_tensors_in(arguments))
         if self.cut or not (stretch and stretch.outputs and inputs and torch.is_grad_enabled()):
             return
-        if not any(seen.has_graph for seen in inputs) and self._comes_from(stretch, inputs[0]):
-            self.cut = Cut(stretch.last, name, stretch.parameters)
+        shapes = list(stretch.parameters.values())
+        is_twin = len(shapes) > 2 and shapes == self._shapes[position : position + len(shapes)]
+        if not any(seen.has_graph for seen in inputs) and self._feeds(stretch, inputs[0], is_twin):
+            self.cut = Cut(stretch.last, name, set(stretch.parameters))
 
-    def _comes_from(self, stretch: _Stretch, given: _Seen) -> bool:
-        """Rather than from the batch, as for a student that runs after its teacher."""
+    def _feeds(self, stretch: _Stretch, given: _Seen, is_twin: bool) -> bool:
+        """Otherwise the input is the batch's, as for a student that runs after its teacher."""
         if any(given.storage is seen.storage for seen in stretch.outputs):
             return True
         if any(given.storage is seen.storage for seen in self._given + stretch.inputs):
             return False
         # A head on a trained trunk leads nowhere, whatever runs after it.
-        if any(seen.has_graph for seen in stretch.inputs):
+        if is_twin or any(seen.has_graph for seen in stretch.inputs):
             return False
         is_like_input = given.shape in [seen.shape for seen in stretch.inputs]
         is_like_output = given.shape in [seen.shape for seen in stretch.outputs]

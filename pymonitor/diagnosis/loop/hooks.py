@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pymonitor import torch_internals
 from pymonitor.backends import devices
@@ -56,7 +56,7 @@ class Hooks:
 
     def before_accumulating(self, param: Tensor, function: Callable[[], None]) -> None:
         hook = functools.partial(_call_uncompiled, self.guarded(function))
-        self._handles.append(param.register_hook(hook))
+        self._handles.append(param.register_hook(unserializable_hook(hook)))
 
     def after_accumulating(self, param: Tensor, function: Callable[[], None]) -> None:
         hook = functools.partial(_call_uncompiled, self.guarded(function))
@@ -112,8 +112,7 @@ def _call_uncompiled(function: Callable[[], None], tensor: Tensor) -> None:
 
 
 def can_hook(param: Tensor) -> bool:
-    is_plain = isinstance(param, nn.Parameter) and param.requires_grad and param.is_leaf
-    return is_plain and not torch_internals.uses_compiled_autograd()
+    return param.requires_grad and param.is_leaf and not torch_internals.uses_compiled_autograd()
 
 
 def hookable_modules(model: nn.Module) -> set[nn.Module]:

@@ -7,10 +7,11 @@ is trained, or if a layer's output is seen to lose its graph on the way to a lat
 from collections.abc import Generator
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from pymonitor import torch_internals
 from pymonitor.diagnosis.finding import found
-from pymonitor.diagnosis.loop.cuts import Cut, CutFinder
+from pymonitor.diagnosis.loop.cuts import CutFinder
 from pymonitor.diagnosis.loop.view import FOLLOW_UP, INTERVAL, Loop, Watch, describe, first_of
 from pymonitor.records import Finding
 
@@ -26,8 +27,8 @@ def watch(loop: Loop) -> Watch:
         step, is_start = loop.step, loop.age == 0
         if is_start or _lacking(loop).keys() - judged:
             steps = INTERVAL - 1 if is_start else FOLLOW_UP
-            starved, cut = yield from _follow(loop, steps, judged)
-            if starved and (verdict := _judge(loop, starved, cut, step, is_start)):
+            starved, finder = yield from _follow(loop, steps, judged)
+            if starved and (verdict := _judge(loop, starved, finder, step, is_start)):
                 loop.reports.report(verdict[0])
                 standing.append(verdict)
         if not standing:
@@ -46,6 +47,7 @@ def _lacking(loop: Loop) -> _ById:
         for param, version in zip(loop.parameters.tensors, versions, strict=True)
         if version is None
         and param.requires_grad
+        and not is_lazy(param)
         and param.numel()
         and not torch_internals.is_fsdp1_shard(param)  # its gradient may be on another rank
     }
@@ -53,7 +55,7 @@ def _lacking(loop: Loop) -> _ById:
 
 def _follow(
     loop: Loop, steps: int, judged: set[int]
-) -> Generator[int, None, tuple[_ById, Cut | None]]:
+) -> Generator[int, None, tuple[_ById, CutFinder]]:
     """Those that lack a gradient throughout. The last step's forward pass is watched."""
     lacking = _lacking(loop)
     starved = {key: param for key, param in lacking.items() if key not in judged}
@@ -67,12 +69,13 @@ def _follow(
         judged.update(earlier.keys() - lacking.keys())
         starved = {key: param for key, param in starved.items() if key in lacking}
     judged.update(starved)
-    return starved, finder.cut
+    return starved, finder
 
 
 def _judge(
-    loop: Loop, starved: _ById, cut: Cut | None, step: int, is_start: bool
+    loop: Loop, starved: _ById, finder: CutFinder, step: int, is_start: bool
 ) -> tuple[Finding, list[Tensor]] | None:
+    cut = finder.cut
     if cut and (before_cut := {key: starved[key] for key in starved if key in cut.parameters}):
         starved, kind = before_cut, "cut"
         cause = (
@@ -80,7 +83,7 @@ def _judge(
             "Look between them for detach(), .data, .numpy() or torch.tensor(). To freeze a "
             "parameter on purpose, call requires_grad_(False) on it."
         )
-    elif cause := _why_nothing_is_trained(loop):
+    elif cause := _why_nothing_is_trained(loop, finder.is_model_idle):
         kind = "all"
     elif is_start:
         kind = "unused"
@@ -101,11 +104,13 @@ def _judge(
     return finding, list(starved.values())
 
 
-def _why_nothing_is_trained(loop: Loop) -> str:
+def _why_nothing_is_trained(loop: Loop, is_model_idle: bool) -> str:
     if loop.trained():
         return ""
     in_model = torch_internals.parameters_by_id(loop.module)
     if all(param.grad is None for param in in_model.values()):
+        if is_model_idle:  # such as a critic that joins in later
+            return ""
         return (
             "Nothing is being trained. Call loss.backward() before step(), with no zero_grad() "
             "between the two, and check that the loss is not detached or rebuilt by torch.tensor()."

@@ -1,12 +1,13 @@
 """A parameter of the model gets gradients, and nothing updates it."""
 
 import gc
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Generator, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pymonitor import torch_internals
@@ -18,15 +19,18 @@ from pymonitor.model.shards import local
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 # A gradient that has not changed in this many tries is left over from an earlier phase.
 _TRIES = 3
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_LONGEST_LIST = 256
 
 
 def watch(loop: Loop) -> Watch:
     if loop.module is None:
         return
     tries: Counter[int] = Counter()
+    unregistered = _unregistered(loop)
     while True:
         step = loop.step
-        if suspects := [param for param in _outside(loop) if tries[id(param)] < _TRIES]:
+        if suspects := [p for p in _outside(loop, unregistered) if tries[id(p)] < _TRIES]:
             tries.update(map(id, suspects))
             moved, idle = yield from _follow(loop, suspects)
             tries.update(dict.fromkeys(map(id, moved + idle), _TRIES))
@@ -34,7 +38,7 @@ def watch(loop: Loop) -> Watch:
             if idle and not _has_stand_ins(loop, idle, bool(moved)) and (idle := _unheld(idle)):
                 break
         yield loop.until_next_look
-    named = loop.names_by_id()
+    named = {id(param): name for name, param in unregistered.items()} | loop.names_by_id()
     names = [named.get(id(param), "a parameter that has been removed") for param in idle]
     message = (
         f"Gradients are computed for {describe(names)}, but no optimizer holds "
@@ -42,16 +46,39 @@ def watch(loop: Loop) -> Watch:
         "after the model is complete, or call optimizer.add_param_group(). To freeze a parameter "
         "on purpose, call requires_grad_(False) on it, which also saves the work."
     )
+    if unregistered.keys() & names:
+        message += (
+            " A plain list or dict hides its contents from model.parameters(): use nn.ModuleList, "
+            "nn.ModuleDict or nn.ParameterList."
+        )
     evidence = {"parameters": first_of(names), "count": len(names)}
     loop.reports.report(found("not_in_optimizer", "warning", step, message, **evidence))
 
 
-def _outside(loop: Loop) -> list[Tensor]:
+def _unregistered(loop: Loop) -> dict[str, Tensor]:
+    """The parameters that modules keep in plain lists and dicts, but for those in `eval()`."""
+    params: dict[str, Tensor] = {}
+    for path, module in loop.named_modules():
+        for attribute, value in vars(module).items():
+            if type(value) not in (list, tuple, dict) or attribute in _TORCHS_OWN:
+                continue
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in itertools.islice(items, _LONGEST_LIST):
+                if isinstance(item, nn.Parameter):
+                    params[f"{path}.{attribute}[{key!r}]".lstrip(".")] = item
+                elif isinstance(item, nn.Module) and item.training:
+                    params.update(item.named_parameters(f"{path}.{attribute}[{key!r}]".lstrip(".")))
+    registered = torch_internals.parameters_by_id(loop.module)
+    return {name: param for name, param in params.items() if id(param) not in registered}
+
+
+def _outside(loop: Loop, unregistered: dict[str, Tensor]) -> list[Tensor]:
     params, held = torch_internals.list_parameters(loop.module), loop.parameters.tensors
+    params += unregistered.values()
     if len(params) == len(held) and all(map(operator.is_, params, held)):
         return []
     keys = set(map(id, held))
-    outside = {id(p): p for p in params if id(p) not in keys and p.requires_grad}
+    outside = {id(p): p for p in params if id(p) not in keys and p.requires_grad and p.is_leaf}
     return [param for param in outside.values() if param.grad is not None]
 
 
