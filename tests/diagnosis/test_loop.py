@@ -192,6 +192,16 @@ def test_check_that_fails_inside_backward_costs_one_warning(monkeypatch, caplog)
     assert of_the_loop(optimizer.findings()) == BLUNDERS - {"wrong_loss_input"}
 
 
+def test_scripted_and_lazy_layers_stop_no_check(caplog):
+    model = nn.ModuleDict({"net": torch.jit.script(regularised()), "spare": nn.LazyLinear(3)})
+    optimizer = MonitoredOptimizer(adam(model), model)
+    model.eval()
+    for x, y in classes(20):
+        descend(optimizer, F.cross_entropy(model.net(x), y))
+    assert of_the_loop(optimizer.findings()) == {"eval_mode"}
+    assert "stopped looking" not in caplog.text
+
+
 def test_unused_head_is_noted_until_it_gets_a_gradient():
     model = nn.ModuleDict({"first": mlp(), "second": mlp()})
     optimizer = MonitoredOptimizer(adam(model), model)

@@ -1,5 +1,6 @@
 """The whole model is in `eval()` while it is trained, and has layers to which that matters."""
 
+import inspect
 from collections.abc import Generator
 from typing import cast
 
@@ -70,7 +71,7 @@ def _depends_on_mode(module: nn.Module) -> bool:
     if isinstance(module, nn.RNNBase):
         return module.dropout > 0 and module.num_layers > 1
     # Any `forward` that reads `self.training` and speaks of dropping, unless its rates are zero.
-    forward = getattr(type(module).forward, "__code__", None)
+    forward = getattr(inspect.getattr_static(type(module), "forward"), "__code__", None)
     words = forward.co_names if forward else ()
     if "training" not in words or not any("drop" in word.lower() for word in words):
         return False

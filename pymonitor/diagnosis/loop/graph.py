@@ -20,6 +20,7 @@ VIEWS = CASTS | kinds(
 SUMS = kinds("Mean Sum")
 _ARITHMETIC = kinds("Add Sub Rsub Mul Div Gather Where MaskedFill MaskedSelect")
 _NEGATIONS = kinds("Neg Sub Rsub")
+_SCALAR = ((), (1,))
 _KINDS: dict[type, str] = {}
 
 
@@ -85,12 +86,12 @@ class Mistake(NamedTuple):
 
 def terms_of(loss: Value) -> list[Term]:
     """What the loss is added up from. The walk stops where the network begins."""
-    terms, seen = [Term(loss, True, False)], {loss.node}
+    terms, seen = [Term(loss, loss.shape in _SCALAR, False)], {loss.node}
     for value, is_plain, is_negated in terms:
         if (kind := value.kind) in SUMS or kind in VIEWS or kind in ("Neg", "Stack"):
             is_plain &= kind not in ("Slice", "Select", "Index")
         elif kind in _ARITHMETIC or kind == "Sqrt":
-            is_plain = is_plain and value.shape in ((), (1,))
+            is_plain = is_plain and value.shape in _SCALAR
         elif kind in ("NllLoss", "NllLoss2D"):
             is_plain = False
         else:
