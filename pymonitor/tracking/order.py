@@ -15,14 +15,16 @@ OPENING = 16  # batches
 _BATCHES_OF_A_STREAM = 256
 # Where samplers and streams keep those that they wrap.
 _WRAPPED = ("batch_sampler", "sampler", "dataset", "_ex_iterable", "ex_iterable")
-_SHUFFLING_NAME = re.compile(r"(?<!No)(?<!Non)(?<!Un)(Random|Shuffl)")
+_SHUFFLING_STREAM = re.compile(r"(?<!No)(?<!Non)(?<!Un)Shuffl")
+_SHUFFLING_SAMPLER = re.compile(r"(?<!No)(?<!Non)(?<!Un)(Random|Shuffl)")
 _LIBRARIES = ("torch", "accelerate", "datasets")
 
 
 class Shuffler(NamedTuple):
-    """A sampler or a stream that, by its settings or its name, means to shuffle."""
+    """A sampler or a stream that means to shuffle."""
 
     name: str
+    says_so: bool  # by a setting or its name, and not only by keeping an epoch
     has_set_epoch: bool
     epoch: int | None  # what it was last told
     moves_samples: bool  # one by one for certain, and not perhaps a few whole blocks
@@ -32,12 +34,15 @@ class Order:
     """The training thread only appends and counts, so another may read at any time."""
 
     def __init__(self, loader: DataLoader[Any], dataset_number: int) -> None:
-        self.dataset_number, self.dataset = dataset_number, type(loader.dataset).__name__
-        self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self.has_length = hasattr(type(loader.dataset), "__len__")
+        dataset: Any = loader.dataset
+        if type(dataset).__module__ == "accelerate.data_loader":  # this rank's share of a stream
+            dataset = dataset.dataset
+        self.dataset_number, self.dataset = dataset_number, type(dataset).__name__
+        self.is_stream = isinstance(dataset, IterableDataset)
+        self.has_length = hasattr(type(dataset), "__len__")
         self.workers = loader.num_workers  # who take turns, a batch each
         self.has_persistent_workers = loader.persistent_workers
-        self.shuffler = _find_shuffler(loader)
+        self.shuffler = _find_shuffler(loader, dataset if self.is_stream else None)
         self._length = length_of(loader) if self.shuffler and not self.is_stream else None
         self._is_unbatched = loader.batch_sampler is None
         self.draws: list[list[Hashable]] = []
@@ -67,34 +72,45 @@ class Order:
                 self._fingerprints_wanted = 0
 
 
-def _find_shuffler(loader: DataLoader[Any]) -> Shuffler | None:
+def _find_shuffler(loader: DataLoader[Any], stream: object) -> Shuffler | None:
     """It reads attributes as they are stored, and so runs none of the program's code."""
-    if isinstance(loader.dataset, IterableDataset):
-        parts = list(_parts_of(loader.dataset, _WRAPPED))
-    else:
+    if stream is None:
         outermost = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         parts = list(_parts_of(outermost, _WRAPPED[:2]))
+    else:
+        parts = list(_parts_of(stream, _WRAPPED))
+    # A random stream may be one of made-up data, which is rightly the same each time.
+    names = _SHUFFLING_SAMPLER if stream is None else _SHUFFLING_STREAM
     for count, part in enumerate(parts, 1):
-        kind, attributes = type(part), getattr(part, "__dict__", {})
-        settings = [
-            bool(value)
-            for name, value in attributes.items()
-            if "shuffl" in name and isinstance(value, int | None)
-        ]
-        if settings and not any(settings):
+        if (setting := _shuffle_setting(part)) is False:
             return None
-        has_set_epoch = hasattr(kind, "set_epoch")
-        # A library's wrappers have the method only to pass the call on.
-        if settings or _SHUFFLING_NAME.search(kind.__name__) or (has_set_epoch and _is_own(part)):
-            named = parts[0] if isinstance(loader.dataset, IterableDataset) else part
-            epoch = getattr(named, "__dict__", {}).get("epoch")
+        says_so = bool(setting or names.search(type(part).__name__))
+        # A library's wrappers keep an epoch only to pass it on.
+        if says_so or (_is_own(part) and _epoch_of(part) is not None):
+            named = part if stream is None else stream
             return Shuffler(
                 type(named).__name__,
+                says_so=says_so,
                 has_set_epoch=hasattr(type(named), "set_epoch"),
-                epoch=epoch if isinstance(epoch, int) else None,
-                moves_samples=not any(map(_is_own, parts[:count])),
+                epoch=_epoch_of(named),
+                moves_samples=stream is None and not any(map(_is_own, parts[:count])),
             )
     return None
+
+
+def _shuffle_setting(part: object) -> bool | None:
+    settings = {
+        name.strip("_"): value
+        for name, value in getattr(part, "__dict__", {}).items()
+        if "shuffl" in name and "seed" not in name and isinstance(value, int | None)
+    }
+    return bool(settings.get("shuffle", any(settings.values()))) if settings else None
+
+
+def _epoch_of(part: object) -> int | None:
+    attributes = getattr(part, "__dict__", {})
+    epoch = attributes.get("epoch", attributes.get("_epoch", getattr(type(part), "epoch", None)))
+    return epoch if isinstance(epoch, int) and hasattr(type(part), "set_epoch") else None
 
 
 def _parts_of(part: Any, names: tuple[str, ...]) -> Iterator[Any]:

@@ -55,7 +55,7 @@ class Seeded(data.Sampler):
 
 class ShuffledStream(Seeded, IterableDataset):
     def __init__(self, shuffle=True):
-        self.shuffle = shuffle
+        self.shuffle, self.shuffle_seed = shuffle, 42
 
     def __iter__(self):
         return iter(ROWS[list(super().__iter__())] if self.shuffle else ROWS)
@@ -83,6 +83,11 @@ REPEATING_WORKERS = {
     "one sample at a time": (Stream(lambda _: TOKENS), {"batch_size": None}, "num_workers"),
     "text": (Stream(lambda _: map(str, range(200))), {}, "num_workers"),
     "one generator": (Computed(lambda random, _: random.normal(size=4)), {}, ".seed"),
+    "16 samples": (
+        data.Subset(Computed(lambda random, _: random.integers(1000, size=3)), range(16)),
+        {"batch_size": 2, "num_workers": 4},
+        ".seed",
+    ),
     "same noise for other samples": (
         Computed(lambda random, index: (ROWS[index], random.normal(size=4))),
         {"shuffle": True},
@@ -164,11 +169,20 @@ def test_epochs_that_are_cut_short_take_one_more():
         (DataLoader(ROWS[:3], 2, shuffle=True), 30),
         (shard(ROWS[:16]), 3),  # all in one batch
         (DataLoader(ShuffledStream(shuffle=False), 8), 3),
-        (DataLoader(Stream(lambda _: ROWS), 8), 3),
+        (DataLoader(type("RandomStream", (Stream,), {})(lambda _: ROWS), 8), 3),
     ],
 )
 def test_loader_that_does_not_shuffle_or_shuffles_well_is_left_in_peace(loader, epochs):
     assert "repeated_data" not in codes(train(loader, epochs))
+
+
+def test_sampler_may_want_the_epoch_for_something_else_than_shuffling():
+    class ByLength(Seeded):
+        def __iter__(self):
+            return iter(ROWS[:, 0].argsort().tolist())
+
+    loader = DataLoader(ROWS, 8, sampler=ByLength())
+    assert "repeated_data" not in codes(train(loader, 2, before_epoch=loader.sampler.set_epoch))
 
 
 def test_validating_or_resuming_with_the_same_order_is_no_repeat():

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from pymonitor import MonitoredOptimizer, track
-from tests.support import assert_bit_identical, loss_on, make_batch, make_norm_model, read_lines
+from tests.support import (
+    Run,
+    assert_bit_identical,
+    loss_on,
+    make_batch,
+    make_norm_model,
+    only,
+    read_lines,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -71,3 +79,18 @@ def test_overflow_is_known_wherever_that_takes_no_wait(device):
         loop.train(range(first_seed, first_seed + 2))
         flags.append(loop.optimizer.step_was_skipped)
     assert flags == [False, device.type == "cpu", False]
+
+
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_track_names_samples_under_a_prepared_loader(dispatches):
+    from accelerate import PartialState, skip_first_batches
+    from accelerate.data_loader import prepare_data_loader
+
+    PartialState(cpu=True)
+    data, run = torch.randn(64, 4), Run()
+    data[[1, 41]] = math.nan
+    options = {"put_on_device": True, "dispatch_batches": dispatches}
+    loader = prepare_data_loader(torch.utils.data.DataLoader(data, 4), **options)
+    for batch in track(skip_first_batches(loader, 2), run.optimizer, progress=False):
+        run.step(loss=batch.square().mean())
+    assert only(run.optimizer.findings(), "bad_samples").evidence["indices"] == [41]

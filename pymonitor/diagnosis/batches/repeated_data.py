@@ -51,7 +51,7 @@ class RepeatedData:
         if last := self._epochs.pop(order.dataset_number, None):
             self._of_workers = self._of_workers or last.workers.at_end()
             # A resumed or restarted run, and a loader that is cycled in an epoch, rightly repeat.
-            if number > last.number and order.shuffler and last.order.shuffler:
+            if number > last.number:
                 epoch.earlier, epoch.repeats = last.order, last.repeats * (last.earlier is None)
         self._epochs[order.dataset_number] = epoch
         if len(self._epochs) > _MAX_DATASETS:

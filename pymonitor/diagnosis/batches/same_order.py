@@ -15,14 +15,17 @@ _MIN_BATCHES = 8
 
 def compare(earlier: Order, later: Order) -> bool | None:
     """`None` if too little has been seen to say."""
+    first, second = earlier.shuffler, later.shuffler
+    # One that is told the epoch, and does not say that it shuffles, may want it for another end.
+    if not (first and second and (second.says_so or first.epoch == second.epoch)):
+        return False
     pairs = list(zip(_opening(earlier), _opening(later), strict=False))
     if any(before != now or not now for before, now in pairs):
         return False
     batches = [tuple(now) for _, now in pairs]
     samples = list(itertools.chain.from_iterable(batches))
-    is_plain = later.shuffler and later.shuffler.moves_samples and not later.is_stream
     # The order within an epoch's only batch does not matter.
-    is_enough = len(set(batches)) >= (2 if is_plain else _MIN_BATCHES)
+    is_enough = len(set(batches)) >= (2 if second.moves_samples else _MIN_BATCHES)
     if is_enough and len(set(samples)) >= _MIN_SAMPLES and (later.is_stream or _is_mixed(samples)):
         return True
     return False if len(pairs) >= OPENING else None

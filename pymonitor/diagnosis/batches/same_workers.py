@@ -9,7 +9,7 @@ from pymonitor.tracking.fingerprint import Fingerprint
 from pymonitor.tracking.order import OPENING, Order
 
 # With fewer, a small data set that is sampled with replacement could agree by chance.
-_MIN_COPIES, _MIN_SAMPLES = 4, 8
+_MIN_COPIES, _MIN_ODDS = 4, 4096
 _MAX_ROWS = 20_000
 
 _SHARD = (
@@ -59,7 +59,8 @@ class WorkerComparison:
             return None
         advice = f"{_SHARD} Or else it draws at random. {_SEED}" if order.is_stream else _SEED
         alike = fingerprints[: self._count_alike([each.whole for each in fingerprints])]
-        if len({row for fingerprint in alike for row in fingerprint.rows}) >= _MIN_SAMPLES:
+        samples = {row for fingerprint in alike for row in fingerprint.rows}
+        if len(samples) ** (len(alike) - len(alike[:: order.workers])) >= _MIN_ODDS:
             return self._describe("the same batches as one another", advice)
         for name, array in fingerprints[0].rich_arrays.items():
             is_telling = is_shuffled or array.is_most_of_batch
