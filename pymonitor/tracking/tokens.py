@@ -110,13 +110,13 @@ def _tests_of_sequences(name: str, values: NDArray[Any]) -> Iterator[tuple[Kind,
     elif not is_binary:
         if values.dtype.kind != "f" and is_constant.any():
             yield "constant", is_constant, int(first[is_constant.argmax()])
-    elif "mask" in name and ("pad" in name or "att" in name or values.dtype != bool):
-        masked = int("pad" in name and values.dtype == bool)
+    elif "key_padding_mask" in name or "attention_mask" in name:
+        masked = int("key_padding" in name)
         yield "masked", is_constant & (first == masked), masked
     else:
         # Either value may mean padding, though not the one with which the other rows begin.
         beginnings = first[~is_constant]
         if not beginnings.size or beginnings.any():
             yield "zeros", is_constant & (first == 0), 0
-        if values.dtype == bool and not (beginnings.size and beginnings.any()):
+        if (values.dtype == bool or "pad" in name) and not beginnings.any():
             yield "ones", is_constant & (first == 1), 1

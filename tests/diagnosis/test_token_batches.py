@@ -78,6 +78,13 @@ def test_mask_with_no_name_may_mark_either_tokens_or_padding(padding):
     assert named(optimizer).evidence["indices"] == [50]
 
 
+def test_full_row_is_not_taken_for_a_masked_one_whatever_the_masks_name():
+    mask = torch.arange(6) < torch.tensor([[6], [3]])
+    batch = {"input_ids": torch.arange(12).view(2, 6), "pad_mask": mask, "attn_mask": ~mask}
+    optimizer = train([batch], lambda model, batch: model(batch["input_ids"]).sum(), nan_at=0)
+    assert "bad_samples" not in codes(optimizer.findings())
+
+
 def sort_and_pad(sequences):
     sequences.sort(key=len, reverse=True)
     return pad_sequence(sequences, batch_first=True)

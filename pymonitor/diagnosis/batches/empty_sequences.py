@@ -17,7 +17,7 @@ _WORDS: dict[Kind, str] = {
     "masked": "was wholly masked in {input}",
     "empty": "was an empty sequence in {input}",
     "zeros": "had only zeros in {input}, like an empty or wholly masked sequence",
-    "ones": "had only True in {input}, like a wholly masked sequence",
+    "ones": "had only ones in {input}, like a wholly masked sequence",
     "constant": "had only the token {value} in {input}, like a sequence that is all padding",
     "ignored": "had every label ignored (-100) in {input}",
     "shifted": "had every label after the first ignored (-100) in {input}",
