@@ -50,8 +50,9 @@ def test_snippets_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
             with contextlib.redirect_stdout(printed := io.StringIO()):
                 exec(source, names)
         elif language == "sh":
-            for line in source.splitlines():
-                run_command(shlex.split(line, comments=True))
+            with contextlib.redirect_stdout(printed := io.StringIO()):
+                for line in source.splitlines():
+                    run_command(shlex.split(line, comments=True))
         elif printed:
             # A busy machine can add findings about time.
             assert wording_of(printed.getvalue()) >= wording_of(source)

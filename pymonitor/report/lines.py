@@ -13,6 +13,7 @@ from pymonitor.report.axes import Axis, Tick, number
 
 SIZE = 2000  # of the square that paths are drawn in
 _BINS = 500
+_MARK_GAP = 0.005
 _MAX_DOTS = 60
 
 
@@ -89,10 +90,10 @@ def draw_marks(marks: Marks, across: Axis) -> DrawnMarks:
             for a, b, start, end in stretches
         ]
         return DrawnMarks(marks.kind, marks.label, spans)
-    # Marks in neighbouring bins become one, so that a million of them make a few shapes.
+    # Marks that are close become one, so that a million of them make a few shapes.
     order = ends.argsort(kind="stable")
     ends, steps = ends[order], marks.steps[order]
-    firsts = np.flatnonzero(np.diff(np.floor(ends * _BINS), prepend=-2) > 1)
+    firsts = np.flatnonzero(np.diff(ends, prepend=-1) > _MARK_GAP)
     spans = []
     for first, stop in zip(firsts, [*firsts[1:], len(ends)], strict=True):
         more = f" and {stop - first - 1:,} more" * int(stop - first > 1)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymonitor.diagnosis.offline import Report
+from pymonitor.formats.curve import Floats
 from pymonitor.formats.logs.columns import Series
 from pymonitor.formats.logs.names import is_held_out_loss, without_split
 from pymonitor.formats.logs.table import Fit
@@ -13,10 +14,7 @@ from pymonitor.formats.logs.table import Fit
 class Ends(NamedTuple):
     first: float
     last: float
-
-    @property
-    def has_fallen(self) -> bool:
-        return -np.inf < self.last < self.first - abs(self.first) / 50
+    has_fallen: bool  # by more than its noise
 
 
 class HeldOut(NamedTuple):
@@ -34,14 +32,15 @@ class Rewind(NamedTuple):
 
 def ends_of_loss(fit: Fit) -> Ends | None:
     """Medians, since one batch says little. The first is of few, since a loss falls fast then."""
-    losses = fit.curve["loss"][fit.curve.has("loss")].clip(-1e150, 1e150)
+    losses = fit.curve["loss"][fit.curve.has("loss")]
     if not len(losses):
         return None
     tail = losses[-min(len(losses) // 20 + 1, 1000) :]
-    head = losses[np.isfinite(losses)][: min(len(tail), 3)]
-    first, last = (np.sort(part)[len(part) // 2] if len(part) else np.nan for part in (head, tail))
-    end = fit.curve["loss"][fit.curve.has("loss")][-1]
-    return Ends(float(first), float(last if np.isfinite(end) or fit.curve.is_guarded else end))
+    finite = losses[np.isfinite(losses)]
+    first, last = _middle(finite[: min(len(tail), 3)]), _middle(tail)
+    if not (np.isfinite(losses[-1]) or fit.curve.is_guarded):  # no guard undid that step
+        last = float(losses[-1])
+    return Ends(first, last, -np.inf < last < first - max(abs(first) / 50, 2 * _noise(finite)))
 
 
 def held_out_loss(fit: Fit) -> HeldOut | None:
@@ -53,13 +52,13 @@ def held_out_loss(fit: Fit) -> HeldOut | None:
     series = min(
         losses, key=lambda s: (without_split(s.name) != own, "test" in s.name.lower(), len(s.name))
     )
-    values = np.where(np.isfinite(series.values), series.values.clip(-1e150, 1e150), np.inf)
+    values = np.where(np.isfinite(series.values), series.values, np.inf)
     best = int(values.argmin())
-    finite = values[np.isfinite(values)]
-    noise = np.median(np.abs(np.diff(finite[len(finite) // 2 :]))) if len(finite) > 20 else 0
-    rise = values[-2:].min() - values[best]
-    has_risen = np.inf > rise > max(abs(values[best]) / 10, 3 * noise)
-    return HeldOut(series, float(values[best]), int(series.steps[best]), bool(has_risen))
+    # Between a few evaluations, the differences are the trend.
+    noise = _noise(values[np.isfinite(values)]) if len(values) > 20 else 0
+    lowest = float(values[best])
+    has_risen = np.inf > float(values[-2:].min()) > lowest + max(abs(lowest) / 10, 3 * noise)
+    return HeldOut(series, lowest, int(series.steps[best]), has_risen)
 
 
 def rewinds(report: Report) -> list[Rewind]:
@@ -74,3 +73,13 @@ def rewinds(report: Report) -> list[Rewind]:
 def is_step(value: object) -> bool:
     """Evidence may come from a file."""
     return type(value) is int and abs(value) < 2**53
+
+
+def _middle(values: Floats) -> float:
+    return float(np.sort(values)[len(values) // 2]) if len(values) else np.nan
+
+
+def _noise(values: Floats) -> float:
+    """The usual distance between neighbours, towards the end."""
+    late = values[len(values) // 2 :][-1000:].clip(-1e150, 1e150)
+    return _middle(np.abs(np.diff(late))) if len(late) > 1 else 0

@@ -69,7 +69,7 @@ def _describe_metrics(report: Report) -> Iterator[str]:
     if held_out:
         name, _, values, is_whole = held_out.series
         lowest = f", and its lowest was {held_out.lowest:.4g}, at step {held_out.lowest_step}"
-        has_lower = is_whole and held_out.lowest != float(values[-1])
+        has_lower = is_whole and f"{held_out.lowest:.4g}" != f"{values[-1]:.4g}"
         yield f"The held-out {name!r} ended at {values[-1]:.4g}{lowest * has_lower}."
     if others := [s for s in fit.metrics if not (held_out and s is held_out.series)]:
         others.sort(key=lambda series: not is_score(series.name))

@@ -37,7 +37,7 @@ _EFFECTS = {
     "rewind": ("the loss rose and a rewind was tried at step {step}", "Find out why it rose"),
     "nonfinite": (
         "{subject} was not finite at step {step}",
-        "Find its line with pymonitor run --trace",
+        "Find where it is made, with `pymonitor run --trace`",
     ),
     "throttled": ("the guard has held training back since step {step}", "Check the policy"),
     "epoch_boundary": ("the loss jumps between epochs", "Look at how an epoch ends and begins"),
@@ -117,7 +117,7 @@ def _describe(finding: Finding) -> tuple[str, str]:
     elif finding.code == "nonfinite" and origin == "validation":
         advice = "Check the evaluation"
     elif "lr_step" in evidence:
-        advice = "Check the learning rate, which went up at about that step"
+        advice = "Check the learning rate, which had been going up"
     return what, advice
 
 
@@ -158,7 +158,7 @@ def _without_faults(report: Report) -> Verdict:
             "unsure", "The run has no steps yet.", "Report again once it has taken some."
         )
     if (ends := progress.ends_of_loss(fit)) is None:
-        advice = "Pass the loss, as in step(loss=loss), so that spikes and divergence can be seen."
+        advice = "Give the wrapper the loss, as in step(loss=loss), so that a rise can be seen."
         return Verdict("unsure", f"{opening}, though the run logged no loss.", advice)
     if max(len(each.curve) for each in report.fits) < _ENOUGH_POINTS:
         sentence = f"{opening}, but {counted(report.points, 'point')} cannot show much."

@@ -85,6 +85,9 @@ LOGS = {
         '{{"mode":"val","iter":{step},"stats":{{"loss":99}}}}\n',
     ),
     "lines with commas": lines('{{"step": {step}, "loss": {loss}, "grad_norm": {norm}}},'),
+    "fields with commas": lines('{{"step": {step}, "loss": {loss}, "grad_norm": {norm}, }}'),
+    "fenced JSON": f"```json\n// from the last checkpoint\n{TRAINER_STATE}\n```\n",
+    "console after JSON settings": f'{{\n "model": "small"\n}}\n{CONSOLE}',
     "an open list": lines(' {{"step": {step}, "loss": {loss}, "grad_norm": {norm}}}, ', "[\n"),
     "a metric a line": lines(
         '{{"step":{step},"loss":{loss}}}\n{{"step":{step},"grad_norm":{norm}}}'

@@ -154,6 +154,9 @@ def test_own_folder_with_a_torn_line_and_a_metric_as_the_loss(tmp_path):
         file.write('{"step":100,"act')
     assert summary_of(make_report(tmp_path, Keys())) == (0, [])
     assert only(diagnose(tmp_path, loss_key="mine"), "loss_spike").step == 59
+    text = (tmp_path / "steps.jsonl").read_text()
+    for saved_again in (text.replace("\n", "\r"), text.encode("utf-16"), "\ufeff" + text):
+        assert len(report_of(tmp_path, saved_again).curve) == 100
 
 
 def test_names_that_differ_in_a_digit_stay_apart(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 
 from pymonitor import track
-from pymonitor.diagnosis.offline import make_report
+from pymonitor.diagnosis.offline import choose_keys, make_report
 from pymonitor.formats import event_framing
 from pymonitor.formats.logs.metrics import WHOLE_VALUES
 from pymonitor.formats.logs.names import Keys
@@ -86,6 +86,12 @@ def test_mlflows_metrics_keep_their_steps_and_do_not_lengthen_the_run(tmp_path):
     assert [finding.code for finding in report.findings] == ["loss_spike"]
 
 
+def test_further_groups_of_a_pattern_are_drawn(tmp_path):
+    path = write(tmp_path, "".join("{step} {loss} {lr}\n".format(**row) for row in HISTORY))
+    keys = choose_keys(None, None, None, r"(?P<step>\S+) (?P<loss>\S+) (?P<lr>\S+)")
+    assert points(make_report(path, keys).fits[0].rates) == expected("lr")
+
+
 def test_what_a_restart_abandoned_is_not_drawn(tmp_path):
     rows = [*HISTORY, *({**row, "entropy": -row["step"]} for row in HISTORY[50:75])]
     drawn = points(fit_of(write(tmp_path, "\n".join(map(json.dumps, rows)))).metrics)
@@ -141,3 +147,6 @@ def test_own_run_has_each_groups_rate_and_its_metrics_since_the_resume(tmp_path)
     assert [set(rates.values) for rates in fit.rates] == [{0.5}, {0.25}]
     times = list(enumerate([0, math.inf, 2, 6, 7]))
     assert points(fit.metrics) == {"time": times, "val_loss": [(4, 7)]}
+    drawn = points(fit_of(next(tmp_path.glob("events*"))).metrics)
+    assert drawn["metrics/time"] == times
+    assert not [name for name in drawn if "weight" in name]

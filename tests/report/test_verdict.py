@@ -24,6 +24,7 @@ def log_of(losses, held_out=()):
 CASES = {
     "sound": (log_of(FALLING), "sound", "the loss fell from 4.629 to 1.01.", "Nothing"),
     "flat": (log_of([2, 2.01, 2.02] * 30), "unsure", "no clear fall", "check the learning rate"),
+    "noise": (log_of([2.3, 2.2, 2.3] + [2, 1.8, 2.1, 2.3] * 30), "unsure", "no clear", "check"),
     "short": (log_of([3, 2, 1]), "unsure", "3 points cannot show much", "Train for longer"),
     "overfit": (log_of(FALLING, [3, 2, 2.5, 2.8]), "unsure", "risen since step 19", "of step 19"),
     "one bad evaluation": (log_of(FALLING, [3, 2, 1.9, 2.8]), "sound", "fell", "Nothing"),

@@ -93,12 +93,12 @@ def _read_text(
     if table.keys.pattern:
         output: io.TextIOBase = text
         if notebook.may_start("".join(lines)):
-            output = notebook.saved_output(json_rows.parse_document(text.read().encode())[0])
+            output = notebook.saved_output(json_rows.parse_document(text.read())[0] or {})
         console.read_by_pattern(output, table, table.keys.pattern)
         return to_log(table, "text, by the pattern")
     if (version := steps.version_in(first.encode())) is not None:
-        is_utf8 = text.encoding != "utf-16"
-        file = text.buffer if is_utf8 else io.BytesIO(text.read().encode())
+        is_as_written = text.buffer.peek().startswith(first.encode())  # and not saved again
+        file = text.buffer if is_as_written else io.BytesIO(text.read().encode())
         return steps_file.read(file, version, table.keys, path.parent)
     if json_rows.is_lines(lines):
         json_rows.read_lines(text, table)
@@ -119,7 +119,11 @@ def _read_text(
 
 def _read_document(text: io.TextIOBase, table: Table) -> str:
     """Returns what kind of document it was."""
-    document, is_cut = json_rows.parse_document(text.read().encode())
+    document, is_cut = json_rows.parse_document(text.read())
+    if document is None:
+        text.seek(0)
+        console.read(text, table)
+        return "console output"
     if notebook.is_notebook(document):
         console.read(notebook.saved_output(document), table)
         return "a notebook's output"

@@ -16,7 +16,8 @@ _MAX_ALARMS = 100
 _BLOCK_BYTES = 96 * 2**10  # its objects then fit in the cache, and in memory that is reused
 _PYTHONS_NONFINITE = re.compile(r"(?<=[:\s-])(nan|inf)\b")
 _AS_JSON = {"nan": "NaN", "inf": "Infinity"}
-_DOCUMENT = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
+# It may be under a comment, or inside Markdown's fence.
+_DOCUMENT = re.compile(r'(?:\s*(?:```|//|#).*\n)*\s*(?=\{\s*["}]|\[\s*[{\[\]])')
 
 
 def is_lines(lines: list[str]) -> bool:
@@ -77,11 +78,19 @@ def _objects_and_alarms(lines: list[str], count: int, table: Table) -> Iterator[
             table.alarms.append(Alarm(kind, line.strip()[:200], count - 1, None))
 
 
-def parse_document(data: bytes) -> tuple[Any, bool]:
-    """Also returns whether the file was cut short, perhaps inside a row."""
+def parse_document(text: str) -> tuple[Any, bool]:
+    """Also returns whether the file was cut short, perhaps inside a row.
+
+    It is `None` if other text follows, as in console output that begins with its settings.
+    """
+    start = _DOCUMENT.match(text)
+    data = text[start.end() if start else 0 :].encode().rstrip().removesuffix(b"```")
+    del text  # which may be large
     try:
         return jiter.from_json(data), False
     except ValueError as error:
+        if str(error).startswith("trailing characters") and not data.endswith((b"}", b"]")):
+            return None, False
         if not str(error).startswith("EOF"):
             raise ValueError(f"its JSON is damaged ({error})") from None
         # A list that a program appends to has a whole row on its last line, and no end.
@@ -97,8 +106,12 @@ def read_document(document: Any, is_cut: bool, table: Table) -> None:
 
 
 def _parse_line(line: str) -> dict[str, Any] | None:
+    """A program that prints its own JSON may put a comma after each field, or after each line."""
+    line = line.rstrip().removesuffix(",")
+    if line.endswith("}") and (fields := line[:-1].rstrip()).endswith(","):
+        line = fields[:-1] + "}"
     try:
-        row = jiter.from_json(line.rstrip().removesuffix(",").encode())
+        row = jiter.from_json(line.encode())
     except ValueError:
         return None
     return row if isinstance(row, dict) else None

@@ -47,6 +47,7 @@ _NOT_A_RATE = {
     *("min", "max", "base", "init", "initial", "peak", "final", "end", "warmup", "decay", "weight"),
     *("momentum", "scale", "mult", "factor", "gamma", "steps", "size", "loss", "ratio"),
 }
+_OF_ONE_PARAMETER = re.compile(r"(grad_([\d.]+_)?norm|weight_norm|update_ratio)/")
 # Clocks and counts of what has been done, which only ever go up.
 _NOT_A_METRIC = {
     *("timestamp", "date", "datetime", "wall", "walltime", "runtime", "elapsed", "eta", "unnamed"),
@@ -132,6 +133,7 @@ def is_metric(name: str) -> bool:
         and not is_fit_label(name)
         and name not in (MEAN_BAR, MEAN_BAR_TOTAL)
         and not name.endswith(("__MIN", "__MAX"))  # W&B's band around a line
+        and not _OF_ONE_PARAMETER.match(name)
     )
 
 
