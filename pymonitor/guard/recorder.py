@@ -32,6 +32,8 @@ from pymonitor.tracking.tracker import BatchTracker
 
 
 class Recorder:
+    _ring_type = RingReader
+
     def __init__(self, guard: Guard, destinations: Destinations, listener: Listener) -> None:
         self.guard, self.destinations, self.listener = guard, destinations, listener
         self.tally = Tally()
@@ -197,7 +199,8 @@ class Recorder:
     def _open(self, may_raise: bool = False) -> Writer:
         outputs, folder = self._open_outputs(may_raise)
         self.diagnosis.settle_in(folder, self.guard.is_leader, self.job_rank)
-        self._writer = Writer([*outputs, self.diagnosis], self._complaints, self.tally)
+        ring = self._ring_type()
+        self._writer = Writer([*outputs, self.diagnosis], self._complaints, self.tally, ring)
         self._finalizer = weakref.finalize(self, _abandon, self._writer, self.guard.pending)
         self._finalizer.atexit = False
         shutdown.register(self)

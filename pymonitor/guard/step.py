@@ -1,5 +1,6 @@
 """One step: measure, add up, decide, enforce."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from pymonitor import _native
 from pymonitor.backends import devices
 from pymonitor.backends.base import Backend, RecordRing
 from pymonitor.backends.cpu import CpuBackend
-from pymonitor.backends.measurement import StepInputs
+from pymonitor.backends.measurement import Measurement, StepInputs
 from pymonitor.backends.scalars import Scalar
 from pymonitor.backends.self_check import choose_backend, is_news
 from pymonitor.backends.verdict import Verdict
@@ -35,13 +36,15 @@ class StepRecorder(Protocol):
 
 
 class Guard:
+    _model_type: Callable[[Optimizer, Model | None], MeasuredModel] = MeasuredModel
+
     def __init__(
         self, optimizer: Optimizer, model: Model | None, policy: Policy, group: groups.GroupChoice
     ) -> None:
         groups.check_choice(group)
         self.optimizer, self.policy, self.process_group = optimizer, policy, group
         self.inner = InnerOptimizer(optimizer)
-        self.model = MeasuredModel(optimizer, model)
+        self.model = self._model_type(optimizer, model)
         self.pending = Pending(policy)
         self.steps = 0  # as the host counts them, which leaves out replays of a graph
         # The ranks are found on the first step, since trainers wrap and shard models late.
@@ -60,7 +63,7 @@ class Guard:
         inputs = self.pending.inputs(loss, scaling, facts)
         tensors = self._gather(inputs)
         with self.backend.make_current():
-            measured = self.backend.measure(tensors, inputs)
+            measured = self._measure(tensors, inputs)
             measured = self.ranks.add_up(measured, self.backend)
             verdict = self.backend.decide(measured, ring)
             self.steps += 1
@@ -145,6 +148,9 @@ class Guard:
             raise RuntimeError(f"this step cannot be captured in a graph, because {obstacle}")
         self.pending.check_capture(inputs.is_captured)
         return tensors
+
+    def _measure(self, tensors: TensorTable, inputs: StepInputs) -> Measurement:
+        return self.backend.measure(tensors, inputs)
 
     def _conclude(self, verdict: Verdict) -> None:
         if not self._has_warned and (obstacle := self.obstacle):

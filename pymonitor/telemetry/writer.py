@@ -19,9 +19,10 @@ _running: set["Writer"] = set()
 
 
 class Writer:
-    def __init__(self, outputs: Sequence[Output], complaints: Complaints, tally: Tally) -> None:
-        self._tally = tally
-        self.ring = RingReader()
+    def __init__(
+        self, outputs: Sequence[Output], complaints: Complaints, tally: Tally, ring: RingReader
+    ) -> None:
+        self._tally, self.ring = tally, ring
         self._queues = [OutputQueue(output, complaints) for output in outputs]
         # SimpleQueue, because a finalizer may put into it from any point of any thread.
         self._requests: SimpleQueue[threading.Event | None] = SimpleQueue()

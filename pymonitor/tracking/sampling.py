@@ -32,12 +32,12 @@ class Pass(Iterator[Any]):
         self._order: Order | None = None
         self._is_unbatched = False
         if not is_plain_loader(loader):
-            self._iterator = iter(loader)
+            self.iterator = iter(loader)
             return
         assert isinstance(loader, DataLoader)
         self._order = Order(loader, number := number_dataset(loader))
         if isinstance(loader.dataset, IterableDataset):
-            self._iterator = iter(loader)
+            self.iterator = iter(loader)
             return
         self._is_unbatched = loader.batch_sampler is None
         self._source = Source(
@@ -54,13 +54,13 @@ class Pass(Iterator[Any]):
             loader.collate_fn = functools.partial(_note_and_collate, self._collated, collate)
         try:
             with torch_internals.index_sampler_replaced(loader, lambda s: _Watched(s, self._drawn)):
-                self._iterator = iter(loader)
+                self.iterator = iter(loader)
         finally:
             loader.collate_fn = collate
 
     def __next__(self) -> Any:
         try:
-            return next(self._iterator)
+            return next(self.iterator)
         except StopIteration:
             if self._order:
                 self._order.is_complete = True

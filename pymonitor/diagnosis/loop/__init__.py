@@ -24,13 +24,14 @@ from pymonitor.formats.messages import say
 
 
 class LoopChecks:
-    def __init__(self, loop: Loop, muted: Collection[str]) -> None:
+    def __init__(self, loop: Loop, muted: Collection[str], was_training: bool = False) -> None:
         self.loop = loop
+        was_training |= eval_mode.is_training(loop.module)
         watches: dict[str, Watch] = {
             "stale_gradients": stale_gradients.watch(loop),
             "not_in_optimizer": not_in_optimizer.watch(loop),
             "no_gradient": no_gradient.watch(loop),
-            "eval_mode": eval_mode.watch(loop, eval_mode.is_training(loop.module)),
+            "eval_mode": eval_mode.watch(loop, was_training),
             "lr_schedule": lr_schedule.watch(loop),
         }
         watches = {code: watch for code, watch in watches.items() if code not in muted}

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import linecache
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class _Trace:
 
 
 class Tracer:
-    def __init__(self, models: Sequence[Model]) -> None:
+    def __init__(self, models: Collection[Model]) -> None:
         self._models, self._graph = models, Graph()
         self._entered = contextlib.ExitStack()
         self._has_concluded = self._has_reported_failure = False
