@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch._C._dynamo import eval_frame as _eval_frame
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -42,6 +43,46 @@ def compile_only_inline(function: Callable[..., Any]) -> None:
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
+
+
+_intercepted: dict[Any, Any] = {}
+
+
+def intercepted(function: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `handler(function, ...)` instead. Under `torch.compile` the handler is not compiled,
+    while `function` still is, since its compiled kernels round differently."""
+    uncompiled, find_compiler = never_compiled(handler), _eval_frame.get_eval_frame_callback
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if compiler := find_compiler():
+            return uncompiled(functools.partial(_compile, compiler, function), *args, **kwargs)
+        return handler(function, *args, **kwargs)
+
+    replacement = _disable_dynamo(call, recursive=False)
+    _intercepted[replacement] = function
+    return replacement
+
+
+def compiled_like(given: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`given` is what the handler of `intercepted` got."""
+    if isinstance(given, functools.partial) and given.func is _compile:
+        return functools.partial(_compile, given.args[0], function)
+    return function
+
+
+def _compile(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    prior = _eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _eval_frame.set_eval_frame(prior)
+
+
+def runs_closure_first(optimizer: Optimizer) -> bool:
+    """Whether `step` is known to do nothing before it calls its closure."""
+    has_hooks = optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+    return is_torchs_own(type(optimizer).step) and not has_hooks
 
 
 def note_step_call(optimizer: Optimizer) -> None:
@@ -79,6 +120,7 @@ def has_known_step(kind: type[Optimizer]) -> bool:
 @functools.lru_cache(maxsize=16)
 def is_torchs_own(step: Any) -> bool:
     """A patch may copy the name and module of what it wraps, but not its globals."""
+    step = _intercepted.get(step, step)
     module = getattr(step, "__globals__", {}).get("__name__", "")
     inner = getattr(step, "__wrapped__", None)
     return module.startswith("torch.optim.") and (inner is None or is_torchs_own(inner))

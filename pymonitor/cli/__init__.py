@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 # Each is a module of this package, with `add_arguments` and `run`.
 _COMMANDS = {
+    "run": "Watch a training program that has not been changed, and end with the report.",
     "demo": "Train a small transformer through injected bad batches, plain and guarded.",
     "report": "Say what went wrong in a run, from its folder or from any training log.",
     "bench": "Time pymonitor beside what it replaces, on this machine.",
@@ -27,8 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    # What a program under `run` raises is its own.
+    errors = () if arguments[0] == "run" else (OSError, ValueError)
     try:
         status: int = options.run(options)
-    except (OSError, ValueError) as error:
+    except errors as error:
         parser.exit(2, f"pymonitor: {error}\n")
     return status

@@ -1,0 +1,1 @@
+"""`pymonitor run`: watches a program that knows nothing of pymonitor."""

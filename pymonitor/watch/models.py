@@ -1,0 +1,58 @@
+"""Finds the model whose parameters an optimizer holds."""
+
+import contextlib
+import gc
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor, nn
+
+from pymonitor.distributed.groups import find_ddp
+
+
+def find_model(params: Iterable[Tensor]) -> nn.Module | None:
+    """The outermost module around them. Several are gathered under the names of their classes."""
+    wanted = set(map(id, params))
+    holdings = {root: wanted & set(map(id, root.parameters())) for root in _outermost(wanted)}
+    chosen = []
+    while wanted and holdings:
+        best = max(holdings, key=lambda m: (len(holdings[m] & wanted), bool(find_ddp(m))))
+        if held := holdings.pop(best) & wanted:
+            chosen.append(best)
+            wanted -= held
+    if len(chosen) < 2:
+        return next(iter(chosen), None)
+    places = {id(param): place for place, param in enumerate(params)}
+    chosen.sort(key=lambda root: min(places.get(id(p), len(places)) for p in root.parameters()))
+    return nn.ModuleDict(zip(_names_of(chosen), chosen, strict=True))  # type: ignore[arg-type]
+
+
+def _outermost(wanted: set[int]) -> list[nn.Module]:
+    """One search of the heap costs less than a hook, and also finds a copied or unpickled model."""
+    kinds = set(_family(nn.Module))
+    reached, parents = [], dict[int, list[nn.Module]]()
+    for module in [item for item in gc.get_objects() if type(item) in kinds]:
+        with contextlib.suppress(Exception):  # one that is half built
+            if not wanted.isdisjoint(map(id, module.parameters(recurse=False))):
+                reached.append(module)
+            for child in module.children():
+                parents.setdefault(id(child), []).append(module)
+    seen = set(map(id, reached))
+    for module in reached:
+        reached += [parent for parent in parents.get(id(module), ()) if id(parent) not in seen]
+        seen.update(map(id, parents.get(id(module), ())))
+    return [module for module in reached if id(module) not in parents]
+
+
+def _family(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _family(subclass)
+
+
+def _names_of(modules: list[nn.Module]) -> Iterator[str]:
+    totals, seen = Counter(type(module).__name__ for module in modules), Counter[str]()
+    for module in modules:
+        kind = type(module).__name__
+        yield f"{kind}{seen[kind]}" if totals[kind] > 1 else kind
+        seen[kind] += 1

@@ -1,0 +1,151 @@
+"""Gives each optimizer that steps its model, its ranks and its folder."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pymonitor.backends.base import Backend
+from pymonitor.diagnosis.loop.eval_mode import is_training
+from pymonitor.diagnosis.tracing.trace import Tracer
+from pymonitor.distributed.collectives import world_size
+from pymonitor.guard.recorder import Recorder
+from pymonitor.model.naming import named_modules
+from pymonitor.model.parameters import Parameters
+from pymonitor.model.running_stats import RunningStats
+from pymonitor.telemetry.destinations import Destinations
+from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
+from pymonitor.watch import ranks
+from pymonitor.watch.models import find_model
+from pymonitor.watch.recording import ProgramsGuard, ProgramsRecorder
+from pymonitor.watch.tracing import Tracing
+
+if TYPE_CHECKING:
+    from pymonitor.watch.session import Session
+
+# Each costs a search of the heap, and some programs make one for every parameter or batch.
+MAX_OPTIMIZERS = 64
+
+
+class Outset(NamedTuple):
+    """A model as it was when its optimizer was made. By the first step a batch has been through."""
+
+    is_training: bool
+    statistics: RunningStats
+
+
+class _Run(NamedTuple):
+    """It keeps no model alive."""
+
+    name: str | None
+    kind: type[Optimizer]
+    params: list["weakref.ref[Tensor]"]
+    recorder: "weakref.ref[Recorder]"
+    backend: Backend  # which holds the guard's history
+    epochs: int
+
+
+class Runs:
+    def __init__(self, session: "Session", count_optimizers: Callable[[], int]) -> None:
+        self._session, self.options, self.say = session, session.options, session.say
+        self._count_optimizers = count_optimizers
+        self.tracing: Tracing | None = None
+        self._runs: dict[str | None, _Run] = {}
+        self._prepared = self._begun = 0
+        self._wrappers: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+    def prepare(self, parameters: Parameters) -> Outset:
+        self._prepared += 1
+        model = find_model(parameters.tensors) if self._prepared <= MAX_OPTIMIZERS else None
+        statistics = RunningStats()
+        if self.options.guards:
+            statistics.find_layers(named_modules(model))
+        if self.options.traces and self._prepared == 1:
+            self.tracing = Tracing()
+        return Outset(is_training(model), statistics)
+
+    def begin(
+        self, optimizer: Optimizer, parameters: Parameters, guards: bool, outset: Outset
+    ) -> ProgramsRecorder | None:
+        self._begun += 1
+        if self._begun > MAX_OPTIMIZERS:
+            self.say(f"neither records nor guards any optimizer after the first {MAX_OPTIMIZERS}.")
+            return None
+        self._session.show_messages()
+        earlier = self._find_earlier(optimizer, parameters)
+        name = earlier.name if earlier else self._next_name()
+        model = find_model(parameters.tensors)
+        company = ranks.meet(f"{self._begun}-{guards}", optimizer, parameters)
+        if company is ranks.Company.MISSING:
+            self.say(
+                f"did not hear from all {world_size()} ranks, so it sees only this rank's loss"
+                f"{', and does not guard, since the ranks would drift apart' * guards}. To watch "
+                "them all, start them with `torchrun -m pymonitor run`."
+            )
+            guards = False
+        group = ranks.choose_group(company, model, parameters)
+        guard = ProgramsGuard(optimizer, model, group, outset.statistics if guards else None)
+        destinations = Destinations.from_arguments(self.options.folder, name, ())
+        recorder = ProgramsRecorder(
+            guard, destinations, outset.is_training, self._session.report_at_exit
+        )
+        if earlier:
+            guard.load_state(earlier.backend.read_state())
+            recorder.tracker.epochs = earlier.epochs
+        if self.tracing and model is not None:
+            self.tracing.models.add(model)
+        params = list(map(weakref.ref, parameters.tensors))
+        self._runs[name] = _Run(
+            name, type(optimizer), params, weakref.ref(recorder), guard.backend, 0
+        )
+        return recorder
+
+    def after_step(self, recorder: ProgramsRecorder) -> None:
+        run = self._runs[recorder.destinations.name]
+        backend, epochs = recorder.guard.backend, recorder.tracker.epochs
+        if run.backend is not backend or run.epochs != epochs:
+            self._runs[run.name] = run._replace(backend=backend, epochs=epochs)
+        if self.tracing and self.tracing.is_this_threads:
+            self.tracing.after_step(recorder, self._count_optimizers())
+
+    def tracer(self) -> Tracer | None:
+        return self.tracing.tracer if self.tracing and self.tracing.is_this_threads else None
+
+    def join_wrapper(self, recorder: Recorder) -> None:
+        """A wrapper that the program made keeps its settings, and gets a folder if it has none."""
+        if recorder.destinations.folder is None:
+            name = self._next_name()
+            self._runs[name] = _Run(
+                name, Optimizer, [], weakref.ref(recorder), recorder.guard.backend, 0
+            )
+            recorder.close(DEFAULT_TIMEOUT, may_raise=False)  # its next step opens the new outputs
+            folder = self.options.folder / (name or "")
+            recorder.destinations = replace(recorder.destinations, folder=folder)
+        self._wrappers.add(recorder)
+        if recorder.job_rank == 0 and recorder.destinations.folder:
+            self._session.report_at_exit(recorder.destinations.folder, recorder.tally)
+
+    def close(self) -> None:
+        if self.tracing:
+            self.tracing.tracer.stop()
+        for recorder in {*self._wrappers, *(run.recorder() for run in self._runs.values())}:
+            if recorder:
+                recorder.close(DEFAULT_TIMEOUT, may_raise=False)
+
+    def _next_name(self) -> str | None:
+        return f"optimizer{len(self._runs)}" if self._runs else None
+
+    def _find_earlier(self, optimizer: Optimizer, parameters: Parameters) -> _Run | None:
+        """A program that replaces its optimizer, as to change the rate, goes on with one run."""
+        if self._runs:
+            gc.collect()  # we are in a cycle with each optimizer, which would put off its end
+        params = list(map(id, parameters.tensors))
+        for run in self._runs.values():
+            is_same = run.kind is type(optimizer) and [id(p()) for p in run.params] == params
+            if is_same and run.recorder() is None:
+                return run
+        return None

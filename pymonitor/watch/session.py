@@ -1,0 +1,134 @@
+"""One process under `pymonitor run`, from before the program's first line to the report.
+
+Nothing here imports torch or NumPy, since a program may first set the variables that they read.
+"""
+
+import contextlib
+import logging
+import os
+import shlex
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pymonitor.formats.messages import FINDINGS_LOGGER, LOGGER
+from pymonitor.telemetry.tally import Tally
+from pymonitor.watch.patches import Patches
+
+if TYPE_CHECKING:
+    from pymonitor.watch.watcher import Watcher
+
+
+class Options(NamedTuple):
+    folder: Path
+    guards: bool = False
+    traces: bool = False
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._stderr = sys.stderr  # a program may point `sys.stderr` at its own log
+        self._handler = logging.StreamHandler(self._stderr)
+        self._said: set[str] = set()
+        self._folders: dict[Path, list[Tally]] = {}
+        self._began = time.time()
+        self._first_pid = self._reporting_pid = os.getpid()
+        self._watcher: Watcher | None = None
+        self._patches = Patches(self)
+
+    def begin(self) -> None:
+        self._patches.apply()
+
+    def end(self) -> None:
+        self._patches.undo()
+        if self._watcher:
+            self._watcher.close()
+        self._report()
+        if self._handler in LOGGER.handlers:
+            LOGGER.removeHandler(self._handler)
+            LOGGER.propagate = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _watch_spawned_child, (self.options,)
+
+    def find_watcher(self) -> "Watcher | None":
+        if self._watcher is None:
+            try:
+                from pymonitor.watch.watcher import Watcher
+
+                self._watcher = Watcher(self)
+            except Exception as error:  # such as a module of the program's that hides one we need
+                self._patches.undo()
+                self.say(f"cannot watch this program ({error!r}).")
+        return self._watcher
+
+    def say(self, text: str) -> None:
+        """Once, and never through the program's own streams or logging."""
+        if text not in self._said:
+            self._said.add(text)
+            self._write(f"pymonitor run: {text}")
+
+    def show_messages(self) -> None:
+        """The program's logging may lead to stdout or to its files, or may have turned ours off."""
+        LOGGER.addHandler(self._handler)
+        LOGGER.propagate = LOGGER.disabled = FINDINGS_LOGGER.disabled = False
+        LOGGER.setLevel(logging.WARNING)
+        FINDINGS_LOGGER.setLevel(logging.INFO)
+
+    def report_at_exit(self, folder: Path, tally: Tally) -> None:
+        """The tally shows whether there were steps, since the folder may hold an older run."""
+        if self._reporting_pid != os.getpid():
+            from multiprocessing.util import Finalize
+
+            # A child leaves through os._exit(), past atexit, and its parent's runs are not its own.
+            Finalize(None, self.end, exitpriority=-1)
+            self._reporting_pid, self._folders = os.getpid(), {}
+        self._folders.setdefault(folder, []).append(tally)
+
+    def _report(self) -> None:
+        if self._reporting_pid != os.getpid():
+            return
+        folders = [folder for folder, tallies in self._folders.items() if any(map(str, tallies))]
+        for folder in folders:
+            try:
+                self._write(f"\n{_describe_run(folder)}")
+            except Exception as error:
+                self.say(f"could not make the report of {folder} ({error}).")
+        has_stepped = folders or (self._watcher and self._watcher.has_seen_training)
+        if self._first_pid == os.getpid() and not (has_stepped or self._has_a_child_recorded()):
+            self.say(
+                "saw no step of a torch.optim.Optimizer, so there is nothing to report. If the "
+                "training is in a command that this one starts, put `pymonitor run` before that."
+            )
+
+    def _has_a_child_recorded(self) -> bool:
+        with contextlib.suppress(OSError):
+            files = self.options.folder.rglob("steps.jsonl")
+            return any(file.stat().st_mtime >= self._began for file in files)
+        return False
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(Exception):  # such as a closed pipe
+            self._stderr.write(f"{text}\n")
+            self._stderr.flush()
+
+
+def _watch_spawned_child(options: Options) -> None:
+    """It may be a rank, or only a loader's worker, which has nothing to report."""
+    session = Session(options)
+    session._first_pid = session._reporting_pid = 0
+    session.begin()
+
+
+def _describe_run(folder: Path) -> str:
+    from pymonitor.diagnosis.offline import make_report
+    from pymonitor.formats.logs.names import Keys
+    from pymonitor.report import text
+
+    width = min(shutil.get_terminal_size((100, 24)).columns, 100)
+    command = f"pymonitor report {shlex.quote(str(folder))}"
+    report = text.as_text(make_report(folder, Keys()), width)
+    return f"The report, as `{command}` gives it:\n\n{report}"

@@ -1,0 +1,170 @@
+"""One of the program's optimizers, and the steps that it takes."""
+
+import copy
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from pymonitor.backends.scalars import Scalar, capture_scalar
+from pymonitor.distributed.collectives import is_horovod
+from pymonitor.guard.delegate import SCALER_ATTRIBUTES
+from pymonitor.guard.eligibility import check_wrappable
+from pymonitor.guard.halt import TrainingDiverged
+from pymonitor.watch.loaders import Loaders, unknown_batch
+from pymonitor.watch.pending import PendingStep
+from pymonitor.watch.recording import ProgramsRecorder
+from pymonitor.watch.runs import Runs
+
+
+class Update:
+    """The program's own call. It runs at most once, and what it raises is not our failure."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+        self.has_begun = self.has_ended = False
+        self.result: Any = None
+
+    def __call__(self) -> None:
+        self.has_begun = True
+        self.result = self._call()
+        self.has_ended = True
+
+
+class WatchedOptimizer:
+    """The optimizer holds this, so that it goes when the program lets go of the optimizer."""
+
+    def __init__(self, optimizer: Optimizer, runs: Runs) -> None:
+        self.optimizer, self._runs = optimizer, runs
+        self.pending = PendingStep(optimizer)
+        self.thread: int | None = None  # of its latest step
+        self.calls = 0
+        self.recorder: ProgramsRecorder | None = None
+        self.is_active, self.guards = True, runs.options.guards
+        self._outset = runs.prepare(self.pending.parameters)
+        self._epoch: int | None = None
+        self._has_had_loss = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # in case a subclass copies all of its attributes
+
+    def check_kind(self) -> None:
+        """Call it before the first step."""
+        with warnings.catch_warnings(record=True) as caught:  # the program's filters may raise
+            warnings.simplefilter("always")
+            try:
+                check_wrappable(self.optimizer, None)
+            except TypeError:
+                if any(isinstance(part, Optimizer) for part in vars(self.optimizer).values()):
+                    self.is_active = False  # such as SAM, whose inner optimizer takes the step
+                elif self.guards:
+                    self.guards = False
+                    self._say("cannot guard {}, which takes several gradients for one step.")
+        for warning in caught:
+            self._runs.say(f"warns that {warning.message}")
+
+    def step(self, update: Update | None, loaders: Loaders, has_overflowed: bool = False) -> None:
+        """With no `update`, the step is only recorded."""
+        self.calls, self.thread = self.calls + 1, threading.get_ident()
+        try:
+            if self.is_active and self._record(update, loaders, has_overflowed):
+                return
+        except Exception as error:
+            is_the_programs = update is not None and update.has_begun and not update.has_ended
+            if is_the_programs or isinstance(error, TrainingDiverged):
+                raise
+            self.give_up(error)
+        finally:
+            self.pending.end_step()
+        if update and not update.has_begun:
+            update()
+
+    def give_up(self, error: Exception) -> None:
+        self.is_active = False
+        self.pending.clear()
+        verb = "guarding" if self.guards else "watching"
+        self._say(f"is no longer {verb} {{}} ({type(error).__name__}: {error}). Training goes on.")
+
+    def _record(self, update: Update | None, loaders: Loaders, has_overflowed: bool) -> bool:
+        pending = self.pending
+        if not (recorder := self.recorder or self._begin_run()):
+            return False
+        guard = recorder.guard
+        if guard.backend.is_capturing():
+            self._say("cannot see the steps of {} that are replayed from a CUDA graph.")
+            return False
+        scaling: dict[str, Scalar] = {
+            name: capture_scalar(value, name)
+            for name in SCALER_ATTRIBUTES
+            if (value := vars(self.optimizer).get(name)) is not None
+        }
+        if has_overflowed:
+            scaling["found_inf"] = 1.0
+        self._hand_over_batches(recorder, loaders)
+        recorder.note_loss(pending.latest_loss)
+        loss = self._loss(scaling.get("grad_scale", pending.loss_scale))
+        guard.update, guard.unclipped = update, pending.unclipped()
+        try:
+            guard.step(loss, scaling, recorder)
+        finally:
+            guard.update = guard.unclipped = None
+            recorder.tracker.before_fetch()
+        self._runs.after_step(recorder)
+        return True
+
+    def _begin_run(self) -> ProgramsRecorder | None:
+        if is_horovod(self.optimizer):
+            raise NotImplementedError("under Horovod, wrap it in a MonitoredOptimizer")
+        self.pending.parameters.refresh()
+        self.recorder = self._runs.begin(
+            self.optimizer, self.pending.parameters, self.guards, self._outset
+        )
+        self.is_active = self.recorder is not None
+        self.guards = self.recorder is not None and self.recorder.guard.guards
+        return self.recorder
+
+    def _loss(self, scale: Scalar | None) -> Scalar | None:
+        if (loss := self.pending.total_loss()) is not None:
+            self._has_had_loss = True
+            return loss if scale is None else loss / scale
+        if not self._has_had_loss and any(
+            g is not None for g in self.pending.parameters.gradients()
+        ):
+            self._has_had_loss = True
+            self._say(
+                "cannot tell which tensor is the loss of {}, because its gradients did not come "
+                "from backward() on a single number. It goes on with the gradients alone."
+            )
+        return None
+
+    def _hand_over_batches(self, recorder: ProgramsRecorder, loaders: Loaders) -> None:
+        tracker = recorder.tracker
+        if not self.pending.losses:  # no backward pass has done this
+            loaders.choose()
+            self.pending.take_batches(loaders)
+        if loaders.is_ambiguous:
+            self._say(
+                "cannot tell which loader trains {}, because several gave a batch for one step. It "
+                "goes on, but cannot name the samples of such a step."
+            )
+        elif self._epoch is None and not self.pending.batches:
+            self._say(
+                "cannot tell which loader trains {}, because no DataLoader gave it a batch. It "
+                "goes on, but cannot name samples."
+            )
+        is_busy = recorder.is_device_busy()
+        # Rates and traces are recorded along with a batch, so every step gets one.
+        for fetched in self.pending.batches or [unknown_batch(epoch=self._epoch or 0)]:
+            if fetched.epoch != self._epoch:
+                tracker.end_pass()
+                tracker.begin_epoch(None)
+                self._epoch = fetched.epoch
+            tracker.add(copy.copy(fetched.batch), fetched.contents, 0 if is_busy else fetched.wait)
+        tracker.tracer = self._runs.tracer()
+
+    def _say(self, text: str) -> None:
+        name = self.recorder and self.recorder.destinations.name
+        kind = type(self.optimizer).__name__
+        self._runs.say(text.replace("{}", f"{name} ({kind})" if name else kind, 1))

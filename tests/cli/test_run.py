@@ -1,0 +1,175 @@
+"""`pymonitor run` beside `python`, each in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from pymonitor import diagnose
+from pymonitor.cli import main
+from tests.support import ROOT, only, read_steps
+from tests.watch.programs import BAD_SAMPLE
+
+RUN = ("-m", "pymonitor", "run", "--log-dir", "log")
+ABOUT_ITSELF = """
+    import atexit, sys, threading
+    print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name)
+    print(type(__loader__), type(__builtins__), sorted(globals()))
+    def show():
+        print(sys.modules["__main__"].show is show)
+        print({"torch", "numpy"} & set(sys.modules))
+    atexit.register(show)
+    threading.Timer(0.01, print, ["a thread"]).start()
+"""
+
+
+def python(folder, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+
+
+def write(path, source):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+
+
+def assert_ends_alike(folder, *arguments):
+    bare, watched = python(folder, *arguments), python(folder, *RUN, *arguments)
+    assert (watched.returncode, watched.stdout) == (bare.returncode, bare.stdout)
+    assert bare.stderr in watched.stderr
+    return watched
+
+
+@pytest.mark.parametrize("target", ["tools/train.py", "-m tools.train", "-m tools", "tools"])
+def test_program_sees_what_python_would_show_it(tmp_path, target):
+    for name in ("train", "__main__"):
+        write(tmp_path / f"tools/{name}.py", ABOUT_ITSELF)
+    watched = assert_ends_alike(tmp_path, *target.split(), "--guard", "-m", "--", "-h", "--l")
+    assert watched.stdout.endswith("True\nset()\n")
+    assert "saw no step" in watched.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "status"),
+    [
+        ("raise SystemExit(7)", 7),
+        ("raise SystemExit('a message')", 1),
+        ("def load():\n    open('missing')\nload()", 1),
+        ("def broken(:", 1),
+        ("import signal\nsignal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        ("import sys\nsys.excepthook = lambda *error: print(error[2].tb_lineno)\n1 / 0", 1),
+    ],
+)
+def test_status_and_traceback_are_the_programs(tmp_path, source, status):
+    write(tmp_path / "train.py", source)
+    assert assert_ends_alike(tmp_path, "train.py").returncode == status
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "cannot open the script missing.py"),
+        (["python", "train.py"], "Name the script itself"),
+        (["--log-dir", f"{__file__}/log", __file__], "is not a folder"),
+        (["--log-dir", "s3://bucket", __file__], "must be a local folder"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_program_starts(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *arguments])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "error", "status"),
+    [("fork", "KeyboardInterrupt", -signal.SIGINT), ("spawn", "ValueError", 1)],
+)
+def test_run_with_workers_that_is_cut_short_ends_with_the_report(tmp_path, method, error, status):
+    source = f"""
+        import math, torch
+        from tests.watch.programs import loss_on, make_data, make_network
+
+        class Samples:  # a worker finds this by importing the main module again
+            def __init__(self): self.data = make_data(math.nan)
+            def __len__(self): return len(self.data)
+            def __getitem__(self, index): return self.data[index]
+
+        def stop(*arguments):
+            raise {error}
+
+        if __name__ == "__main__":
+            model = make_network()
+            optimizer = torch.optim.AdamW(model.parameters())
+            loader = torch.utils.data.DataLoader(
+                Samples(), 4, num_workers=1, multiprocessing_context="{method}"
+            )
+            for batch in loader:
+                optimizer.zero_grad()
+                loss_on(model, batch).backward()
+                optimizer.step()
+            optimizer.register_step_pre_hook(stop)
+            optimizer.step()
+    """
+    write(tmp_path / "train.py", source)
+    watched = python(tmp_path, *RUN, "train.py")
+    traceback, _, report = watched.stderr.partition("Traceback")[2].partition("The report, as")
+    assert (watched.returncode, watched.stdout) == (status, "")
+    assert "optimizer.step()" in traceback
+    assert "pymonitor/" not in traceback
+    assert "bad_samples" in report
+    assert "saw no step" not in watched.stderr
+    assert only(diagnose(tmp_path / "log"), "bad_samples").evidence["indices"] == [BAD_SAMPLE]
+
+
+RANK = """
+    import math, os, torch
+    from torch import distributed as dist
+    from tests.watch.programs import is_finite, loss_on, make_loader
+
+    def train(rank, /, **where):
+        dist.init_process_group("gloo", **where)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for batch in make_loader(math.nan if rank == 1 else None):
+            optimizer.zero_grad()
+            loss_on(model, batch).backward()
+            optimizer.step()
+        os.write(1, f"{is_finite(model)} {model.module.weight.tolist()}\\n".encode())
+        dist.destroy_process_group()
+
+    def train_spawned(rank):
+        train(rank, init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+
+    if __name__ == "__main__" and "RANK" in os.environ:
+        train(int(os.environ["RANK"]))
+    elif __name__ == "__main__":
+        torch.multiprocessing.spawn(train_spawned, nprocs=2)
+"""
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "options"), [(TORCHRUN, ["--guard"]), ((), [])])
+def test_ranks_share_one_run_and_one_report(tmp_path, launcher, options):
+    write(tmp_path / "train.py", RANK)
+    watched = python(tmp_path, *launcher, *RUN, *options, "train.py")
+    assert watched.returncode == 0, watched.stderr
+    first, second = watched.stdout.splitlines()
+    assert first == second
+    assert first.startswith(str(bool(options)))
+    bad = read_steps(tmp_path / "log")[5]
+    assert (bad["action"], bad["ranks"]) == ("skip" if options else "apply", [1])
+    assert watched.stderr.count("The report, as") == 1
+    assert "pymonitor run:" not in watched.stderr

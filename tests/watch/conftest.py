@@ -1,0 +1,13 @@
+import gc
+
+import pytest
+
+pytest.register_assert_rewrite("tests.watch.programs")
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Models are found by a search of the heap, which the other tests have filled."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
