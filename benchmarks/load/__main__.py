@@ -3,12 +3,13 @@
 import logging
 import sys
 
-from benchmarks.load import costs, long_run, reading, sharded
+from benchmarks.load import costs, long_run, reading, sharded, watching
 
 PARTS = {
     "track": costs.tracking,
     "tensors": costs.many_tensors,
     "fsdp": sharded.fsdp_step,
+    "run": watching.demo_step,
     "gpt2": costs.whole_training_step,
     "million": long_run.million_steps,
     "reading": reading.million_rows,
