@@ -178,8 +178,8 @@ def _shared_fields(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Sequenc
     fields: dict[str, Sequence[Any]] = {}
     if len(rows) and len(names := list(rows[int(lengths.argmin())])) > 1:
         with contextlib.suppress(KeyError):
-            values = list(itertools.chain.from_iterable(map(itemgetter(*names), rows)))
-            fields = {name: values[place :: len(names)] for place, name in enumerate(names)}
+            by_row = map(itemgetter(*names), rows)
+            fields = dict(zip(names, zip(*by_row, strict=True), strict=True))
     return fields, np.flatnonzero(lengths > len(fields)).tolist()
 
 
