@@ -82,9 +82,10 @@ def _time_report(name: str, path: Path, *options: str) -> str:
     command = [sys.executable, "-m", "pymonitor", "report", "--json", path, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
         points = json.load(job.stdout)["points"]
-        peak = os.wait4(job.pid, 0)[2].ru_maxrss / 2**10
+        usage = os.wait4(job.pid, 0)[2]
     return (
-        f"report on {name}: {points:,} points, {time.perf_counter() - began:.1f} s, {peak:.0f} MB"
+        f"report on {name}: {points:,} points, {time.perf_counter() - began:.1f} s "
+        f"({usage.ru_utime + usage.ru_stime:.1f} s of CPU), {usage.ru_maxrss / 2**10:.0f} MB"
     )
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import iconcat, itemgetter
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -143,10 +143,11 @@ class Curve:
 
         columns = {}
         for name in present.intersection(_NUMBERS):
-            places = slice(None) if name in in_all else fuller
-            values = in_all.get(name) or [row.get(name) for row in fuller_rows]
-            columns[name] = np.full(len(rows), np.nan)
-            columns[name][places] = np.fromiter(values, np.float64, len(values))
+            if name in in_all:
+                columns[name] = _floats(in_all[name])
+            else:
+                columns[name] = np.full(len(rows), np.nan)
+                columns[name][fuller] = _floats([row.get(name) for row in fuller_rows])
             if name in ("loss", "grad_norm"):
                 columns[f"has_{name}"] = np.ones(len(rows))
                 if np.isnan(columns[name]).any():
@@ -178,9 +179,22 @@ def _shared_fields(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Sequenc
     fields: dict[str, Sequence[Any]] = {}
     if len(rows) and len(names := list(rows[int(lengths.argmin())])) > 1:
         with contextlib.suppress(KeyError):
-            by_row = map(itemgetter(*names), rows)
-            fields = dict(zip(names, zip(*by_row, strict=True), strict=True))
+            flat = _flatten(map(itemgetter(*names), rows))
+            fields = {name: flat[place :: len(names)] for place, name in enumerate(names)}
     return fields, np.flatnonzero(lengths > len(fields)).tolist()
+
+
+def _flatten(parts: Iterable[Sequence[Any]]) -> list[Any]:
+    return functools.reduce(iconcat, parts, [])
+
+
+def _floats(values: Collection[Any]) -> Floats:
+    floats = np.empty(len(values))
+    try:
+        struct.pack_into(f"{len(values)}d", floats.data, 0, *values)  # quicker than numpy
+    except struct.error:  # a null, or a NaN, which is spelt as a string
+        return np.fromiter(values, np.float64, len(values))
+    return floats
 
 
 def _encode(values: Sequence[Any], codes: dict[Any, int]) -> Floats:
@@ -191,7 +205,7 @@ def _encode(values: Sequence[Any], codes: dict[Any, int]) -> Floats:
 
 def _snapshot(row: Mapping[str, Any], figures: Mapping[str, Any]) -> _Snapshot:
     with np.errstate(over="ignore"):
-        values = np.fromiter(map(float, figures.values()), np.float32, len(figures))
+        values = _floats(figures.values()).astype(np.float32)
     return _Snapshot(float(row.get("time") or 0), _shared(tuple(figures)), values)
 
 
@@ -204,7 +218,7 @@ def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
 def _highest_rates(rates: Sequence[Any]) -> Floats:
     with contextlib.suppress(TypeError, ValueError):
         (groups,) = set(map(len, rates))
-        flat = np.fromiter(itertools.chain.from_iterable(rates), np.float64, groups * len(rates))
+        flat = _floats(_flatten(rates))
         highest: Floats = np.fmax.reduce(flat.reshape(-1, groups), axis=1)
         return highest
     return np.array(list(map(_highest_rate, rates)), np.float64)
@@ -220,7 +234,7 @@ def _summarize(name: str, value: Any) -> dict[str, Any]:
     if name == "nonfinite":
         return {"tensor": next(iter(value)), "tensors": len(value)} if value else {}
     if name == "param_norms":
-        norms = [float(norm) for norm in value.values()]
+        norms = list(map(float, value.values()))
         zero_share = norms.count(0) / max(len(norms), 1)
         return {"zero_share": zero_share, "largest_norm": max(norms, default=0)}
     return {name: [int(rank) for rank in value] if name == "ranks" else str(value)}
