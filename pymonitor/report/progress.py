@@ -62,12 +62,14 @@ def held_out_loss(fit: Fit) -> HeldOut | None:
 
 
 def rewinds(report: Report) -> list[Rewind]:
+    """The steps hold those that were muted, and the findings one that no step followed."""
     found = (f.evidence for f in (*report.findings, *report.muted) if f.code == "rewind")
-    return [
+    both = (
         Rewind(each["from_step"], each["to_step"], bool(each.get("kept")))
-        for each in found
+        for each in (*report.log.rewinds, *found)
         if all(is_step(each.get(name)) for name in ("from_step", "to_step"))
-    ]
+    )
+    return sorted(set(both))
 
 
 def is_step(value: object) -> bool:

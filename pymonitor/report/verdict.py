@@ -28,7 +28,7 @@ _CAUSES = {
     "repeated_data": ("the loader repeats itself", "Check how the data is split and shuffled"),
     "unnormalized_input": ("the inputs do not look normalised", "Scale the inputs"),
     "flaky_loader": ("the loader corrupts sound samples", "Check the loader's workers"),
-    "bad_samples": ("some samples look corrupt", "Fix or drop any that are wrong"),
+    "bad_samples": ("some samples look corrupt", "Fix or drop the samples that are wrong"),
 }
 _EFFECTS = {
     "uncertain_reading": ("the log may have been misread", "Check which columns were read"),

@@ -124,6 +124,18 @@ def test_rewinds_are_marked_on_the_charts_and_told(tmp_path):
     assert "rewound from step 600 to step 400" in text.as_text(report, 1000)
 
 
+@pytest.mark.parametrize("is_muted", [False, True])
+def test_rewind_that_a_step_recorded_is_marked_once(tmp_path, is_muted):
+    rewind = {"from_step": 60, "to_step": 40, "kept": True}
+    rows = [{"step": step, "action": "apply", "loss": 1, "grad_norm": 1} for step in range(100)]
+    rows[61]["rewind"] = rewind
+    report = report_of(tmp_path, steps.header_line() + "\n".join(map(json.dumps, rows)))
+    findings = [] if is_muted else [Finding("rewind", "warning", 60, "", rewind)]
+    kept, undone = charts.rewind_marks(replace(report, findings=findings))
+    assert (len(kept.steps), len(undone.steps)) == (1, 0)
+    assert "rewind from step 60 to step 40" in Parsed(page.render({"": report})).text
+
+
 def test_map_shows_each_layer_at_its_step(tmp_path):
     def row(step):
         norms = {"steady": 1.0, "growing": 1.0 + step} | ({"later": 1.0} if step > 500 else {})

@@ -40,7 +40,7 @@ def read(file: BinaryIO, version: int, keys: Keys, folder: Path) -> Log:
         if keys.given(role) and not np.any(curve.has(role)):
             raise ValueError(f"no step has a metric named {keys.given(role)!r}")
     fits = [reader.as_fit(curve)]
-    return Log(curve, _describe(folder), fits, folder, muted=reader.muted)
+    return Log(curve, _describe(folder), fits, folder, muted=reader.muted, rewinds=reader.rewinds)
 
 
 class _Reader:
@@ -49,6 +49,7 @@ class _Reader:
         self.parts: list[Curve] = []
         self.metrics, self.groups = Metrics(takes_any_name=True), Metrics(takes_any_name=True)
         self.muted: tuple[str, ...] = ()
+        self.rewinds: list[_Row] = []
 
     def add_steps(self, rows: list[_Row]) -> None:
         has_keys = self.keys != Keys()
@@ -57,6 +58,7 @@ class _Reader:
         )
         numbers = range(self.count, self.count + len(rows))
         self.count = numbers.stop
+        self.rewinds += map(dict, filter(None, map(dict.get, rows, itertools.repeat("rewind"))))
         if any(map(dict.get, rows, itertools.repeat("metrics"))):
             logged = [row.get("metrics") or {} for row in rows]
             for name in dict.fromkeys(itertools.chain.from_iterable(logged)):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pymonitor.formats.curve import Curve, Floats, Rows
 from pymonitor.formats.logs.columns import Column, Columns, Series
@@ -62,6 +62,7 @@ class Log:
     folder: Path | None = None  # of a run that pymonitor wrote
     doubts: list[Doubt] = field(default_factory=list)
     muted: tuple[str, ...] = ()
+    rewinds: list[dict[str, Any]] = field(default_factory=list)  # as the steps recorded them
 
 
 class Table(Columns):
