@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         options.refuse(f"cannot open the script {target}{hint}")
     name = target if options.is_module else Path(target).absolute().stem
     folder = options.log_dir or Path("pymonitor-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    session = Session(Options(folder.absolute(), options.guard, options.trace))
+    session = Session(Options(folder.absolute(), options.guard, options.trace, not options.log_dir))
     session.begin()
     run_program(target, arguments, options.is_module, at_exit=session.end)
     return 0

@@ -64,6 +64,16 @@ class LiveDiagnosis:
         self._ledger.folder = folder if is_leader else None
         self._ledger.speaker = f"{self._speaker} on rank {job_rank}" if job_rank else self._speaker
 
+    def save_in(self, folder: Path) -> None:
+        """For a rank that does not lead, whose findings are otherwise only logged."""
+        self._ledger.folder = folder
+
+    def inspect_unfinished(self, record: StepRecord, batches: list[Batch]) -> dict[str, Any]:
+        """Looks for a cause in the batches of a step that was never taken."""
+        with self._lock, np.errstate(all="ignore"):
+            self._is_stale = True
+            return self._inspector.look(record, True, False, batches)
+
     def report(self, finding: Finding) -> None:
         """Takes a finding that was made on the training thread, which must not wait for a lock."""
         self._news.append((finding, True))

@@ -113,7 +113,7 @@ def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
     """Adds what the run itself could tell from its batches."""
     codes = set(ONLY_LIVE)
     from_batches = {"input", "edited_input", "inputs_are_clean", "batch_is_gone", "op"}
-    from_batches.add("empty_input")
+    from_batches |= {"empty_input", "unfinished"}
     if any(f.code == "nonfinite" and from_batches & f.evidence.keys() for f in saved):
         codes.add("nonfinite")
     # The run's own words for the same event may rest on its batches too.

@@ -3,12 +3,14 @@
 import itertools
 import sys
 import time
+import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
 import wrapt
+from torch.utils.data import DataLoader
 
 from pymonitor.tracking.batches import ORDINARY_BYTES, Batch
 from pymonitor.tracking.contents import Contents
@@ -16,6 +18,7 @@ from pymonitor.tracking.sampling import Pass
 from pymonitor.tracking.tracker import MAX_ARRAYS, MAX_BYTES
 
 _MAX_BATCHES = 1024
+_TRAINERS = ("accelerate.", "lightning.", "pytorch_lightning.")
 _clock = itertools.count(1)
 
 
@@ -75,6 +78,13 @@ class Loaders:
         """Whether a further step is on the same batch. A single batch may have been a preview."""
         epoch = self._chosen
         return epoch is not None and epoch.times_chosen > 1 and not epoch.is_dropped
+
+    def unused(self) -> list[Fetched]:
+        """What the training loader has given since the last backward pass."""
+        known = self._fetching.get(self._chosen.loader) if self._chosen else None
+        if self._chosen is None and len(self._fetching) == 1:
+            (known,) = self._fetching.values()
+        return known.waiting if known and (known.times_chosen or not known.is_exhausted) else []
 
     def choose(self) -> None:
         """Call it at each backward pass."""
@@ -153,8 +163,8 @@ class FollowedIterator(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class FollowedPass:
-    def __init__(self, loader: Iterable[Any], begin: Callable[[], Pass]) -> None:
-        self._epoch = Epoch(loader, _lead_of_consumer())
+    def __init__(self, loader: DataLoader[Any], begin: Callable[[], Pass]) -> None:
+        self._epoch = Epoch(loader, _lead_of_consumer(loader))
         began = time.perf_counter()
         self._pass = begin()
         self._start_up = time.perf_counter() - began
@@ -185,10 +195,20 @@ class FollowedPass:
         loaders.after_fetch(epoch, Fetched(next(_clock), epoch.began, batch, contents, wait))
 
 
-def _lead_of_consumer() -> int:
-    """Accelerate runs a plain loader one batch ahead, to know which batch is the last."""
-    frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("pymonitor."):
-        frame = frame.f_back
-    consumer = type(frame.f_locals.get("self")) if frame.f_code.co_name == "__iter__" else object
-    return int(consumer.__name__ in ("DataLoaderShard", "DataLoaderDispatcher"))
+def _lead_of_consumer(loader: DataLoader[Any]) -> int:
+    """To know which batch is the last, Accelerate runs a loader one batch ahead, and so does
+    Lightning if the loader has no length."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    consumers = (
+        frame.f_locals.get("self")
+        for frame in frames
+        if frame.f_code.co_name == "__iter__"
+        and str(frame.f_globals.get("__name__")).startswith(_TRAINERS)
+    )
+    for consumer in consumers:
+        kind = type(consumer).__name__
+        if kind in ("DataLoaderShard", "DataLoaderDispatcher"):
+            return 1
+        if kind == "_PrefetchDataFetcher" and not isinstance(loader.dataset, Sized):
+            return int(consumer.prefetch_batches)  # type: ignore[union-attr]
+    return 0

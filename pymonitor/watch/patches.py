@@ -15,6 +15,16 @@ if TYPE_CHECKING:
     from pymonitor.watch.session import Session
 
 _Function = Callable[..., Any]
+# Given several devices, Lightning runs the script again for each further rank.
+_LAUNCHERS = [
+    f"{package}.strategies.launchers.subprocess_script"
+    for package in (
+        "lightning.pytorch",
+        "lightning.fabric",
+        "pytorch_lightning",
+        "lightning_fabric",
+    )
+]
 
 
 class Patches:
@@ -30,6 +40,8 @@ class Patches:
         self._is_applied = True
         wrapt.register_post_import_hook(self._patch_torch, "torch")
         wrapt.register_post_import_hook(self._patch_spawning, "multiprocessing.spawn")
+        for launcher in _LAUNCHERS:
+            wrapt.register_post_import_hook(self._patch_launcher, launcher)
 
     def undo(self) -> None:
         self._is_applied = self._has_met_an_optimizer = False
@@ -95,6 +107,19 @@ class Patches:
             return {**original(name), "pymonitor": self._session}
 
         self._replace(spawn, "get_preparation_data", with_session)
+
+    def _patch_launcher(self, launcher: Any) -> None:
+        def watching(original: _Function) -> _Function:
+            def make_command(*args: Any, **kwargs: Any) -> Any:
+                made, watched = original(*args, **kwargs), self._session.options.watch_command
+                return (watched(made[0]), *made[1:]) if isinstance(made, tuple) else watched(made)
+
+            return make_command
+
+        for name in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd") * self._is_applied:
+            # One launcher imports these from another.
+            if (original := getattr(launcher, name, None)) and original not in self._replacements:
+                self._replace(launcher, name, watching(original))
 
     def _intercept(self, owner: Any, name: str, method: str) -> None:
         from pymonitor.torch_internals import intercepted

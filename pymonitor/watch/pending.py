@@ -51,7 +51,9 @@ class Unclipped(NamedTuple):
             )
         measured.nonfinite[rows] = self.stats.nonfinite.to(measured.nonfinite)
         if with_norms:
-            measured.norms[rows] = self.stats.norms.to(measured.norms)
+            before, after = self.stats.norms.to(measured.norms), measured.norms[rows]
+            # A NaN may have spread from another optimizer's gradients, and it will be applied.
+            measured.norms[rows] = after.where(after.isnan() & before.isfinite().all(), before)
 
 
 class PendingStep:
@@ -61,7 +63,7 @@ class PendingStep:
     def __init__(self, optimizer: Optimizer) -> None:
         self.parameters = Parameters(optimizer, None)
         self._last_batch = self._last_batch_stepped = 0
-        self._has_been_reached = False
+        self._has_been_reached = self.has_scaler = False
         self.clear()
 
     @property
@@ -121,10 +123,9 @@ class PendingStep:
             self.batches.append(current[-1]._replace(wait=0.0))
 
     def before_clip(self, clipped: Sequence[Tensor]) -> bool:
-        """Whether the clipping is of these gradients alone, so that no NaN can come from others."""
+        """Whether any of these gradients is about to be clipped."""
         self.parameters.refresh()
-        held = self.parameters.name_of
-        if not all(param in held or param.grad is None for param in clipped):
+        if self.parameters.name_of.keys().isdisjoint(clipped):
             return False
         if self.unclipped() is None:
             gradients = self.parameters.gradients()

@@ -24,19 +24,23 @@ _PASSED_THROUGH = (
 
 
 def run_program(
-    target: str, arguments: Sequence[str], is_module: bool, at_exit: Callable[[], None]
+    target: str,
+    arguments: Sequence[str],
+    is_module: bool,
+    at_exit: Callable[[BaseException | None], None],
 ) -> None:
     """It stays `__main__` afterwards, since its threads and exit handlers are still to run.
 
     What it raises is left to the interpreter, which then ends with the usual status or signal.
-    Exit handlers run in reverse, so `at_exit` follows all that the program has to say.
+    Exit handlers run in reverse, so `at_exit` follows all that the program has to say. It gets
+    what the program raised, if that was a failure.
     """
-    is_interrupted = False
+    ending: BaseException | None = None
 
     @atexit.register
     def end() -> None:
-        at_exit()
-        if is_interrupted:
+        at_exit(ending)
+        if type(ending) is KeyboardInterrupt:
             # Each `exec`, as of a dataclass in a module that is imported late, makes Python forget
             # to end by SIGINT. One that is interrupted reminds it.
             with contextlib.suppress(KeyboardInterrupt):
@@ -51,10 +55,12 @@ def run_program(
             _run_module(target, sets_argv=True)
         else:
             _run_path(Path(target).absolute(), main)
-    except SystemExit:
+    except SystemExit as error:
+        # Not the same object, whose traceback would keep the program's variables alive.
+        ending = SystemExit(error.code) if error.code else None
         raise
     except BaseException as error:
-        is_interrupted = type(error) is KeyboardInterrupt
+        ending = error
         _show_as_its_own(error)
         raise
 

@@ -6,6 +6,7 @@ It goes through the job's store, since a collective would hang if some rank were
 import enum
 import time
 import zlib
+from pathlib import Path
 
 from torch import distributed as dist
 from torch import nn
@@ -40,6 +41,14 @@ def meet(key: str, optimizer: Optimizer, parameters: Parameters) -> Company:
         seen = Company.ALIKE if len(set(store.multi_get(keys))) == 1 else Company.UNLIKE
     # The first to conclude decides for all, since the last may arrive as another gives up.
     return Company(store.compare_set(f"pymonitor/{key}", "", seen.value).decode())
+
+
+def agree_on(folder: Path) -> Path:
+    """Each rank has read the clock for itself. The first to ask names the folder for all."""
+    if world_size() == 1:
+        return folder
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    return folder.with_name(store.compare_set("pymonitor/folder", "", folder.name).decode())
 
 
 def choose_group(company: Company, model: nn.Module | None, parameters: Parameters) -> GroupChoice:

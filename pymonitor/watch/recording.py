@@ -29,7 +29,9 @@ from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.output import Output
 from pymonitor.telemetry.ring import RingReader
 from pymonitor.telemetry.tally import Tally
+from pymonitor.telemetry.writer import Writer
 from pymonitor.updaters.host import HostUpdater
+from pymonitor.watch.other_ranks import folder_of_rank
 from pymonitor.watch.pending import Unclipped
 
 # It travels with the record as a metric does, since on a device reading it would be a wait.
@@ -132,6 +134,12 @@ class ProgramsRecorder(Recorder):
         if not self.guard.guards:
             facts = (facts or StepFacts())._replace(unguarded=True)
         return ring, facts
+
+    def _open(self, may_raise: bool = False) -> Writer:
+        writer = super()._open(may_raise)
+        if (folder := self.destinations.folder) and not self.guard.is_leader:
+            self.diagnosis.save_in(folder_of_rank(folder, self.job_rank))
+        return writer
 
     def _open_outputs(self, may_raise: bool) -> tuple[list[Output], Path | None]:
         outputs, folder = super()._open_outputs(may_raise)

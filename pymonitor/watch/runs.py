@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -14,10 +15,11 @@ from pymonitor.diagnosis.loop.eval_mode import is_training
 from pymonitor.diagnosis.tracing.trace import Tracer
 from pymonitor.distributed.collectives import world_size
 from pymonitor.guard.recorder import Recorder
-from pymonitor.model.naming import named_modules
+from pymonitor.model.naming import Model, named_modules, unwrapped
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.running_stats import RunningStats
 from pymonitor.telemetry.destinations import Destinations
+from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
 from pymonitor.watch import ranks
 from pymonitor.watch.models import find_model
@@ -56,10 +58,13 @@ class Runs:
         self.tracing: Tracing | None = None
         self._runs: dict[str | None, _Run] = {}
         self._prepared = self._begun = 0
+        self._has_traced = False
         self._wrappers: weakref.WeakSet[Recorder] = weakref.WeakSet()
 
     def prepare(self, parameters: Parameters) -> Outset:
         self._prepared += 1
+        if self._runs and self._prepared <= MAX_OPTIMIZERS:
+            gc.collect()  # so that an earlier model has left the device before this one trains
         model = find_model(parameters.tensors) if self._prepared <= MAX_OPTIMIZERS else None
         statistics = RunningStats()
         if self.options.guards:
@@ -76,6 +81,8 @@ class Runs:
             self.say(f"neither records nor guards any optimizer after the first {MAX_OPTIMIZERS}.")
             return None
         self._session.show_messages()
+        if self.options.is_named_by_clock and self._begun == 1:
+            self.options = self.options._replace(folder=ranks.agree_on(self.options.folder))
         earlier = self._find_earlier(optimizer, parameters)
         name = earlier.name if earlier else self._next_name()
         model = find_model(parameters.tensors)
@@ -90,9 +97,13 @@ class Runs:
         group = ranks.choose_group(company, model, parameters)
         guard = ProgramsGuard(optimizer, model, group, outset.statistics if guards else None)
         destinations = Destinations.from_arguments(self.options.folder, name, ())
-        recorder = ProgramsRecorder(
-            guard, destinations, outset.is_training, self._session.report_at_exit
-        )
+        subject = _describe(optimizer, model)
+
+        def on_folder(folder: Path, tally: Tally) -> None:
+            self._session.report_at_exit(folder, tally, subject)
+            self._session.announce(subject, folder, guards)
+
+        recorder = ProgramsRecorder(guard, destinations, outset.is_training, on_folder)
         if earlier:
             guard.load_state(earlier.backend.read_state())
             recorder.tracker.epochs = earlier.epochs
@@ -112,6 +123,13 @@ class Runs:
         if self.tracing and self.tracing.is_this_threads:
             self.tracing.after_step(recorder, self._count_optimizers())
 
+    def trace_without_a_step(self) -> None:
+        """The program's own wrapper takes the steps, and its findings must stay as they were."""
+        finding = self.tracing.conclude_alone() if self.tracing and self.tracer() else None
+        if finding and not self._has_traced:
+            self._has_traced = True
+            self.say(f"traced a value that is not finite. {finding.message}")
+
     def tracer(self) -> Tracer | None:
         return self.tracing.tracer if self.tracing and self.tracing.is_this_threads else None
 
@@ -126,12 +144,13 @@ class Runs:
             folder = self.options.folder / (name or "")
             recorder.destinations = replace(recorder.destinations, folder=folder)
         self._wrappers.add(recorder)
+        if self.tracing and recorder.guard.model.module is not None:
+            self.tracing.models.add(recorder.guard.model.module)
         if recorder.job_rank == 0 and recorder.destinations.folder:
-            self._session.report_at_exit(recorder.destinations.folder, recorder.tally)
+            subject = _describe(recorder.guard.optimizer, recorder.guard.model.module)
+            self._session.report_at_exit(recorder.destinations.folder, recorder.tally, subject)
 
     def close(self) -> None:
-        if self.tracing:
-            self.tracing.tracer.stop()
         for recorder in {*self._wrappers, *(run.recorder() for run in self._runs.values())}:
             if recorder:
                 recorder.close(DEFAULT_TIMEOUT, may_raise=False)
@@ -149,3 +168,8 @@ class Runs:
             if is_same and run.recorder() is None:
                 return run
         return None
+
+
+def _describe(optimizer: Optimizer, model: Model | None) -> str:
+    kind = type(optimizer).__name__
+    return kind if model is None else f"{kind} on {type(unwrapped(model)).__name__}"

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,6 +26,13 @@ class Options(NamedTuple):
     folder: Path
     guards: bool = False
     traces: bool = False
+    is_named_by_clock: bool = False  # so the ranks have yet to agree on the folder
+
+    def watch_command(self, command: Sequence[str]) -> list[str]:
+        """`command` is a Python interpreter, then a script or `-m` and a module."""
+        python, *program = command
+        flags = ["--guard"] * self.guards + ["--trace"] * self.traces
+        return [python, "-m", "pymonitor", "run", f"--log-dir={self.folder}", *flags, *program]
 
 
 class Session:
@@ -34,6 +42,7 @@ class Session:
         self._handler = logging.StreamHandler(self._stderr)
         self._said: set[str] = set()
         self._folders: dict[Path, list[Tally]] = {}
+        self._subjects: dict[Path, str] = {}
         self._began = time.time()
         self._first_pid = self._reporting_pid = os.getpid()
         self._watcher: Watcher | None = None
@@ -42,11 +51,12 @@ class Session:
     def begin(self) -> None:
         self._patches.apply()
 
-    def end(self) -> None:
+    def end(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the program, unless it ran to its end."""
         self._patches.undo()
         if self._watcher:
-            self._watcher.close()
-        self._report()
+            self._watcher.close(error)
+        self._report(error)
         if self._handler in LOGGER.handlers:
             LOGGER.removeHandler(self._handler)
             LOGGER.propagate = True
@@ -67,9 +77,12 @@ class Session:
 
     def say(self, text: str) -> None:
         """Once, and never through the program's own streams or logging."""
-        if text not in self._said:
-            self._said.add(text)
-            self._write(f"pymonitor run: {text}")
+        self._write_once(f"pymonitor run: {text}")
+
+    def announce(self, subject: str, folder: Path, guards: bool) -> None:
+        """A run that is killed gets no report, so its folder is named at the start."""
+        verb = "guarding" if guards else "watching"
+        self._write_once(f"pymonitor run is {verb} {subject}, and records to {folder}")
 
     def show_messages(self) -> None:
         """The program's logging may lead to stdout or to its files, or may have turned ours off."""
@@ -78,7 +91,7 @@ class Session:
         LOGGER.setLevel(logging.WARNING)
         FINDINGS_LOGGER.setLevel(logging.INFO)
 
-    def report_at_exit(self, folder: Path, tally: Tally) -> None:
+    def report_at_exit(self, folder: Path, tally: Tally, subject: str) -> None:
         """The tally shows whether there were steps, since the folder may hold an older run."""
         if self._reporting_pid != os.getpid():
             from multiprocessing.util import Finalize
@@ -87,14 +100,18 @@ class Session:
             Finalize(None, self.end, exitpriority=-1)
             self._reporting_pid, self._folders = os.getpid(), {}
         self._folders.setdefault(folder, []).append(tally)
+        self._subjects[folder] = subject
 
-    def _report(self) -> None:
+    def _report(self, ending: BaseException | None) -> None:
         if self._reporting_pid != os.getpid():
             return
         folders = [folder for folder, tallies in self._folders.items() if any(map(str, tallies))]
+        if folders and ending:
+            how = repr(ending) if isinstance(ending, SystemExit) else type(ending).__name__
+            self.say(f"the program ended with {how}. The report covers its training until then.")
         for folder in folders:
             try:
-                self._write(f"\n{_describe_run(folder)}")
+                self._write(f"\n{_describe_run(folder, self._subjects[folder], self._began)}")
             except Exception as error:
                 self.say(f"could not make the report of {folder} ({error}).")
         has_stepped = folders or (self._watcher and self._watcher.has_seen_training)
@@ -110,6 +127,11 @@ class Session:
             return any(file.stat().st_mtime >= self._began for file in files)
         return False
 
+    def _write_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._write(text)
+
     def _write(self, text: str) -> None:
         with contextlib.suppress(Exception):  # such as a closed pipe
             self._stderr.write(f"{text}\n")
@@ -123,12 +145,14 @@ def _watch_spawned_child(options: Options) -> None:
     session.begin()
 
 
-def _describe_run(folder: Path) -> str:
+def _describe_run(folder: Path, subject: str, began: float) -> str:
     from pymonitor.diagnosis.offline import make_report
     from pymonitor.formats.logs.names import Keys
     from pymonitor.report import text
+    from pymonitor.watch.other_ranks import gather_findings
 
+    gather_findings(folder, began)
     width = min(shutil.get_terminal_size((100, 24)).columns, 100)
     command = f"pymonitor report {shlex.quote(str(folder))}"
     report = text.as_text(make_report(folder, Keys()), width)
-    return f"The report, as `{command}` gives it:\n\n{report}"
+    return f"The report for {subject}, as `{command}` gives it:\n\n{report}"

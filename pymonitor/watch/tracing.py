@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pymonitor.diagnosis.tracing.trace import Tracer
 from pymonitor.model.naming import Model
+from pymonitor.records import Finding
 
 
 class Tracing:
@@ -31,6 +32,14 @@ class Tracing:
             yield
         finally:
             self.tracer.start()
+
+    def conclude_alone(self) -> Finding | None:
+        """For a backward pass that no recorded step will follow."""
+        self.tracer.pause(True)
+        finding = self.tracer.conclude()
+        self.tracer.forget()
+        self.tracer.pause(False)
+        return finding
 
     def after_step(self, optimizer: object, optimizers: int) -> None:
         """One optimizer's loss may rest on values that were made before another's step."""

@@ -1,11 +1,13 @@
 """One of the program's optimizers, and the steps that it takes."""
 
+import contextlib
 import copy
 import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from pymonitor.backends.scalars import Scalar, capture_scalar
@@ -13,10 +15,11 @@ from pymonitor.distributed.collectives import is_horovod
 from pymonitor.guard.delegate import SCALER_ATTRIBUTES
 from pymonitor.guard.eligibility import check_wrappable
 from pymonitor.guard.halt import TrainingDiverged
-from pymonitor.watch.loaders import Loaders, unknown_batch
+from pymonitor.watch.loaders import Fetched, Loaders, unknown_batch
 from pymonitor.watch.pending import PendingStep
 from pymonitor.watch.recording import ProgramsRecorder
 from pymonitor.watch.runs import Runs
+from pymonitor.watch.unfinished import explain_unfinished
 
 
 class Update:
@@ -52,8 +55,13 @@ class WatchedOptimizer:
 
     def check_kind(self) -> None:
         """Call it before the first step."""
-        with warnings.catch_warnings(record=True) as caught:  # the program's filters may raise
-            warnings.simplefilter("always")
+        caught: list[warnings.WarningMessage] = []
+        with contextlib.ExitStack() as stack:
+            # The check warns of these, and the program's filters may raise. But any change to the
+            # filters makes Python repeat the warnings that it has already shown.
+            if any(param.dtype == torch.float16 for param in self.pending.parameters.tensors):
+                caught = stack.enter_context(warnings.catch_warnings(record=True))
+                warnings.simplefilter("always")
             try:
                 check_wrappable(self.optimizer, None)
             except TypeError:
@@ -80,6 +88,22 @@ class WatchedOptimizer:
             self.pending.end_step()
         if update and not update.has_begun:
             update()
+
+    def look_at_unfinished_step(self, unused: list[Fetched], has_failed: bool) -> bool:
+        """Call it at the end. `unused` is what no backward pass has followed. True on a finding."""
+        pending, recorder, tracer = self.pending, self.recorder, self._runs.tracer()
+        if not (pending.losses or unused or has_failed):
+            return False
+        if recorder and any(f.code == "nonfinite" for f in recorder.findings(reread=False)):
+            return False  # the cause is older
+        trace = tracer.conclude() if tracer else None
+        fetched = [*pending.batches, *unused]
+        finding = explain_unfinished(pending, fetched, trace, recorder, has_failed)
+        if finding and recorder and recorder.guard.is_leader:
+            recorder.diagnosis.report(finding)
+        elif finding:
+            self._runs.say(f"found nonfinite at step {finding.step}. {finding.message}")
+        return finding is not None
 
     def give_up(self, error: Exception) -> None:
         self.is_active = False
@@ -151,8 +175,8 @@ class WatchedOptimizer:
             )
         elif self._epoch is None and not self.pending.batches:
             self._say(
-                "cannot tell which loader trains {}, because no DataLoader gave it a batch. It "
-                "goes on, but cannot name samples."
+                "cannot tell which loader trains {}, because it saw no batch come from "
+                "torch.utils.data.DataLoader. It goes on, but cannot name samples."
             )
         is_busy = recorder.is_device_busy()
         # Rates and traces are recorded along with a batch, so every step gets one.

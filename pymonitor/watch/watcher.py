@@ -61,7 +61,16 @@ class Watcher:
             self._attempt(self._watch, optimizer)
         return True
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the program."""
+        if tracer := self._runs.tracer():
+            self._attempt(tracer.stop)
+        # An interrupt comes at any point, and often because a device has hung.
+        if not isinstance(error, KeyboardInterrupt):
+            unused = self._thread.loaders.unused()
+            for watched in sorted(self._active(), key=lambda w: not w.pending.losses):
+                if self._attempt(watched.look_at_unfinished_step, unused, error is not None):
+                    break
         self._attempt(self._runs.close)
         wait_for_closing_writers()
 
@@ -89,6 +98,8 @@ class Watcher:
         thread.inside(original, tensors, grad_tensors, *args, **kwargs)
         if stamps:
             self._attempt(self._note_backward, stamps, tensors, grad_tensors)
+        else:
+            self._attempt(self._runs.trace_without_a_step)
 
     def clip(self, original: _Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._thread.is_inside or not isinstance(parameters, Iterable):
@@ -114,6 +125,8 @@ class Watcher:
     ) -> Any:
         watched = None if self._thread.is_inside else self._find(optimizer)
         calls = watched.calls if watched else 0
+        if watched:
+            watched.pending.has_scaler = scaler.is_enabled()
         result = original(scaler, optimizer, *args, **kwargs)
         if watched and watched.calls == calls and watched.pending.loss_scale is not None:
             self._step(watched, None, has_overflowed=True)

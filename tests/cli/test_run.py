@@ -124,7 +124,7 @@ def test_run_with_workers_that_is_cut_short_ends_with_the_report(tmp_path, metho
     """
     write(tmp_path / "train.py", source)
     watched = python(tmp_path, *RUN, "train.py")
-    traceback, _, report = watched.stderr.partition("Traceback")[2].partition("The report, as")
+    traceback, _, report = watched.stderr.partition("Traceback")[2].partition("The report for")
     assert (watched.returncode, watched.stdout) == (status, "")
     assert "optimizer.step()" in traceback
     assert "pymonitor/" not in traceback
@@ -164,12 +164,15 @@ TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "
 @pytest.mark.parametrize(("launcher", "options"), [(TORCHRUN, ["--guard"]), ((), [])])
 def test_ranks_share_one_run_and_one_report(tmp_path, launcher, options):
     write(tmp_path / "train.py", RANK)
-    watched = python(tmp_path, *launcher, *RUN, *options, "train.py")
+    watched = python(tmp_path, *launcher, *RUN[:3], *options, "train.py")
     assert watched.returncode == 0, watched.stderr
     first, second = watched.stdout.splitlines()
     assert first == second
     assert first.startswith(str(bool(options)))
-    bad = read_steps(tmp_path / "log")[5]
+    (folder,) = tmp_path.glob("pymonitor-runs/train-*")
+    evidence = only(diagnose(folder), "bad_samples").evidence
+    assert (evidence["indices"], evidence["ranks"]) == ([BAD_SAMPLE], [1])
+    bad = read_steps(folder)[5]
     assert (bad["action"], bad["ranks"]) == ("skip" if options else "apply", [1])
-    assert watched.stderr.count("The report, as") == 1
+    assert watched.stderr.count("The report for") == 1
     assert "pymonitor run:" not in watched.stderr

@@ -86,10 +86,13 @@ def seeded(program):
 def watch(program, folder, **options):
     with contextlib.redirect_stderr(io.StringIO()) as said:
         (session := Session(Options(folder, **options))).begin()
+        result = ending = None
         try:
             result = seeded(program)
+        except FloatingPointError as error:  # how the programs here crash
+            ending = error
         finally:
-            session.end()
+            session.end(ending)
     return Watched(result, " ".join(said.getvalue().split()), folder)
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from pymonitor import MonitoredOptimizer
 from pymonitor.watch.models import find_model
 from tests.support import codes, only
 from tests.watch.programs import (
@@ -195,7 +196,7 @@ def test_program_without_a_loader_is_told_so(tmp_path):
         train_step(model, optimizer, make_data().tensors)
 
     run = watch(program, tmp_path)
-    assert "no DataLoader gave it a batch" in run.said
+    assert "saw no batch come from torch.utils.data.DataLoader" in run.said
     assert run.column("lr") == [[0.01]]
 
 
@@ -249,3 +250,18 @@ def test_mistakes_of_the_loop_are_found(tmp_path, mistake):
         return model
 
     assert codes(watch_unchanged(program, tmp_path).findings(), "warning") == [mistake]
+
+
+def test_trace_names_the_line_under_the_programs_own_wrapper(tmp_path):
+    def program():
+        model, inner = start()
+        with MonitoredOptimizer(inner, model) as optimizer:
+            for step, batch in enumerate(make_loader(sampler=range(12))):
+                optimizer.zero_grad()
+                (loss_on(model, batch) * (-1 if step else 1)).sqrt().backward()
+                optimizer.step()
+        return model.state_dict()
+
+    run = watch_unchanged(program, tmp_path, traces=True)
+    line = program.__code__.co_firstlineno + 5
+    assert run.said.count(f"sqrt made NaN at {__file__}:{line}") == 1

@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -38,6 +39,7 @@ def test_healthy_run_is_unchanged_and_recorded(tmp_path):
     assert list(run.steps()[0]["param_norms"])[:2] == ["0.weight", "0.bias"]
     assert run.findings() == []
     assert "pymonitor run:" not in run.said
+    assert f"is watching AdamW on Sequential, and records to {tmp_path}" in run.said
     assert "No findings" in run.said
 
 
@@ -69,6 +71,47 @@ def test_nan_gradient_is_not_blamed_on_the_losses_that_follow(tmp_path):
 
     finding = only(watch_unchanged(program, tmp_path).findings(), "nonfinite")
     assert (finding.step, finding.evidence["tensor"]) == (4, "3.bias")
+
+
+@pytest.mark.parametrize("guards", [False, True])
+def test_nan_that_clipping_spreads_to_another_optimizer_keeps_its_origin(tmp_path, guards):
+    def program():
+        model = make_network()
+        optimizers = [torch.optim.SGD(part.parameters(), 0.01) for part in (model[:2], model[2:])]
+        for step, batch in enumerate(make_loader()):
+            model.zero_grad()
+            (loss_on(model, batch) + (model[3].bias * 0 + (step != 4)).sqrt().sum()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            for optimizer in optimizers:
+                optimizer.step()
+        return model
+
+    run = watch(program, tmp_path, guards=guards)
+    findings = [only(run.findings(name), "nonfinite") for name in ("", "optimizer1")]
+    assert [(f.step, f.evidence.get("tensor")) for f in findings] == [(4, None), (4, "3.bias")]
+    assert is_finite(run.result) == guards
+
+
+def test_warning_that_python_shows_once_is_not_repeated(tmp_path):
+    def program():
+        with warnings.catch_warnings(record=True) as shown:
+            warnings.simplefilter("default")
+            optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+            for _ in range(2):
+                warnings.warn("the program's own", stacklevel=1)
+                optimizer.step()
+        return len(shown)
+
+    assert watch_unchanged(program, tmp_path).result == 1
+
+
+def test_warning_of_ours_is_not_raised_by_the_programs_filters(tmp_path):
+    def program():
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            torch.optim.Adam([torch.ones(1, dtype=torch.float16, requires_grad=True)]).step()
+
+    assert "warns that Adam on float16" in watch_unchanged(program, tmp_path).said
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, FUSED, torch.optim.RMSprop])
@@ -289,7 +332,7 @@ def test_programs_own_wrapper_is_left_in_charge(tmp_path, has_folder):
     (written,) = tmp_path.glob("*/steps.jsonl")
     assert written.parent.name == ("own" if has_folder else "run")
     assert [step["action"] for step in read_steps(written.parent)].count("clip") == 9
-    assert run.said.count("The report, as") == 1
+    assert run.said.count("The report for") == 1
     assert "bad_samples" in run.said
 
 
@@ -323,8 +366,10 @@ def test_finished_fold_is_freed_and_still_reported(tmp_path):
         gc.disable()
         try:
             first = weakref.ref(nan_data()["model"])
+            torch.optim.SGD(make_network().parameters())
+            survivor = first()
             plain()
-            return first()
+            return survivor
         finally:
             gc.enable()
 
@@ -332,7 +377,7 @@ def test_finished_fold_is_freed_and_still_reported(tmp_path):
     assert run.result is None
     assert "dead_run" in codes(run.findings())
     assert run.findings("optimizer1") == []
-    assert run.said.count("The report, as") == 2
+    assert run.said.count("The report for") == 2
 
 
 def test_too_many_optimizers_are_let_through(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.support import only
 from tests.watch.programs import BAD_SAMPLE, loss_on, make_data, make_loader, watch, watch_unchanged
@@ -60,7 +60,7 @@ def with_transformers(bad, folder):
     return model.state_dict()
 
 
-def with_lightning(bad, folder):
+def with_lightning(bad, folder, loader=None):
     lightning = pytest.importorskip("lightning")
 
     class Regression(lightning.LightningModule):
@@ -87,7 +87,8 @@ def with_lightning(bad, folder):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(model := Regression(), make_loader(bad, shuffle=True), DataLoader(make_data(), 20))
+    loader = make_loader(bad, shuffle=True) if loader is None else loader
+    trainer.fit(model := Regression(), loader, DataLoader(make_data(), 20))
     return model.state_dict()
 
 
@@ -112,3 +113,23 @@ def test_guard_saves_a_trainers_run(tmp_path, train):
     run = watch(lambda: train(math.nan, tmp_path), tmp_path / "log", guards=True)
     assert run.column("action").count("skip") == 2
     assert all(tensor.isfinite().all() for tensor in run.result.values())
+
+
+def test_batch_that_lightning_has_fetched_ahead_goes_with_its_own_step(tmp_path):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(make_data(math.nan))
+
+    run = watch(lambda: with_lightning(None, tmp_path, DataLoader(Stream(), 4)), tmp_path)
+    finding = only(run.findings(), "nonfinite")
+    assert (finding.step, finding.evidence["origin"]) == (2, "input")
+    assert run.column("samples") == [8] * 10
+
+
+@pytest.mark.parametrize("package", ["pytorch", "fabric"])
+def test_lightning_starts_its_other_ranks_under_the_command(tmp_path, package):
+    launcher = pytest.importorskip(f"lightning.{package}.strategies.launchers.subprocess_script")
+    python, *program = launcher._basic_subprocess_cmd()
+    run = watch(lambda: launcher._basic_subprocess_cmd(), tmp_path, guards=True)
+    command = ["-m", "pymonitor", "run", f"--log-dir={tmp_path}", "--guard"]
+    assert run.result == [python, *command, *program]

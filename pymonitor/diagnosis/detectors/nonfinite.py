@@ -18,7 +18,7 @@ _DETAILS = (
     "empty_input",
     "inputs_are_clean",
 )
-_TRACED = ("op", "file", "line", "module", "phase")
+TRACED = ("op", "file", "line", "module", "phase")
 
 
 def detect(curve: Curve, dead: list[Finding]) -> Iterator[Finding]:
@@ -62,7 +62,7 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         if not (curve.is_guarded or curve.is_watched or is_fatal):
             severity, advice = "info", "The run went on: under float16 that is a routine overflow."
     if trace := detail.get("trace"):
-        evidence |= {key: trace.evidence[key] for key in _TRACED}
+        evidence |= {key: trace.evidence[key] for key in TRACED}
         advice = f"{trace.message} {advice}" if origin == "input" else trace.message
     elif origin != "input" and severity != "info":
         how = "pass trace=True to track(), or use trace_nonfinite()"
