@@ -1,7 +1,7 @@
 """The wrapper that users hold."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from pymonitor.distributed.groups import GroupChoice, portable_choice, restore_c
 from pymonitor.formats import checkpoint
 from pymonitor.guard.arguments import Evaluated, inner_arguments, takes_closure_first
 from pymonitor.guard.delegate import SCALER_ATTRIBUTES, DelegatingOptimizer
-from pymonitor.guard.eligibility import check_wrappable
+from pymonitor.guard.eligibility import as_one_optimizer, check_wrappable
 from pymonitor.guard.outline import Outline
 from pymonitor.guard.recorder import Recorder
 from pymonitor.guard.step import Guard
+from pymonitor.model.optimizer_list import members_of
 from pymonitor.ops import summarize_losses
 from pymonitor.policy import Policy
 from pymonitor.records import Finding, StepRecord
@@ -37,7 +38,8 @@ class MonitoredOptimizer(DelegatingOptimizer):
     """Wraps an optimizer, so that each step is measured and then applied, clipped or skipped.
 
     Args:
-        optimizer: Any `torch.optim.Optimizer` that takes one gradient a step.
+        optimizer: Any `torch.optim.Optimizer` that takes one gradient a step, or a list of them
+            over different parameters, which then share each verdict.
         model: Gives the parameters their names, and has its running statistics protected.
         policy: What to do about bad steps.
         log_dir: The folder for TensorBoard events and `steps.jsonl`. Without it nothing is
@@ -55,7 +57,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         model: nn.Module | None = None,
         *,
         policy: Policy = Policy(),  # noqa: B008 (frozen)
@@ -67,6 +69,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         mute: str | Iterable[str] = (),
     ) -> None:
         check_wrappable(optimizer, model)
+        optimizer = as_one_optimizer(optimizer)
         if not isinstance(policy, Policy):
             raise TypeError(f"policy must be a pymonitor.Policy, not {type(policy).__name__}")
         destinations = Destinations.from_arguments(log_dir, name, sinks)
@@ -195,7 +198,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         """A copy keeps the history and `log_dir`, but not the sinks or `on_finding`."""
         guard, model = self._guard, self._guard.model
         return {
-            "optimizer": self._inner,
+            "optimizer": members if len(members := members_of(self._inner)) > 1 else self._inner,
             "model": Outline(model.parameters.named_now(), model.running_stats.named_layers()),
             "policy": guard.policy,
             "folder": self._recorder.destinations.folder,
@@ -208,12 +211,13 @@ class MonitoredOptimizer(DelegatingOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = checkpoint.decode(state["state"])
         group = restore_choice(state["group"])
-        self._guard = Guard(state["optimizer"], state["model"], state["policy"], group)
+        optimizer = as_one_optimizer(state["optimizer"])
+        self._guard = Guard(optimizer, state["model"], state["policy"], group)
         destinations = Destinations(state["folder"], state["name"], ())
         # Not started, so that a copy that never steps does not compete for the folder.
         self._recorder = Recorder(self._guard, destinations, Listener(None, state.get("mute", ())))
         self._recorder.load(saved)
-        super().__init__(state["optimizer"])
+        super().__init__(optimizer)
 
     @never_compiled
     def _take_step(self, loss: object, given: Arguments, closure: Evaluated | None) -> Any:

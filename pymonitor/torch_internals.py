@@ -33,6 +33,34 @@ def delegates_hooks(step: _Method) -> _Method:
     return step
 
 
+def with_state_dict_hooks(state_dict: _Method) -> _Method:
+    """For a `state_dict` that does not call torch's own, which is what runs the hooks."""
+
+    @functools.wraps(state_dict)
+    def hooked(optimizer: Optimizer) -> Any:
+        for hook in optimizer._optimizer_state_dict_pre_hooks.values():
+            hook(optimizer)
+        saved = state_dict(optimizer)
+        for post_hook in optimizer._optimizer_state_dict_post_hooks.values():
+            saved = post_hook(optimizer, saved) or saved
+        return saved
+
+    return cast(_Method, hooked)
+
+
+def with_load_hooks(load_state_dict: _Method) -> _Method:
+    @functools.wraps(load_state_dict)
+    def hooked(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        saved = dict(state_dict)
+        for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+            saved = hook(optimizer, saved) or saved
+        load_state_dict(optimizer, saved)
+        for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+            post_hook(optimizer)
+
+    return cast(_Method, hooked)
+
+
 def never_compiled(method: _Method) -> _Method:
     """Like `torch.compiler.disable`, without the seconds that importing the compiler takes."""
     return cast(_Method, _disable_dynamo(method))

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from pymonitor import torch_internals
 from pymonitor.distributed.collectives import world_size
 from pymonitor.model.naming import Model
+from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.parameters import Parameters
 
 # A Union, because a torch built without torch.distributed has no such class.
@@ -103,7 +104,7 @@ def _refuse_unsupported(optimizer: Optimizer, model: Model | None, parameters: P
         )
     if any(map(torch_internals.is_deepspeed_shard, parameters.tensors)):
         raise NotImplementedError("pymonitor cannot guard parameters that DeepSpeed ZeRO shards")
-    if _is_zero(optimizer) and torch_internals.overlaps_with_ddp(optimizer):
+    if any(_is_zero(m) and torch_internals.overlaps_with_ddp(m) for m in members_of(optimizer)):
         raise NotImplementedError(
             "pymonitor cannot guard ZeroRedundancyOptimizer with overlap_with_ddp=True, which "
             "updates the weights during the backward pass"

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from pymonitor import torch_internals
 from pymonitor.guard.eligibility import two_pass_refusal
+from pymonitor.model.optimizer_list import OptimizerList, members_of
 from pymonitor.updaters.inner import NO_ARGUMENTS, Arguments
 
 
@@ -27,12 +28,15 @@ class _Signature(NamedTuple):
 
 
 def takes_closure_first(optimizer: Optimizer) -> bool:
-    return _signature_of(type(optimizer).step).takes_closure_first
+    return all(_signature_of(type(m).step).takes_closure_first for m in members_of(optimizer))
 
 
 def inner_arguments(
     optimizer: Optimizer, given: Arguments, loss: object, closure: Evaluated | None
 ) -> Arguments:
+    if type(optimizer) is OptimizerList:
+        each = (inner_arguments(member, given, loss, closure) for member in optimizer.members)
+        return Arguments(tuple(each), {})
     signature = _signature_of(type(optimizer).step)
     args, kwargs = given
     stand_in = _stand_in(optimizer, closure) if closure and signature.may_use_closure else None

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from pymonitor.model.optimizer_list import members_of
 from pymonitor.torch_internals import initialize_base, is_unscaling
 
 # What a GradScaler leaves on an optimizer for the length of its step.
@@ -92,10 +93,11 @@ class DelegatingOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         # Accelerate looks for this parameter by name, and Horovod's method takes none.
-        if set_to_none is None or not _takes_set_to_none(type(self._inner).zero_grad):
-            self._inner.zero_grad()
-        else:
-            self._inner.zero_grad(set_to_none=set_to_none)
+        for member in members_of(self._inner):
+            if set_to_none is None or not _takes_set_to_none(type(member).zero_grad):
+                member.zero_grad()
+            else:
+                member.zero_grad(set_to_none=set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)

@@ -2,12 +2,18 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from pymonitor.distributed.collectives import is_horovod
 from pymonitor.guard.delegate import DelegatingOptimizer
+from pymonitor.model.naming import Model
+from pymonitor.model.optimizer_list import OptimizerList
+from pymonitor.model.parameters import Parameters
 
 # Each divides by the root of a squared gradient plus an epsilon, and both underflow in float16.
 _DIVIDING_OPTIMIZERS = (
@@ -22,15 +28,47 @@ _TWO_PASSES = (
 )
 
 
-def check_wrappable(optimizer: object, model: object) -> None:
+def as_one_optimizer(given: Any) -> Optimizer:
+    if not isinstance(given, list | tuple):
+        return given  # type: ignore[no-any-return]
+    return given[0] if len(given) == 1 else OptimizerList(given)
+
+
+def check_wrappable(given: object, model: object) -> None:
+    """`given` is an optimizer, or a list or tuple of them."""
+    if not (model is None or isinstance(model, nn.Module)):
+        raise TypeError(f"model must be a torch.nn.Module or None, not {_describe(model)}")
+    members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if not members:
+        raise ValueError("optimizer is an empty list: give at least one")
+    for member in members:
+        _check_optimizer(member)
+    if len(members) > 1 and any(map(is_horovod, members)):
+        raise TypeError("each of Horovod's optimizers needs a wrapper of its own")
+    check_disjoint(members, model)
+
+
+def check_disjoint(members: Sequence[Optimizer], model: Model | None) -> None:
+    holders: dict[torch.Tensor, int] = {}
+    for index, member in enumerate(members if len(members) > 1 else ()):
+        for param in (param for group in member.param_groups for param in group["params"]):
+            if (first := holders.setdefault(param, index)) != index:
+                name = Parameters(member, model).name_of[param]
+                raise ValueError(
+                    f"the parameter {name} is in two of the optimizers, number {first} "
+                    f"({type(members[first]).__name__}) and number {index} "
+                    f"({type(member).__name__}), so each step would update it twice. Give every "
+                    "parameter to one of them, and check for tied weights"
+                )
+
+
+def _check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer instance, not {_describe(optimizer)}"
         )
     if isinstance(optimizer, DelegatingOptimizer):
         raise TypeError("this optimizer is already monitored: wrap it once")
-    if not (model is None or isinstance(model, nn.Module)):
-        raise TypeError(f"model must be a torch.nn.Module or None, not {_describe(model)}")
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, torch.optim.LBFGS) or (closure and closure.default is closure.empty):
         raise TypeError(
@@ -50,7 +88,7 @@ def check_wrappable(optimizer: object, model: object) -> None:
             "gradients, which no guard can see coming. Keep the parameters in float32 under "
             "autocast, or use bfloat16.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -11,16 +11,18 @@ from torch.optim import ASGD, SGD, Optimizer
 from pymonitor.backends.measurement import StepInputs
 from pymonitor.backends.scalars import Scalar, capture_scalar
 from pymonitor.distributed.collectives import is_horovod
+from pymonitor.model.optimizer_list import members_of
 
 _LIKE_SGD = (SGD, ASGD)
 
 
 def add_sgd_rates(optimizer: Optimizer, inputs: StepInputs) -> None:
-    """Adds nothing if this is not SGD."""
-    if not isinstance(optimizer, _LIKE_SGD):
-        return
-    if not (_is_torchs_own(type(optimizer).step) or is_horovod(optimizer)):
-        return  # such as LARS, whose rate means something else
+    """Adds nothing unless all of it is SGD."""
+    for member in members_of(optimizer):
+        if not isinstance(member, _LIKE_SGD):
+            return
+        if not (_is_torchs_own(type(member).step) or is_horovod(member)):
+            return  # such as LARS, whose rate means something else
     rates: list[Scalar] = []
     gains = []
     for group in optimizer.param_groups:

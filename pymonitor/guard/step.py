@@ -18,11 +18,13 @@ from pymonitor.distributed import groups
 from pymonitor.distributed.collectives import job_rank
 from pymonitor.distributed.ranks import Ranks, find_ranks
 from pymonitor.formats.messages import say
+from pymonitor.guard.eligibility import check_disjoint
 from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.pending import Pending
 from pymonitor.guard.sgd import add_sgd_rates
 from pymonitor.model import shards
 from pymonitor.model.naming import Model
+from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.table import MeasuredModel, TensorTable
 from pymonitor.policy import Policy
 from pymonitor.records import StepFacts
@@ -117,6 +119,7 @@ class Guard:
     def _follow_parameters(self) -> None:
         if self.model.parameters.refresh() or not self._has_found_ranks:
             self._has_found_ranks = False  # until the search has raised nothing
+            check_disjoint(members_of(self.optimizer), self.model.module)
             self.model.find_modules()
             self.ranks = find_ranks(self.ranks, self.optimizer, self.model, self.process_group)
             self._has_found_ranks = True

@@ -24,14 +24,15 @@ class _FusedUpdater(HostUpdater):
         optimizer = self._inner.optimizer
         if obstacle := settings_obstacle(optimizer, self._parameters):
             return [], obstacle
-        groups = kernels.gather(optimizer, self._parameters, tensors)
+        groups = kernels.gather(self._inner.members, self._parameters, tensors)
         return groups, tensor_obstacle(groups, self._parameters)
 
     def _step_fused(
         self, groups: list[GroupTensors], found_inf: Tensor | None, grad_scale: Tensor | None
     ) -> None:
-        if kernels.can_launch(self._inner.optimizer, groups):
-            kernels.launch(self._inner.optimizer, groups, found_inf, grad_scale)
+        if kernels.can_launch(groups):
+            for member in self._inner.members:
+                kernels.launch(member, groups, found_inf, grad_scale)
         else:
             self._inner.step_fused(found_inf, grad_scale)
 
@@ -72,12 +73,12 @@ class DeviceUpdater(_FusedUpdater):
         return self._step_fused(groups, verdict.found_inf, verdict.grad_scale)
 
     def capture_obstacle(self, tensors: TensorTable) -> str | None:
-        optimizer = self._inner.optimizer
         groups, obstacle = self._gather(tensors)
         if obstacle:
             return obstacle
-        if not all(group.get("capturable", True) for group in optimizer.param_groups):
-            return f"{type(optimizer).__name__} was not given capturable=True"
+        for part in groups:
+            if not part.group.get("capturable", True):
+                return f"{type(part.optimizer).__name__} was not given capturable=True"
         if not all(part.fit.is_complete for part in groups):
             return (
                 "the optimizer's state is not ready, and a graph would reset it on every replay: "
@@ -88,7 +89,7 @@ class DeviceUpdater(_FusedUpdater):
     @torch.no_grad()
     def _complete_state(self, part: GroupTensors) -> None:
         """Does what the optimizer, which creates the rest of the state, would get wrong."""
-        optimizer = self._inner.optimizer
+        optimizer = part.optimizer
         for param in part.params:
             state = optimizer.state[param]
             # A skipped first step would leave this uninitialised. With no dampening, starting

@@ -21,7 +21,8 @@ class HostUpdater:
     def apply(self, verdict: Verdict, tensors: TensorTable) -> Any:
         known = verdict.read()
         if known.skips:
-            note_step_call(self._inner.optimizer)
+            for member in self._inner.members:
+                note_step_call(member)
             return None
         return self._update(tensors, known.divisor)
 

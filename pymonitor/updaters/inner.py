@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor.distributed.collectives import is_horovod
+from pymonitor.model.optimizer_list import members_of
 
 
 class Arguments(NamedTuple):
@@ -27,6 +28,7 @@ class InnerOptimizer:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
+        self.members: tuple[Any, ...] = members_of(optimizer)
         self.arguments = NO_ARGUMENTS
         self.has_fused_counters = False
         self._is_horovod = is_horovod(optimizer)
@@ -52,13 +54,15 @@ class InnerOptimizer:
         try:
             for group in switched:
                 group["fused"] = True
-            optimizer.found_inf, optimizer.grad_scale = found_inf, grad_scale
+            for member in self.members:
+                member.found_inf, member.grad_scale = found_inf, grad_scale
             optimizer.step(*self.arguments.args, **self.arguments.kwargs)
         finally:
             for group in switched:
                 group["fused"] = None
-            for name in ("found_inf", "grad_scale"):
-                vars(optimizer).pop(name, None)
+            for member in self.members:
+                vars(member).pop("found_inf", None)
+                vars(member).pop("grad_scale", None)
 
     def as_if_never_fused(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A bare optimizer would load the counters where they are, then read each on every step."""

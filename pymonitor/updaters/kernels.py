@@ -4,6 +4,7 @@ The lists are taken anew from the optimizer on every step. So no change to its g
 settings can be missed, and state that a program has offloaded is not kept alive.
 """
 
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ PLAIN_TYPES = (nn.Parameter, Tensor)
 class GroupTensors(NamedTuple):
     """A group's parameters that have a gradient, and this rank's share of their tensors."""
 
+    optimizer: Optimizer
     group: dict[str, Any]
     params: list[Tensor]
     weights: list[Tensor]
@@ -31,10 +33,12 @@ class GroupTensors(NamedTuple):
     fit: _native.FusedFit
 
 
-def gather(optimizer: Optimizer, parameters: Parameters, table: TensorTable) -> list[GroupTensors]:
+def gather(
+    members: Sequence[Optimizer], parameters: Parameters, table: TensorTable
+) -> list[GroupTensors]:
     gathered, stop = [], 0
     as_local = torch_internals.local_tensors if parameters.has_dtensors else list
-    for group in optimizer.param_groups:
+    for optimizer, group in [(m, group) for m in members for group in m.param_groups]:
         start, stop = stop, stop + len(group["params"])
         params, gradients = parameters.tensors[start:stop], table.gradients[start:stop]
         if table.views.has_absent:
@@ -47,14 +51,19 @@ def gather(optimizer: Optimizer, parameters: Parameters, table: TensorTable) -> 
         counters = [] if type(optimizer) is SGD else list(map(dict.get, states, repeat("step")))
         weights = as_local(params)
         fit = _native.FusedFit(weights, [gradients, *moments.values()], counters, PLAIN_TYPES)
-        gathered.append(GroupTensors(group, params, weights, gradients, moments, counters, fit))
+        gathered.append(
+            GroupTensors(optimizer, group, params, weights, gradients, moments, counters, fit)
+        )
     return gathered
 
 
-def can_launch(optimizer: Optimizer, groups: list[GroupTensors]) -> bool:
+def can_launch(groups: list[GroupTensors]) -> bool:
     """New state, and rates that are tensors, are left to the optimizer."""
-    return torch_internals.has_known_step(type(optimizer)) and all(
-        part.fit.is_complete and type(part.group["lr"]) in (float, int) for part in groups
+    return all(
+        part.fit.is_complete
+        and type(part.group["lr"]) in (float, int)
+        and torch_internals.has_known_step(type(part.optimizer))
+        for part in groups
     )
 
 
@@ -66,7 +75,7 @@ def launch(
 ) -> None:
     torch_internals.note_step_call(optimizer)
     with torch_internals.as_optimizer_step(optimizer):
-        for part in groups:
+        for part in (part for part in groups if part.optimizer is optimizer):
             columns = [part.weights, part.gradients, *part.moments.values(), part.counters]
             for same_dtype in (
                 [columns] if part.fit.has_one_dtype else torch_internals.group_by_dtype(columns)

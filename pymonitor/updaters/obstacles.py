@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from pymonitor import _native, torch_internals
+from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.views import view_all
 from pymonitor.updaters.inner import is_unchosen
@@ -21,9 +22,16 @@ def fixed_obstacle(
     optimizer: Optimizer, parameters: Parameters, device: torch.device
 ) -> str | None:
     """One that lasts until the parameters or their device change."""
-    name = type(optimizer).__name__
     if parameters.has_duplicates:
         return "a parameter is listed twice in the optimizer. List it once"
+    obstacles = (_kind_obstacle(member, parameters, device) for member in members_of(optimizer))
+    return next(filter(None, obstacles), None)
+
+
+def _kind_obstacle(
+    optimizer: Optimizer, parameters: Parameters, device: torch.device
+) -> str | None:
+    name = type(optimizer).__name__
     if type(optimizer) not in _FUSED_OPTIMIZERS:
         return (
             f"{name} cannot skip a step on the device. Only torch's own Adam, AdamW, SGD and "
@@ -37,12 +45,14 @@ def fixed_obstacle(
 
 
 def settings_obstacle(optimizer: Optimizer, parameters: Parameters) -> str | None:
-    name, stop = type(optimizer).__name__, 0
-    if torch_internals.has_patched_step(optimizer):
-        return f"the step method of {name} has been replaced. Patch the wrapper's instead"
-    if torch_internals.has_step_hooks(optimizer):
-        return "step hooks must not fire on a skipped step. Call them after step() instead"
-    for group in optimizer.param_groups:
+    members, stop = members_of(optimizer), 0
+    for each in {optimizer, *members}:
+        if torch_internals.has_patched_step(each):
+            name = type(each).__name__
+            return f"the step method of {name} has been replaced. Patch the wrapper's instead"
+        if torch_internals.has_step_hooks(each):
+            return "step hooks must not fire on a skipped step. Call them after step() instead"
+    for name, group in [(type(m).__name__, g) for m in members for g in m.param_groups]:
         if not (group["fused"] or is_unchosen(group)):
             return f"{name} was given foreach= or fused=False. Leave both out, or pass fused=True"
         if group["differentiable"]:
