@@ -65,6 +65,7 @@ set(binding_sources
   csrc/bindings/host.cpp
   csrc/bindings/layout.cpp
   csrc/bindings/module.cpp
+  csrc/bindings/rewind.cpp
   csrc/bindings/ring.cpp
   csrc/bindings/sigterm.cpp
   csrc/bindings/state.cpp

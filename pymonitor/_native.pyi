@@ -10,6 +10,9 @@ GUARD_STATE_WORDS: int
 LOSS_STATS_WORDS: int
 RECORD_WORDS: int
 SAVED_FIELDS: list[tuple[str, int, bool]]
+REWIND_FIELDS: list[tuple[str, bool]]
+SNAPSHOT_SLOTS: int
+MAX_REWINDS: int
 RANK_MASKS: int
 RANKS_PER_WORD: int
 HAS_OPENMP: bool
@@ -67,6 +70,24 @@ class GuardState:
     verdict: tuple[bool, float, bool, bool, bool]
     latest_context_id: int
     latest: bytes
+
+class Rewinder:
+    """An order is a task, a slot and a spare slot."""
+
+    def __init__(self, may_rewind: bool, /) -> None: ...
+    def begin(self, step: int, /) -> int: ...
+    def rate_factor(self, scheduled: float, /) -> float: ...
+    def advance(self, state: Tensor, rate: float, next_step: int, /) -> tuple[int, int, int]: ...
+    def inspect_at_halt(self, first_skip: int, next_step: int, /) -> tuple[int, int, int]: ...
+    def after_inspection(
+        self, bad_weights: bool, bad_snapshot: bool, dead_units: bool, was_edited: bool, /
+    ) -> tuple[int, int, int]: ...
+    def undo(self) -> tuple[int, int, int]: ...
+    is_on_trial: bool
+    rewinds: int
+    held_to: float
+    episode: tuple[int, int, int, int, float, float, float]
+    history: bytes
 
 class FusedFit:
     def __init__(

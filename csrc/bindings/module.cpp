@@ -16,6 +16,7 @@ PYBIND11_MODULE(_native, module) {
 
   bind_state(module);
   bind_ring(module);
+  bind_rewind(module);
   bind_layout(module);
   bind_fused(module);
   bind_sigterm(module);

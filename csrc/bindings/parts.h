@@ -7,6 +7,7 @@ namespace pymonitor::bindings {
 
 void bind_state(py::module_& module);
 void bind_ring(py::module_& module);
+void bind_rewind(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_sigterm(py::module_& module);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/decide.h"
+#include "core/divergence.h"
 
 namespace pymonitor {
 namespace {
@@ -48,7 +49,41 @@ PyObject* replay(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"replay", replay, METH_VARARGS, nullptr}, {}};
+struct LoggedLoss {
+  double loss;
+  double grad_norm;
+  double rate;
+};
+
+struct LoggedAlarm {
+  double trouble;
+  double is_sure;
+  double began;  // the row
+};
+
+// The alarms that on_divergence would have acted on. After each, the new level is accepted.
+PyObject* replay_alarms(PyObject*, PyObject* arguments) {
+  Py_buffer steps, alarms;
+  if (!PyArg_ParseTuple(arguments, "y*w*", &steps, &alarms)) return nullptr;
+  const int64_t count = std::min(steps.len / sizeof(LoggedLoss), alarms.len / sizeof(LoggedAlarm));
+  Course course{};
+  for (int64_t row = 0; row < count; ++row) {
+    const LoggedLoss& step = static_cast<const LoggedLoss*>(steps.buf)[row];
+    const Alarm alarm = watch_loss(
+        course, {row, step.loss, true, step.grad_norm, step.rate, false, false, -HUGE_VAL});
+    static_cast<LoggedAlarm*>(alarms.buf)[row] = {
+        static_cast<double>(alarm.trouble), static_cast<double>(alarm.is_sure),
+        static_cast<double>(course.rise.losses > 0 ? course.rise.began : row)};
+    if (alarm.trouble != Trouble::kNone) accept_level(course);
+  }
+  PyBuffer_Release(&steps);
+  PyBuffer_Release(&alarms);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {{"replay", replay, METH_VARARGS, nullptr},
+                           {"replay_alarms", replay_alarms, METH_VARARGS, nullptr},
+                           {}};
 PyModuleDef definition{
     PyModuleDef_HEAD_INIT, "_rule", nullptr, 0, functions, nullptr, nullptr, nullptr, nullptr};
 

@@ -1,0 +1,117 @@
+// The rewinder, as pymonitor/guard/rewind/watch.py drives it.
+#include "core/rewind.h"
+
+#include "bindings/parts.h"
+#include "core/guard.h"
+
+namespace pymonitor::bindings {
+namespace {
+
+Sample latest_sample(const GuardState& state, double rate, int64_t losses_seen) {
+  const Record& record = state.latest;
+  const Reason reason = record.reason;
+  const bool is_sound =
+      is_finite(record.loss) && is_finite(record.grad_norm) && reason != Reason::kRunningStats;
+  const bool is_nonfinite =
+      record.action == Action::kSkip && reason != Reason::kOverflow && !is_sound;
+  const bool has_earlier = state.baseline.loss.count > losses_seen + rule::kWarmUpSteps;
+  return {record.step,
+          record.loss,
+          record.has_loss != 0,
+          record.grad_norm,
+          rate,
+          is_nonfinite,
+          reason == Reason::kOverflow,
+          has_earlier ? state.baseline.highest_loss : -HUGE_VAL};
+}
+
+// The name of each word of a RewindHistory, in order, and whether it is a double.
+py::list history_fields() {
+  py::list fields;
+  const RewindHistory history{};
+  const auto add = [&](const std::string& name, const auto& word) {
+    const auto offset =
+        reinterpret_cast<const char*>(&word) - reinterpret_cast<const char*>(&history);
+    if (static_cast<size_t>(offset) != fields.size() * sizeof(Word)) {
+      throw std::logic_error("a field before " + name + " is missing from history_fields()");
+    }
+    fields.append(py::make_tuple(name, std::is_floating_point_v<std::decay_t<decltype(word)>>));
+  };
+#define FIELD(name) add(#name, history.name)
+#define USUAL(name) FIELD(name.level), FIELD(name.noise), FIELD(name.norm), FIELD(name.rate)
+  FIELD(rewinds), FIELD(tries), FIELD(resumed_at);
+  FIELD(limit.cut), FIELD(limit.ceiling), FIELD(limit.jump), FIELD(limit.scheduled);
+  FIELD(course.losses), FIELD(course.recent.count);
+  for (int64_t index = 0; index < RecentLosses::kLength; ++index) {
+    add("course.recent." + std::to_string(index), history.course.recent.values[index]);
+  }
+  FIELD(course.first_loss), FIELD(course.untrained), FIELD(course.first_level);
+  FIELD(course.record), FIELD(course.rare_peak), FIELD(course.rare_share);
+  FIELD(course.has_negative_loss), FIELD(course.proven_rate);
+  USUAL(course.usual), USUAL(course.best);
+  FIELD(course.rise.losses), FIELD(course.rise.began), USUAL(course.rise.before);
+  FIELD(course.rise.first), FIELD(course.rise.peak), FIELD(course.rise.onset),
+      FIELD(course.rise.earlier);
+  FIELD(course.rise.follows_edit), FIELD(course.since_blow_up), FIELD(course.was_rewound);
+#undef USUAL
+#undef FIELD
+  if (fields.size() != kWordsIn<RewindHistory>) throw std::logic_error("history_fields() is short");
+  return fields;
+}
+
+py::tuple as_tuple(const Order& order) {
+  return py::make_tuple(static_cast<Word>(order.task), order.slot, order.spare);
+}
+
+}  // namespace
+
+void bind_rewind(py::module_& module) {
+  module.attr("REWIND_FIELDS") = history_fields();
+  module.attr("SNAPSHOT_SLOTS") = Snapshots::kSlots;
+  module.attr("MAX_REWINDS") = Rewinder::kMaxTries;
+
+  py::class_<Rewinder>(module, "Rewinder")
+      .def(py::init<bool>())
+      .def("begin", &Rewinder::begin)
+      .def("rate_factor", &Rewinder::rate_factor)
+      .def("advance",
+           [](Rewinder& rewinder, py::handle tensor, double rate, int64_t next_step) {
+             const Buffer state(tensor, "state", kHost, kWordsIn<GuardState>);
+             const int64_t losses = rewinder.history.course.losses;
+             const Sample sample = latest_sample(*state.as<GuardState>(), rate, losses);
+             return as_tuple(rewinder.advance(sample, next_step));
+           })
+      .def("inspect_at_halt",
+           [](Rewinder& rewinder, int64_t first_skip, int64_t next_step) {
+             return as_tuple(rewinder.inspect_at_halt(first_skip, next_step));
+           })
+      .def("after_inspection",
+           [](Rewinder& rewinder, bool bad_weights, bool bad_snapshot, bool dead_units,
+              bool edited) {
+             return as_tuple(
+                 rewinder.after_inspection({bad_weights, bad_snapshot, dead_units, edited}));
+           })
+      .def("undo", [](Rewinder& rewinder) { return as_tuple(rewinder.undo()); })
+      .def_property_readonly("is_on_trial", &Rewinder::is_on_trial)
+      .def_property_readonly("rewinds", [](const Rewinder& r) { return r.history.rewinds; })
+      .def_property_readonly("held_to", [](const Rewinder& r) { return r.history.limit.factor(); })
+      .def_property_readonly("episode",
+                             [](const Rewinder& rewinder) {
+                               const Episode& e = rewinder.episode;
+                               return py::make_tuple(static_cast<Word>(e.alarm.trouble), e.began,
+                                                     e.from_step, e.to_step, e.usual_loss, e.loss,
+                                                     e.trial_loss);
+                             })
+      .def_property(
+          "history",
+          [](const Rewinder& rewinder) {
+            return py::bytes(reinterpret_cast<const char*>(&rewinder.history),
+                             sizeof(RewindHistory));
+          },
+          [](Rewinder& rewinder, std::string_view words) {
+            if (words.size() != sizeof(RewindHistory)) throw py::value_error("not a history");
+            memcpy(&rewinder.history, words.data(), words.size());
+          });
+}
+
+}  // namespace pymonitor::bindings

@@ -1,0 +1,89 @@
+// When to take a snapshot, which to keep, and which to go back to. The host holds their tensors.
+#pragma once
+
+#include "core/course.h"
+
+namespace pymonitor {
+
+struct Snapshot {
+  int64_t slot;  // of the host's memory
+  int64_t step;  // the first that was taken from these weights
+  bool is_held;
+  Course course;
+
+  PM_HOST_DEVICE double level(const Course& now) const {
+    return course.losses > 0 ? course.usual.level : now.first_loss;
+  }
+};
+
+struct Snapshots {
+  static constexpr int64_t kSlots = 3;
+  // The best weights are kept this long, though newer ones are trusted.
+  static constexpr int64_t kOldest = 2000;
+
+  Snapshot older{0, 0, false, {}};
+  Snapshot newer{1, 0, false, {}};
+  // It is not trusted yet. During a trial its slot has the weights that were abandoned.
+  Snapshot candidate{2, 0, false, {}};
+  int64_t calm_steps = 0;  // since the candidate was taken
+  int64_t due = 0;
+
+  PM_HOST_DEVICE static int64_t interval(int64_t step) {
+    return step < 200 ? 25 : step > 2000 ? 250 : step / 8;
+  }
+
+  // The first weights are trusted at once, since there is nothing better.
+  PM_HOST_DEVICE int64_t begin(int64_t step, const Course& course) {
+    older.is_held = candidate.is_held = false;
+    newer = {newer.slot, step, true, course};
+    due = step + interval(step);
+    return newer.slot;
+  }
+
+  // For each step on which all is well. Returns whether to fill the candidate's slot now.
+  PM_HOST_DEVICE bool note_calm_step(int64_t step, const Course& course) {
+    if (candidate.is_held && ++calm_steps >= interval(step) / 2) trust_candidate(step, course);
+    if (candidate.is_held || step < due) return false;
+    candidate = {candidate.slot, step, true, course};
+    calm_steps = 0;
+    due = step + interval(step);
+    return true;
+  }
+
+  PM_HOST_DEVICE bool is_older_better(const Course& course, double share) const {
+    const double progress = older.course.losses > 0 ? older.course.progress() : course.unit();
+    return older.is_held && older.level(course) + share * progress < newer.level(course);
+  }
+
+  PM_HOST_DEVICE const Snapshot& best(const Course& course) const {
+    return is_older_better(course, 0) ? older : newer;
+  }
+
+  // What came after the weights that the run has gone back to is forgotten.
+  PM_HOST_DEVICE void go_back_to(int64_t slot, int64_t step) {
+    if (slot == older.slot) {
+      exchange(older, newer);
+      older.is_held = false;
+    }
+    candidate.is_held = false;
+    due = step + interval(step);
+  }
+
+ private:
+  PM_HOST_DEVICE static void exchange(Snapshot& first, Snapshot& second) {
+    const Snapshot copy = first;
+    first = second;
+    second = copy;
+  }
+
+  PM_HOST_DEVICE void trust_candidate(int64_t step, const Course& course) {
+    // On a slow climb, every recent snapshot is already on the slope.
+    const bool needs_first = older.is_held && older.course.losses == 0 && !course.has_learned();
+    if (!(needs_first || is_older_better(course, 0.01)) || step - older.step > kOldest)
+      exchange(older, newer);
+    exchange(newer, candidate);
+    candidate.is_held = false;
+  }
+};
+
+}  // namespace pymonitor
