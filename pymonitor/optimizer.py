@@ -101,7 +101,8 @@ class MonitoredOptimizer(DelegatingOptimizer):
             The closure's result, or else that of the inner `step`, which is `None` on a skip.
 
         Raises:
-            TrainingDiverged: The policy allows no further skip.
+            TrainingDiverged: The policy allows no further skip or rewind, or the run has diverged
+                under `on_divergence="raise"`.
         """
         if is_initializing_state(self._inner):
             return self._guard.inner.step()
@@ -141,6 +142,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
             "clipped": state.clipped,
             "skipped": state.skipped,
             "dropped": self._recorder.dropped,
+            "rewinds": self._recorder.divergence.rewinds,
             **summarize_losses(state.losses),
         }
 
@@ -234,7 +236,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         }
         guard.inner.arguments = inner_arguments(self._inner, given, loss, closure)
         try:
-            verdict, returned = guard.step(captured, scaling, self._recorder)
+            verdict, returned = self._recorder.divergence.step(captured, scaling, self._recorder)
         finally:
             guard.inner.arguments = NO_ARGUMENTS  # they may hold the loss, with its graph
         if scaling and verdict.known and verdict.known.skips and scaling.get("found_inf"):

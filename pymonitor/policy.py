@@ -18,12 +18,15 @@ class Policy:
             let it through.
         max_consecutive_skips: After this many skips in a row `step` raises `TrainingDiverged`.
             `None` means never.
+        on_divergence: What happens when the weights have gone bad: `"log"` gives a finding,
+            `"raise"` raises `TrainingDiverged`, and `"rewind"` goes back to good weights.
     """
 
     max_norm: float | Literal["auto"] | None = None
     on_nonfinite: Literal["skip", "raise"] = "skip"
     on_spike: Literal["clip", "skip", "log"] = "clip"
     max_consecutive_skips: int | None = 100
+    on_divergence: Literal["log", "raise", "rewind"] = "log"
 
     def __post_init__(self) -> None:
         if self.max_norm != "auto":
@@ -31,6 +34,7 @@ class Policy:
             _check_positive("max_norm", self.max_norm, numbers.Real, expected)
         _check_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise"))
         _check_choice("on_spike", self.on_spike, ("clip", "skip", "log"))
+        _check_choice("on_divergence", self.on_divergence, ("log", "raise", "rewind"))
         _check_positive(
             "max_consecutive_skips",
             self.max_consecutive_skips,

@@ -78,12 +78,15 @@ class StepFacts(NamedTuple):
     seconds: float | None = None
     delivery: int = 0  # the number under which diagnosis finds the step's batches
     unguarded: bool = False  # `pymonitor run` only watched, so a skip is a loss scaler's
+    rewind: dict[str, int] | None = None  # one that was kept or undone after the previous step
 
     def as_fields(self) -> dict[str, Any]:
         """As steps.jsonl and pickles hold them."""
         fields: dict[str, Any] = {} if self.seconds is None else {"seconds": self.seconds}
         if self.unguarded:
             fields["unguarded"] = True
+        if self.rewind:
+            fields["rewind"] = self.rewind
         for part in (self.tracked, self.vitals):
             if part:
                 pairs = zip(part._fields, part, strict=True)
@@ -95,8 +98,13 @@ class StepFacts(NamedTuple):
         def part(kind: Any) -> Any:
             return kind(*map(fields.get, kind._fields)) if kind._fields[0] in fields else None
 
-        seconds, unguarded = fields.get("seconds"), "unguarded" in fields
-        return cls(part(BatchFacts), part(Vitals), seconds, unguarded=unguarded)
+        return cls(
+            part(BatchFacts),
+            part(Vitals),
+            fields.get("seconds"),
+            unguarded="unguarded" in fields,
+            rewind=fields.get("rewind"),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +174,9 @@ class StepRecord:
             scalars[f"update_ratio/{name}"] = ratio
         if self.metrics:
             scalars.update(metric_scalars(self.metrics))
+        if self._facts and (rewind := self._facts.rewind):
+            steps_lost = rewind["from_step"] + 1 - rewind["to_step"]
+            scalars["pymonitor/rewind"] = float(steps_lost * rewind["kept"])
         if self._facts and self._facts.tracked:
             _add_facts(scalars, self._facts, self._facts.tracked, self.tokens)
         return scalars

@@ -21,6 +21,7 @@ def test_summary_counts_steps_and_covers_finite_losses():
     assert run.optimizer.summary() == pytest.approx(
         {
             **{"steps": 33, "applied": 31, "clipped": 1, "skipped": 1, "dropped": 0},
+            "rewinds": 0,
             **{"loss_mean": statistics.fmean(losses), "loss_std": statistics.stdev(losses)},
             **{"loss_min": 1, "loss_max": 4, "loss_ema": statistics.fmean(losses)},
         }

@@ -26,6 +26,12 @@ def current_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.current_stream(device)
 
 
+def record_event(device: torch.device) -> torch.cuda.Event:
+    event = torch.cuda.Event()
+    event.record(current_stream(device))
+    return event
+
+
 def synchronize(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 

@@ -16,18 +16,24 @@ _CAUSES = {
 
 
 class TrainingDiverged(RuntimeError):
-    """Raised by `MonitoredOptimizer.step` once the policy allows no further skip.
+    """Raised by `MonitoredOptimizer.step` when the policy does not let the run go on.
 
-    The steps it speaks of were skipped. A program may catch it and go on, say from a checkpoint.
+    A program may catch it and go on, say from a checkpoint.
 
     Attributes:
-        step: The first of the skipped steps.
-        reason: Why that step was skipped, as in its `StepRecord`.
+        step: The first of the skipped steps, or where the divergence began.
+        reason: Why that step was skipped, as in its `StepRecord`, or `"divergence"`.
     """
 
     __module__ = "pymonitor"
     step: int | None = None
     reason: str | None = None
+
+
+def diverged(step: int, reason: str, message: str) -> TrainingDiverged:
+    error = TrainingDiverged(message)
+    error.step, error.reason = step, reason
+    return error
 
 
 def explain_halt(
@@ -60,8 +66,6 @@ def explain_halt(
     else:
         weights = (
             f"The weights themselves are not finite ({nonfinite_weight}), so no batch can "
-            "succeed: go back to a checkpoint."
+            'succeed: go back to a checkpoint, or use Policy(on_divergence="rewind").'
         )
-    error = TrainingDiverged(f"{skipped}: {', with '.join(causes)}. {weights}")
-    error.step, error.reason = streak.first_step, reason
-    return error
+    return diverged(streak.first_step, reason, f"{skipped}: {', with '.join(causes)}. {weights}")

@@ -18,6 +18,7 @@ from pymonitor.distributed.collectives import job_rank
 from pymonitor.formats import checkpoint
 from pymonitor.guard import shutdown
 from pymonitor.guard.pending import Pending
+from pymonitor.guard.rewind.watch import DivergenceWatch
 from pymonitor.guard.step import Guard
 from pymonitor.records import Finding, StepFacts
 from pymonitor.telemetry import vitals
@@ -36,7 +37,8 @@ class Recorder:
 
     def __init__(self, guard: Guard, destinations: Destinations, listener: Listener) -> None:
         self.guard, self.destinations, self.listener = guard, destinations, listener
-        self.tally = Tally()
+        self.tally, self.divergence = Tally(), DivergenceWatch(guard)
+        self._rewind: dict[str, int] | None = None  # to be marked on the coming step
         self._writer: Writer | None = None
         self._steps_file: StepsFile | None = None  # open or not
         self._has_stepped = self._is_ending = False
@@ -70,6 +72,10 @@ class Recorder:
         """A loss of the coming step as the program gave it, perhaps with its graph, or `None`."""
         self._checks.note_loss(loss)
 
+    def note_rewind(self, finding: Finding) -> None:
+        self.diagnosis.report(finding)
+        self._rewind = {key: finding.evidence[key] for key in ("from_step", "to_step", "kept")}
+
     def begin_step(self) -> tuple[RingReader, StepFacts | None]:
         writer, guard = self._writer or self._open(), self.guard
         if self._is_ending:  # SIGTERM has stopped the main thread, but this is another
@@ -81,6 +87,8 @@ class Recorder:
         if guard.steps % vitals.INTERVAL == 0:
             facts = (facts or StepFacts())._replace(vitals=vitals.take_vitals(guard.model))
             shutdown.watch_sigterm()
+        if self._rewind:
+            facts, self._rewind = (facts or StepFacts())._replace(rewind=self._rewind), None
         self._checks.begin_step(guard.steps)
         return writer.ring, facts
 
@@ -109,8 +117,11 @@ class Recorder:
         # Whatever resumed the optimizer has loaded the model too, and perhaps in place.
         self.guard.model.running_stats.accept_current()
         # Accelerate loads the state that it has just saved.
-        if saved and checkpoint.encode(saved) != self.save():
+        if not saved:
+            self.divergence.load(self.divergence.save())
+        elif checkpoint.encode(saved) != self.save():
             self.guard.load_state(saved.state)
+            self.divergence.load(None)
             self._dropped_earlier += saved.dropped - self.dropped
             self.tracker.epochs = saved.epochs
 
@@ -125,6 +136,7 @@ class Recorder:
         return is_decided and in_time
 
     def close(self, timeout: float | None, may_raise: bool = True) -> bool:
+        self.divergence.finish(self)
         self._checks.loop.remove_hooks()
         deadline = _deadline_after(timeout)
         is_decided = in_time = self._wait_for_verdicts(deadline)

@@ -60,7 +60,7 @@ class Guard:
         self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: StepRecorder
     ) -> tuple[Verdict, Any]:
         """Returns the verdict, and what the optimizer's own `step` returned."""
-        self._follow_parameters()
+        self.follow_parameters()
         ring, facts = recorder.begin_step()
         inputs = self.pending.inputs(loss, scaling, facts)
         tensors = self._gather(inputs)
@@ -116,7 +116,7 @@ class Guard:
         weight = parameters.names[broken.index(True)] if any(broken) else None
         raise explain_halt(halted.streak, parameters.names, self.model.running_stats.names, weight)
 
-    def _follow_parameters(self) -> None:
+    def follow_parameters(self) -> None:
         if self.model.parameters.refresh() or not self._has_found_ranks:
             self._has_found_ranks = False  # until the search has raised nothing
             check_disjoint(members_of(self.optimizer), self.model.module)

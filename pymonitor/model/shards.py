@@ -1,7 +1,9 @@
 """DTensors, as the plain tensors that this rank holds."""
 
+import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +20,14 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     return torch_internals.local_tensors([tensor])[0]  # type: ignore[no-any-return]
+
+
+def joiner_for(tensor: Any) -> Callable[[Tensor], Tensor]:
+    """Makes a tensor like this one from a local part, without keeping this one alive."""
+    if not is_dtensor(tensor):
+        return lambda part: part
+    layout = {"placements": tensor.placements, "shape": tensor.shape, "stride": tensor.stride()}
+    return functools.partial(type(tensor).from_local, device_mesh=tensor.device_mesh, **layout)
 
 
 def local_gradients(params: list[Any]) -> list[Tensor | None]:

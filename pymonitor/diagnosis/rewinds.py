@@ -1,0 +1,90 @@
+"""Puts into words what `on_divergence` has seen and done."""
+
+import math
+from typing import NamedTuple
+
+from pymonitor.diagnosis.finding import found
+from pymonitor.records import Finding
+
+# In the order of Trouble in csrc/core/divergence.h.
+TROUBLES = (
+    *(None, "explosion", "rise", "creep", "dead_start", "dead_units", "bad_weights", "skips"),
+    "bad_shard",
+)
+
+
+class Episode(NamedTuple):
+    """As in csrc/core/rewind.h, with the name of the first weight that was broken."""
+
+    trouble: int
+    began: int
+    from_step: int
+    to_step: int
+    usual_loss: float
+    loss: float
+    trial_loss: float
+    weight: str | None = None
+
+
+def describe(episode: Episode, kept: bool, rate_factor: float) -> Finding:
+    target = f"the weights and the optimizer's state from before step {episode.to_step}"
+    has_score = math.isfinite(episode.trial_loss)
+    scored = f", which scored {episode.trial_loss:.4g} on a new batch" if has_score else ""
+    if kept:
+        outcome = f"The run went back to {target}{scored}, and goes on with the next batches."
+        outcome += f" {rates(rate_factor)}" if rate_factor < 1 else ""
+    else:
+        outcome = (
+            f"As a trial, the run went back to {target}{scored}. They did not prove better, as "
+            "happens when the data has changed, so the rewind was undone."
+        )
+    return found(
+        "rewind",
+        "warning" if kept else "info",
+        episode.from_step,
+        f"{_symptom(episode)} {outcome}",
+        from_step=episode.from_step,
+        to_step=episode.to_step,
+        kept=kept,
+        cause=TROUBLES[episode.trouble],
+        lr_factor=rate_factor,
+        **({"parameter": episode.weight} if episode.weight else {}),
+    )
+
+
+def rates(factor: float) -> str:
+    return f"Its learning rates are held to {factor:.2g} times what the schedule gives."
+
+
+def why_raised(episode: Episode) -> str:
+    return (
+        f"the run has diverged. {_symptom(episode)} Go back to a checkpoint before step "
+        f'{episode.began}, or let Policy(on_divergence="rewind") do that.'
+    )
+
+
+def why_given_up(episode: Episode, tries: int) -> str:
+    return (
+        f"the run has diverged again after {tries} rewinds in a row. {_symptom(episode)} The best "
+        f"weights that were saved, from before step {episode.to_step}, are in place."
+    )
+
+
+def _symptom(episode: Episode) -> str:
+    began, losses = episode.began, f"{episode.usual_loss:.4g} to {episode.loss:.4g}"
+    return {
+        "explosion": f"From step {began} the loss exploded, from {losses}.",
+        "rise": f"From step {began} the loss rose from {losses}, and it was not recovering.",
+        "creep": f"By step {began} the loss had crept up from {losses}.",
+        "dead_start": "The loss blew up at the start, and the model has learned nothing since.",
+        "dead_units": (
+            f"{f'The loss blew up at step {began}' if began else 'The model has not learned'}, and "
+            "most of the gradients are now exactly zero, as when units have died."
+        ),
+        "bad_weights": (
+            f"By step {began} the parameter {episode.weight} held a value that was not finite or "
+            "was vastly too large."
+        ),
+        "skips": f"Every step since step {began} was skipped, though the weights were finite.",
+        "bad_shard": f"By step {began} a stretch of unusual batches might have ended.",
+    }[TROUBLES[episode.trouble] or ""]

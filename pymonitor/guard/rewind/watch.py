@@ -1,0 +1,206 @@
+"""Tells the rewinder of each step, and carries out its orders."""
+
+import contextlib
+import enum
+import math
+from typing import Any, Protocol
+
+from pymonitor import _native, torch_internals
+from pymonitor.backends import devices
+from pymonitor.backends.scalars import Scalar
+from pymonitor.backends.verdict import HostVerdict, Verdict
+from pymonitor.diagnosis import rewinds
+from pymonitor.diagnosis.rewinds import Episode
+from pymonitor.formats.messages import say
+from pymonitor.guard.halt import TrainingDiverged, diverged
+from pymonitor.guard.rewind import inspection, outcomes
+from pymonitor.guard.rewind.rates import highest_rate, scaled_rates
+from pymonitor.guard.rewind.store import SnapshotStore
+from pymonitor.guard.step import Guard, StepRecorder
+from pymonitor.records import Finding
+
+# In the order of Task in csrc/core/rewind.h.
+_Task = enum.IntEnum(
+    "_Task", "NOTHING SNAPSHOT INSPECT RAISE TRY TRY_NEXT KEEP UNDO REWIND GIVE_UP", start=0
+)
+_SKIPPED = HostVerdict(
+    skips=True, divisor=1, restores_statistics=True, halts=False, is_notable=True
+)
+# An edit of the weights this many steps before a rise is taken for its cause.
+_EDIT_REACH = 4
+_STEPS_TO_EXPECT_A_LOSS = 10
+# What stands in for the earlier largest weight when there are no snapshots.
+_ANY_WEIGHT = 1e8
+
+
+class RewindRecorder(StepRecorder, Protocol):
+    def note_rewind(self, finding: Finding) -> None: ...
+
+
+class DivergenceWatch:
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._may_rewind = guard, guard.policy.on_divergence == "rewind"
+        self._is_active = guard.policy.on_divergence != "log"
+        self._rewinder = _native.Rewinder(self._may_rewind)
+        self._store: SnapshotStore | None = None
+        self._outcomes = outcomes.Outcomes()
+        self._versions: int | None = None
+        self._edited_at = self._sudden_edit_at = -2
+        self._bad_weight: str | None = None
+        self._first_gradients: list[int | None] = []  # how many were not zero
+        self._steps_with_no_loss = 0
+
+    @property
+    def rewinds(self) -> int:
+        return self._rewinder.rewinds
+
+    def save(self) -> bytes | None:
+        return self._rewinder.history if self._is_active or self.rewinds else None
+
+    def load(self, history: bytes | None) -> None:
+        """The snapshots are of other weights than those that came with the checkpoint."""
+        self._rewinder = _native.Rewinder(self._may_rewind)
+        if history is not None:
+            self._rewinder.history = history
+        self._store = None
+        if self._may_rewind and self._rewinder.held_to < 1 and self._guard.is_leader:
+            say(
+                f"pymonitor resumes a run that was rewound. {rewinds.rates(self._rewinder.held_to)}"
+            )
+
+    def step(
+        self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: RewindRecorder
+    ) -> tuple[Verdict, Any]:
+        guard = self._guard
+        if not self._is_active:
+            return guard.step(loss, scaling, recorder)
+        is_first = self._prepare(has_loss=loss is not None or guard.pending.loss is not None)
+        groups = guard.optimizer.param_groups
+        settings, scheduled = list(map(dict, groups)), highest_rate(groups)
+        factor = self._rewinder.rate_factor(scheduled)
+        try:
+            with scaled_rates(groups, factor):
+                result = guard.step(loss, scaling, recorder)
+        except TrainingDiverged as halt:
+            if not self._rescue(halt, recorder):
+                raise
+            return _SKIPPED, None
+        assert self._store is not None
+        for before, group in zip(settings, groups, strict=True):
+            self._store.own_keys.update(k for k, v in group.items() if v is not before.get(k))
+        if is_first and self._may_rewind:
+            self._reserve(self._store, after_step=True)
+        self._follow(scheduled * factor, recorder)
+        return result
+
+    def finish(self, recorder: RewindRecorder) -> None:
+        """A run must not end on old weights that have not proved themselves."""
+        if self._rewinder.is_on_trial:
+            self._obey(self._rewinder.undo(), recorder)
+
+    def _prepare(self, has_loss: bool) -> bool:
+        """Returns whether the snapshots begin, or begin again, with this step."""
+        guard = self._guard
+        if guard.backend.is_capturing():
+            raise RuntimeError(
+                "this step cannot be captured in a graph, because on_divergence needs the host to "
+                "see every step. Capture the forward and backward passes, and then call step()"
+            )
+        self._steps_with_no_loss = 0 if has_loss else self._steps_with_no_loss + 1
+        if self._steps_with_no_loss == _STEPS_TO_EXPECT_A_LOSS and guard.is_leader:
+            say(
+                "pymonitor is given no loss, so on_divergence can notice only broken weights. "
+                "Call step(loss=loss)."
+            )
+        guard.follow_parameters()
+        if self._store and self._store.is_current():
+            if self._versions not in (None, self._add_up_versions()):
+                # An edit after every step, such as a constraint, explains nothing.
+                if self._edited_at < guard.steps - 1:
+                    self._sudden_edit_at = guard.steps
+                self._edited_at = guard.steps
+            self._versions = None
+            return False
+        self._store, self._versions = SnapshotStore(guard, self._store), None
+        self._outcomes.clear()
+        slot = self._rewinder.begin(guard.steps)
+        with self._waiting():
+            self._first_gradients = inspection.count_nonzero_gradients(self._store.weights)
+        if self._may_rewind:
+            self._reserve(self._store, after_step=False)
+            self._store.take(slot)
+        return True
+
+    def _reserve(self, store: SnapshotStore, after_step: bool) -> None:
+        self._store = None  # so that a program which catches the error gets it again
+        with self._waiting():
+            store.reserve(after_step)
+        self._store = store
+
+    def _follow(self, rate: float, recorder: RewindRecorder) -> None:
+        guard, rewinder = self._guard, self._rewinder
+        self._outcomes.add(guard.backend.state, rate)
+        is_prompt = rewinder.is_on_trial or devices.is_host(guard.model.parameters.device)
+        while len(self._outcomes) > (0 if is_prompt else outcomes.LAG):
+            self._obey(rewinder.advance(*self._outcomes.take(), guard.steps), recorder)
+        self._versions = self._add_up_versions()
+
+    def _rescue(self, halt: TrainingDiverged, recorder: RewindRecorder) -> bool:
+        """Whether the streak of skips came from broken weights, which are now replaced."""
+        if not self._may_rewind or self._guard.policy.on_nonfinite == "raise":
+            return False
+        earlier, steps = self.rewinds, self._guard.steps
+        self._obey(self._rewinder.inspect_at_halt(halt.step or 0, steps), recorder)
+        return self.rewinds > earlier
+
+    def _obey(self, order: tuple[int, int, int], recorder: RewindRecorder) -> None:
+        task, slot, spare = order
+        if task == _Task.NOTHING:
+            return
+        assert self._store is not None
+        if task == _Task.SNAPSHOT:
+            if self._may_rewind:
+                self._store.take(slot)
+            return
+        if task == _Task.INSPECT:
+            self._obey(self._inspect(self._store, slot, spare), recorder)
+            return
+        if task == _Task.TRY:
+            self._store.take(spare)
+        if task not in (_Task.RAISE, _Task.KEEP):
+            with self._waiting():
+                self._store.restore(slot)
+        self._outcomes.clear()  # they are of weights that have gone
+        if task not in (_Task.TRY, _Task.TRY_NEXT):
+            self._announce(_Task(task), recorder)
+
+    def _inspect(self, store: SnapshotStore, oldest: int, newest: int) -> tuple[int, int, int]:
+        guard, weights, began = self._guard, store.weights, Episode(*self._rewinder.episode).began
+        with self._waiting():
+            guard.backend.wait(math.inf)
+            earlier = store.peaks_in(oldest) if self._may_rewind else [_ANY_WEIGHT] * len(weights)
+            flags = inspection.are_wrecked(inspection.peaks_of(weights), earlier)
+            newer = store.peaks_in(newest) if self._may_rewind else earlier
+            flags.append(any(inspection.are_wrecked(newer, earlier)))
+            flags.append(self._sudden_edit_at >= max(began - _EDIT_REACH, 0))
+            *are_bad, is_newer_bad, was_edited = guard.ranks.on_any_rank(flags)
+            is_dead = inspection.has_dead_units(weights, self._first_gradients, guard.ranks)
+        bad = (weight for weight, is_bad in zip(weights, are_bad, strict=True) if is_bad)
+        self._bad_weight = next(map(guard.model.parameters.name_of.get, bad), None)
+        return self._rewinder.after_inspection(any(are_bad), is_newer_bad, is_dead, was_edited)
+
+    def _announce(self, task: _Task, recorder: RewindRecorder) -> None:
+        episode = Episode(*self._rewinder.episode, weight=self._bad_weight)
+        if task == _Task.RAISE:
+            raise diverged(episode.began, "divergence", rewinds.why_raised(episode))
+        if task == _Task.GIVE_UP:
+            message = rewinds.why_given_up(episode, _native.MAX_REWINDS)
+            raise diverged(episode.began, "divergence", message)
+        recorder.note_rewind(rewinds.describe(episode, task != _Task.UNDO, self._rewinder.held_to))
+
+    def _add_up_versions(self) -> int:
+        return sum(map(torch_internals.version_of, self._guard.model.parameters.tensors))
+
+    def _waiting(self) -> contextlib.AbstractContextManager[Any]:
+        on_gpu = devices.is_cuda(self._guard.model.parameters.device)
+        return devices.waits_allowed() if on_gpu else contextlib.nullcontext()
