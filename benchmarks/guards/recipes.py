@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from benchmarks.guards import tasks
 from benchmarks.guards.harness import Run
-from benchmarks.guards.loops import adamw, constant, cosine, evaluate, fit, sgd
+from benchmarks.guards.loops import Schedule, adamw, constant, cosine, evaluate, fit, sgd
 from benchmarks.guards.tasks import Rows, Score, perceptron
 
 
@@ -23,12 +23,13 @@ class Recipe:
     metric: Score | None = None  # lower is better; the loss if there is none
     warm_up: int = 1
     decays: bool = True
+    rate_factor: Schedule = constant
 
     def train(self, run: Run) -> float:
         decay = cosine(len(self.batches)) if self.decays else constant
 
         def schedule(step: int) -> float:
-            return min(1, (step + 1) / self.warm_up) * decay(step)
+            return min(1, (step + 1) / self.warm_up) * decay(step) * self.rate_factor(step)
 
         optimizer = self.optimizer(self.model, self.rate)
         fit(run, self.model, optimizer, self.batches, self.loss, schedule)

@@ -1,0 +1,1 @@
+"""Runs whose weights go bad, and what a rewind makes of them."""
