@@ -70,10 +70,12 @@ set(binding_sources
   csrc/bindings/sigterm.cpp
   csrc/bindings/state.cpp
   csrc/bindings/step.cpp
-  csrc/bindings/tensor_list.cpp)
+  csrc/bindings/tensor_list.cpp
+  csrc/bindings/weights.cpp)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources}
   csrc/cpu/instruction_set.cpp
   csrc/cpu/measure.cpp
+  csrc/cpu/sketch.cpp
   csrc/cpu/sum_squares_portable.cpp)
 # Most of a binding's compile time goes to pybind11's own code, so they share one translation unit.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -70,8 +70,27 @@ class Vitals(NamedTuple):
     memory: int | None = None
 
 
+class Drift(NamedTuple):
+    """How the replicas' weights compare. docs/formats.md describes the fields."""
+
+    drifted: int
+    compared: int
+    drift: float
+    drifted_most: str | None = None
+
+
+class Rounding(NamedTuple):
+    """How much of an update was rounded away. docs/formats.md describes the fields."""
+
+    lost_share: float
+    lost_dtype: str
+    lost_most: str
+    lost_at_lr: float
+    below_initial_lr: bool | None = None
+
+
 class StepFacts(NamedTuple):
-    """What the host saw around a step."""
+    """What was seen around a step, for diagnosis."""
 
     tracked: BatchFacts | None = None
     vitals: Vitals | None = None
@@ -79,6 +98,9 @@ class StepFacts(NamedTuple):
     delivery: int = 0  # the number under which diagnosis finds the step's batches
     unguarded: bool = False  # `pymonitor run` only watched, so a skip is a loss scaler's
     rewind: dict[str, int] | None = None  # one that was kept or undone after the previous step
+    drift: Drift | None = None
+    rounding: Rounding | None = None
+    shared_input: float | None = None
 
     def as_fields(self) -> dict[str, Any]:
         """As steps.jsonl and pickles hold them."""
@@ -87,7 +109,9 @@ class StepFacts(NamedTuple):
             fields["unguarded"] = True
         if self.rewind:
             fields["rewind"] = self.rewind
-        for part in (self.tracked, self.vitals):
+        if self.shared_input:
+            fields["shared_input"] = self.shared_input
+        for part in (self.tracked, self.vitals, self.drift, self.rounding):
             if part:
                 pairs = zip(part._fields, part, strict=True)
                 fields |= {name: value for name, value in pairs if value is not None}
@@ -104,6 +128,9 @@ class StepFacts(NamedTuple):
             fields.get("seconds"),
             unguarded="unguarded" in fields,
             rewind=fields.get("rewind"),
+            drift=part(Drift),
+            rounding=part(Rounding),
+            shared_input=fields.get("shared_input"),
         )
 
 

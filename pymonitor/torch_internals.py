@@ -131,6 +131,22 @@ def compiled_original(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def has_compiled() -> bool:
+    """Whether `torch.compile` has been at work in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and bool(utils.counters.get("frames"))
+
+
+def is_ordinary_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it holds real numbers in plain memory, which any operator takes."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
 def has_patched_step(optimizer: Optimizer) -> bool:
     """Schedulers patch it too, but only to note the call."""
     step = vars(optimizer).get("step")

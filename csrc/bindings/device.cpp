@@ -6,10 +6,12 @@
 #include "bindings/ring.h"
 #include "bindings/step.h"
 #include "bindings/tensor_list.h"
+#include "bindings/weights.h"
 #include "cuda/judge.h"
 #include "cuda/measure.h"
 #include "cuda/scale.h"
 #include "cuda/settle.h"
+#include "cuda/sketch.h"
 
 namespace pymonitor::bindings {
 namespace {
@@ -60,14 +62,18 @@ void map_ring(HostRing& host) {
   host.device_address = static_cast<Word*>(cuda::device_address_of(host.memory().as<Word>()));
 }
 
+Ring mapped(const HostRing& host) {
+  if (!host.device_address) throw py::value_error("the ring is not mapped to the device");
+  return Ring(host.device_address, host.memory().words());
+}
+
 void decide_on_device(py::handle state_tensor, py::handle measured, HostRing& host,
                       py::handle verdict_out, StreamId stream, bool is_capturing) {
   const DLDevice device = device_of(stream);
   GuardState* state = guard_state_in(state_tensor, device);
   const StepInputs inputs = inputs_from(measured, device);
   auto* verdict = device_verdict_in(verdict_out, device);
-  if (!host.device_address) throw py::value_error("the ring is not mapped to the device");
-  const Ring ring(host.device_address, host.memory().words());
+  const Ring ring = mapped(host);
   const int64_t ticket = is_capturing ? 0 : host.issued + 1;
   {
     const py::gil_scoped_release unlocked;
@@ -78,6 +84,24 @@ void decide_on_device(py::handle state_tensor, py::handle measured, HostRing& ho
   } else {
     host.issued = ticket;
   }
+}
+
+void sketch_on_device(py::handle state_tensor, py::handle check, StreamId stream) {
+  const GuardState* state = guard_state_in(state_tensor, device_of(stream));
+  const SketchArguments with(check, device_of(stream));
+  const py::gil_scoped_release unlocked;
+  cuda::sketch(with.weights, state, with.schedule, with.phase, with.scratch, with.tiles, with.stats,
+               stream_of(stream));
+}
+
+void publish_on_device(py::handle state_tensor, py::handle measured, const HostRing& host,
+                       StreamId stream, bool is_capturing) {
+  const GuardState* state = guard_state_in(state_tensor, device_of(stream));
+  const StepInputs inputs = inputs_from(measured, device_of(stream));
+  const Ring ring = mapped(host);
+  const int64_t ticket = is_capturing ? 0 : host.issued;
+  const py::gil_scoped_release unlocked;
+  cuda::publish(state, inputs, ring, ticket, stream_of(stream));
 }
 
 void scale_on_device(const TensorList& tensors, size_t count, py::handle verdict_tensor,
@@ -148,6 +172,8 @@ void bind_device(py::module_& module) {
   module.def("measure_on_device", &measure_on_device);
   module.def("pack_on_device", &pack_on_device);
   module.def("decide_on_device", &decide_on_device);
+  module.def("sketch_on_device", &sketch_on_device);
+  module.def("publish_on_device", &publish_on_device);
   module.def("scale_on_device", &scale_on_device);
   module.def("settle_on_device", &settle_on_device);
   module.def("add_loss_on_device", &add_loss_on_device);

@@ -8,8 +8,10 @@
 #include "bindings/ring.h"
 #include "bindings/step.h"
 #include "bindings/tensor_list.h"
+#include "bindings/weights.h"
 #include "cpu/instruction_set.h"
 #include "cpu/measure.h"
+#include "cpu/sketch.h"
 
 namespace pymonitor::bindings {
 namespace {
@@ -32,21 +34,43 @@ void measure(const TensorList& tensors, int threads, py::handle norms_out, py::h
   }
 }
 
-void pack(py::handle state, py::handle measured) {
+void sketch(py::handle state, py::handle check, int threads) {
+  const SketchArguments with(check, kHost);
+  // The step is counted between the two phases.
+  const int64_t step = guard_state_in(state, kHost)->steps() - (with.phase == Phase::kAfterUpdate);
+  const py::gil_scoped_release unlocked;
+  cpu::sketch(with.weights, with.schedule.at(step), with.phase, threads, with.scratch, with.stats);
+}
+
+void pack(py::handle state_tensor, py::handle measured) {
+  const GuardState& state = *guard_state_in(state_tensor, kHost);
   const StepInputs step = shared_inputs_from(measured, kHost);
-  Message(step).fill(guard_state_in(state, kHost)->baseline, survey_share(step, 0, 1), 0, 1);
+  Message(step).fill(state.baseline, state.steps(), survey_share(step, 0, 1), 0, 1);
+}
+
+void write_record(const Record& record, const StepInputs& step, Ring ring) {
+  if (const int64_t start = ring.reserve(record); start != Ring::kNoRoom) {
+    ring.fill(start, record, step, 0, 1);
+    ring.publish(start, record);
+  }
 }
 
 auto decide_step(py::handle state_tensor, py::handle measured, const HostRing& host) {
   GuardState& state = *guard_state_in(state_tensor, kHost);
   const StepInputs step = inputs_from(measured, kHost);
   const Record record = conclude_step(state, step, final_survey_share(step, 0, 1));
-  const Ring ring = host.ring();
-  if (const int64_t start = ring.reserve(record); start != Ring::kNoRoom) {
-    ring.fill(start, record, step, 0, 1);
-    ring.publish(start, record);
-  }
+  if (record.weights == 0) write_record(record, step, host.ring());
   return verdict_in(state);
+}
+
+void publish(py::handle state, py::handle measured, const HostRing& host) {
+  const Record& record = guard_state_in(state, kHost)->latest;
+  if (record.weights == 0) return;
+  const StepInputs step = inputs_from(measured, kHost);
+  if (!step.weight_stats || step.tensors != record.weights || step.metrics != record.metrics) {
+    throw py::value_error("this is not the step that was decided last");
+  }
+  write_record(record, step, host.ring());
 }
 
 std::vector<std::string> instruction_set_names() {
@@ -61,6 +85,8 @@ void bind_host(py::module_& module) {
   module.def("measure_on_host", &measure);
   module.def("pack_on_host", &pack);
   module.def("decide_on_host", &decide_step);
+  module.def("sketch_on_host", &sketch);
+  module.def("publish_on_host", &publish);
   module.def("instruction_sets", &instruction_set_names);
   module.def("active_instruction_set", [] { return cpu::active_instruction_set().name; });
   module.def("use_instruction_set", &cpu::use_instruction_set);

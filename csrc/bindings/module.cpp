@@ -20,6 +20,7 @@ PYBIND11_MODULE(_native, module) {
   bind_layout(module);
   bind_fused(module);
   bind_sigterm(module);
+  bind_weights(module);
   bind_host(module);
 #ifdef PYMONITOR_CUDA_ARCHITECTURES
   bind_device(module);

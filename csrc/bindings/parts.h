@@ -11,6 +11,7 @@ void bind_rewind(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_sigterm(py::module_& module);
+void bind_weights(py::module_& module);
 void bind_host(py::module_& module);
 void bind_device(py::module_& module);
 

@@ -65,7 +65,8 @@ Exchange exchange_from(py::handle exchange, const StepInputs& step, DLDevice dev
                        Message::words(step.tensors, step.layers, ranks));
   const Buffer replicas(ATTRIBUTE(exchange, replicas), "replicas", device,
                         std::max(step.tensors, step.weights));
-  return {message.as<double>(), replicas.as<double>(), rank, ranks};
+  const Buffer contrasts(ATTRIBUTE(exchange, contrasts), "contrasts", device, step.tensors);
+  return {message.as<double>(), replicas.as<double>(), contrasts.as<double>(), rank, ranks};
 }
 
 }  // namespace
@@ -90,6 +91,14 @@ StepInputs inputs_from(py::handle measured, DLDevice device) {
   step.time = ATTRIBUTE(measured, time).cast<double>();
   if (const py::object exchange = ATTRIBUTE(measured, exchange); !exchange.is_none()) {
     step.exchange = exchange_from(exchange, step, device);
+    step.input_fingerprint = operand_from(ATTRIBUTE(ATTRIBUTE(measured, inputs), fingerprint),
+                                          "the input's fingerprint", device);
+  }
+  if (const py::object check = ATTRIBUTE(measured, weight_check); !check.is_none()) {
+    const Buffer stats(ATTRIBUTE(check, stats), "stats", device,
+                       step.tensors * kWordsIn<WeightStats>);
+    step.weight_stats = stats.as<WeightStats>();
+    step.weight_schedule = ATTRIBUTE(check, schedule).cast<WeightSchedule>();
   }
   if (const py::object values = ATTRIBUTE(measured, metric_values); !values.is_none()) {
     const Buffer metrics(values, "metrics", device, 0);

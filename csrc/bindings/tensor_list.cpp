@@ -63,10 +63,7 @@ TensorList::TensorList(const py::sequence& items, const py::function& make_reada
   spans_.reserve(count);
   for (size_t index = 0; index < count; ++index) {
     const py::handle item = PyList_GET_ITEM(tensors_.ptr(), index);
-    if (item.is_none()) {
-      spans_.push_back({nullptr, 0, nullptr, Scalar::kFloat32, false, true});
-      has_absent_ = true;
-    } else if (!try_append(item)) {
+    if (!try_append(item)) {
       const py::object stand_in = make_readable(index, item);
       tensors_[index] = stand_in;
       has_stand_ins_ = true;
@@ -78,6 +75,10 @@ TensorList::TensorList(const py::sequence& items, const py::function& make_reada
 }
 
 bool TensorList::try_append(py::handle tensor) {
+  if (tensor.is_none()) {
+    spans_.push_back({nullptr, 0, nullptr, Scalar::kFloat32, false, true});
+    return has_absent_ = true;
+  }
   DLTensor view;
   if (!try_view(tensor, view)) return false;
   const std::optional<Scalar> scalar = scalar_of(view.dtype);

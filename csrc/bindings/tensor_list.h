@@ -16,7 +16,7 @@ bool has_no_gaps(const DLTensor& view);
 class TensorList {
  public:
   // `None` is an absent gradient. Whatever cannot be read in place goes to
-  // `make_readable(index, item)`, which returns a stand-in or raises an error that names the cause.
+  // `make_readable(index, item)`, which returns a stand-in or `None`, or raises an error.
   TensorList(const py::sequence& items, const py::function& make_readable);
   TensorList(const TensorList&) = delete;
 

@@ -91,6 +91,8 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
   record.layer = survey.statistics == Statistics::kSound ? -1 : survey.worst_layer;
   record.metrics = step.metrics;
   if (record.is_notable() || record.step % kNormInterval == 0) record.tensors = step.tensors;
+  if (step.weight_checks(record.step).any()) record.weights = step.tensors;
+  if (step.exchange.message) record.shared_input = Message(step).shared_input();
   if (record.is_notable()) record.masks = Message::mask_words(step.exchange.ranks);
   state.divisor = step.loss_scale.read() / verdict.clip_coef;
   state.restores_statistics = verdict.restores_statistics;

@@ -19,20 +19,20 @@ class Message {
     return kMasks * ((ranks + kRanksPerWord - 1) / kRanksPerWord);
   }
   PM_HOST_DEVICE static int64_t words(int64_t tensors, int64_t layers, int64_t ranks) {
-    return mask_words(ranks) + kWordsIn<Totals> + tensors * kWordsIn<Gradient> + layers;
+    return mask_words(ranks) + kWordsIn<Totals> + tensors * kWordsIn<Parameter> + layers;
   }
 
   PM_HOST_DEVICE explicit Message(const StepInputs& step)
       : step_(step),
         masks_(step.exchange.message),
         totals_(reinterpret_cast<Totals*>(masks_ + mask_words(step.exchange.ranks))),
-        gradients_(reinterpret_cast<Gradient*>(totals_ + 1)),
-        layers_(reinterpret_cast<double*>(gradients_ + step.tensors)) {}
+        parameters_(reinterpret_cast<Parameter*>(totals_ + 1)),
+        layers_(reinterpret_cast<double*>(parameters_ + step.tensors)) {}
 
   // Writes the share of `worker`, one of `workers`, who has surveyed the same share. `local` is all
   // the workers' surveys together.
-  PM_HOST_DEVICE void fill(const Baseline& usual, const Survey& local, int worker,
-                           int workers) const {
+  PM_HOST_DEVICE void fill(const Baseline& usual, int64_t step_number, const Survey& local,
+                           int worker, int workers) const {
     const double loss = step_.loss.read();
     const bool seen[kMasks] = {
         !is_finite(loss) || local.statistics != Statistics::kSound,
@@ -48,13 +48,22 @@ class Message {
       }
     }
     if (worker == 0) {
-      *totals_ = {loss, step_.has_loss ? 1.0 : 0.0, step_.overflowed.read(), local.weight_squares};
+      const double input = step_.input_fingerprint.read();
+      *totals_ = {loss,
+                  step_.has_loss ? 1.0 : 0.0,
+                  step_.overflowed.read(),
+                  local.weight_squares,
+                  step_.exchange.rank == 0 ? input : 0,
+                  input};
     }
+    const bool has_norms = step_.weight_checks(step_number).norms;
     for (int64_t tensor = worker; tensor < step_.tensors; tensor += workers) {
       const double norm = step_.norms[tensor];
       const int64_t count = step_.nonfinite[tensor];
-      gradients_[tensor] =
-          count == kAbsent ? Gradient{} : Gradient{norm * norm, static_cast<double>(count), 1};
+      Parameter own{};
+      if (count != kAbsent) own = {norm * norm, static_cast<double>(count), 1, 0, 0};
+      if (has_norms) add_weight(tensor, own);
+      parameters_[tensor] = own;
     }
     for (int64_t layer = worker; layer < step_.layers; layer += workers) {
       const Statistics found = step_.layer_norms[layer].condition();
@@ -67,13 +76,14 @@ class Message {
     Survey survey{};
     if (worker == 0) survey.weight_squares = totals_->weight_squares;
     for (int64_t tensor = worker; tensor < step_.tensors; tensor += workers) {
-      const Gradient& sum = gradients_[tensor];
-      const double share_present = sum.holders / static_cast<double>(step_.exchange.ranks);
-      const double copies = fmax(1.0, round(step_.exchange.replicas[tensor] * share_present));
+      const Parameter& sum = parameters_[tensor];
+      const double copies = copies_of(tensor, sum.gradient_holders());
       const double norm = step_.norms[tensor] = sqrt(sum.squares / copies);
-      step_.nonfinite[tensor] =
-          sum.holders == 0 ? kAbsent : static_cast<int64_t>(ceil(sum.nonfinite / copies));
+      step_.nonfinite[tensor] = sum.gradient_holders() == 0
+                                    ? kAbsent
+                                    : static_cast<int64_t>(ceil(sum.nonfinite / copies));
       survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
+      if (step_.weight_stats) read_weight(tensor);
     }
     for (int64_t layer = worker; layer < step_.layers; layer += workers) {
       const Statistics found = layers_[layer] == 0         ? Statistics::kSound
@@ -90,23 +100,62 @@ class Message {
     now.overflowed = totals_->overflows != 0;
   }
 
+  // The first rank's fingerprint if it is also the mean of them all, and otherwise 0.
+  PM_HOST_DEVICE double shared_input() const {
+    const double mean = totals_->inputs / static_cast<double>(step_.exchange.ranks);
+    return fabs(mean - totals_->first_input) < 1e-11 * fabs(mean) ? totals_->first_input : 0;
+  }
+
  private:
   struct Totals {
     double loss;
     double losses;
     double overflows;
     double weight_squares;
+    double first_input;
+    double inputs;
   };
-  struct Gradient {
-    double squares;
+  struct Parameter {
+    static constexpr double kWeightHolder = 1 << 26;
+
+    double squares;  // of the gradient
     double nonfinite;
-    double holders;
+    double holders;  // two counts of ranks in one word, to keep the message short
+    double weight_squares;
+    double drift;
+
+    PM_HOST_DEVICE double weight_holders() const { return floor(holders / kWeightHolder); }
+    PM_HOST_DEVICE double gradient_holders() const {
+      return holders - weight_holders() * kWeightHolder;
+    }
   };
+
+  PM_HOST_DEVICE double copies_of(int64_t tensor, double holders) const {
+    const double share_present = holders / static_cast<double>(step_.exchange.ranks);
+    return fmax(1.0, round(step_.exchange.replicas[tensor] * share_present));
+  }
+
+  PM_HOST_DEVICE void add_weight(int64_t tensor, Parameter& own) const {
+    const WeightStats& stats = step_.weight_stats[tensor];
+    if (stats.squares == WeightStats::kNotRead) return;
+    own.holders += Parameter::kWeightHolder;
+    own.weight_squares = stats.squares;
+    own.drift = stats.fingerprint * step_.exchange.contrasts[tensor];
+  }
+
+  PM_HOST_DEVICE void read_weight(int64_t tensor) const {
+    const Parameter& sum = parameters_[tensor];
+    const double holders = sum.weight_holders();
+    WeightStats& stats = step_.weight_stats[tensor];
+    stats.squares =
+        holders > 0 ? sum.weight_squares / copies_of(tensor, holders) : WeightStats::kNotRead;
+    stats.fingerprint = holders == static_cast<double>(step_.exchange.ranks) ? sum.drift : NAN;
+  }
 
   const StepInputs& step_;
   double* masks_;
   Totals* totals_;
-  Gradient* gradients_;
+  Parameter* parameters_;
   double* layers_;
 };
 

@@ -69,7 +69,8 @@ class Ring {
     start = put(start, step.metric_values, record.metrics, worker, workers);
     start = put(start, step.exchange.message, record.masks, worker, workers);
     start = put(start, step.norms, record.tensors, worker, workers);
-    put(start, step.nonfinite, record.tensors, worker, workers);
+    start = put(start, step.nonfinite, record.tensors, worker, workers);
+    put(start, step.weight_stats, record.weights * kWordsIn<WeightStats>, worker, workers);
   }
 
   PM_HOST_DEVICE void publish(int64_t start, const Record& record) const {

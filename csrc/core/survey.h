@@ -3,6 +3,7 @@
 
 #include "core/operand.h"
 #include "core/verdict.h"
+#include "core/weight_checks.h"
 
 namespace pymonitor {
 
@@ -29,6 +30,9 @@ struct LayerNorms {
 struct Exchange {
   double* message;         // null for a process that judges alone
   const double* replicas;  // for each tensor, how many ranks hold each of its elements
+  // For each tensor, what this rank's fingerprint is multiplied by. Those of a shard's replicas add
+  // up to 0, and so do their fingerprints' products as long as they hold the same weights.
+  const double* contrasts;
   int64_t rank;
   int64_t ranks;
 };
@@ -47,7 +51,8 @@ struct StepInputs {
   Operand loss;
   bool has_loss;
   Operand overflowed;
-  Operand loss_scale;  // what the gradients are still multiplied by
+  Operand loss_scale;         // what the gradients are still multiplied by
+  Operand input_fingerprint;  // NaN for none
   Exchange exchange;
 
   int64_t tensors;
@@ -60,6 +65,13 @@ struct StepInputs {
 
   int64_t metrics;
   const double* metric_values;
+
+  WeightStats* weight_stats;  // null, or one for each gradient
+  WeightSchedule weight_schedule;
+
+  PM_HOST_DEVICE WeightChecks weight_checks(int64_t step) const {
+    return weight_stats ? weight_schedule.at(step) : WeightChecks{};
+  }
 };
 
 // All zeros is the empty survey. An index means nothing while there is no such tensor or layer.

@@ -17,7 +17,12 @@ inline T load(const void* data, int64_t index) {
 
 inline float float_from_bits(uint32_t bits) { return load<float>(&bits, 0); }
 
-// Each format gives a value's magnitude, since only squares and finiteness are needed.
+// `sign` is 1 << 31 to negate it, or 0.
+inline float flipped(float value, uint32_t sign) {
+  return float_from_bits(load<uint32_t>(&value, 0) ^ sign);
+}
+
+// Squares and finiteness need only a `magnitude`. A `value` is negated as by flipped().
 struct Float16 {
   static float magnitude(const void* data, int64_t index) {
     const int32_t bits = load<uint16_t>(data, index) & 0x7fff;
@@ -29,11 +34,18 @@ struct Float16 {
     return float_from_bits(widened | (special & 0x7f800000)) -
            float_from_bits(subnormal & (113 << 23));
   }
+  static float value(const void* data, int64_t index, uint32_t sign) {
+    const uint32_t own_sign = (load<uint16_t>(data, index) & 0x8000u) << 16;
+    return flipped(magnitude(data, index), sign ^ own_sign);
+  }
 };
 
 struct BFloat16 {
   static float magnitude(const void* data, int64_t index) {
     return float_from_bits(static_cast<uint32_t>(load<uint16_t>(data, index) & 0x7fff) << 16);
+  }
+  static float value(const void* data, int64_t index, uint32_t sign) {
+    return float_from_bits(uint32_t{load<uint16_t>(data, index)} << 16 ^ sign);
   }
 };
 
@@ -41,11 +53,18 @@ struct Float32 {
   static float magnitude(const void* data, int64_t index) {
     return fabsf(load<float>(data, index));
   }
+  static float value(const void* data, int64_t index, uint32_t sign) {
+    return float_from_bits(load<uint32_t>(data, index) ^ sign);
+  }
 };
 
 struct Float64 {
   static double magnitude(const void* data, int64_t index) {
     return fabs(load<double>(data, index));
+  }
+  static double value(const void* data, int64_t index, uint32_t sign) {
+    const uint64_t bits = load<uint64_t>(data, index) ^ uint64_t { sign } << 32;
+    return load<double>(&bits, 0);
   }
 };
 

@@ -20,21 +20,15 @@ __device__ DeviceVerdict verdict_for(const GuardState& state, const StepInputs& 
 __global__ void __launch_bounds__(kThreads, 1)
     fill_message(const GuardState* state, const __grid_constant__ StepInputs step) {
   const Survey survey = merge_over_block(survey_share(step, threadIdx.x, kThreads));
-  Message(step).fill(state->baseline, survey, threadIdx.x, kThreads);
+  Message(step).fill(state->baseline, state->steps(), survey, threadIdx.x, kThreads);
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
-    judge_step(GuardState* state, const __grid_constant__ StepInputs step, const Ring ring,
-               int64_t ticket, DeviceVerdict* verdict) {
-  __shared__ Record record;
+// The whole block calls this.
+__device__ __forceinline__ void write_record(const GuardState* state, const Record& record,
+                                             const StepInputs& step, const Ring& ring,
+                                             int64_t ticket) {
   __shared__ int64_t start;
-
-  const Survey survey = merge_over_block(final_survey_share(step, threadIdx.x, kThreads));
-  if (threadIdx.x == 0) {
-    record = conclude_step(*state, step, survey);
-    *verdict = verdict_for(*state, step);
-    start = ring.reserve(record);
-  }
+  if (threadIdx.x == 0) start = ring.reserve(record);
   __syncthreads();
 
   if (start != Ring::kNoRoom) {
@@ -49,6 +43,26 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (start != Ring::kNoRoom) ring.publish(start, record);
     if (ticket != 0) ring.finish(ticket, record, state->halted);
   }
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    judge_step(GuardState* state, const __grid_constant__ StepInputs step, const Ring ring,
+               int64_t ticket, DeviceVerdict* verdict) {
+  __shared__ Record record;
+
+  const Survey survey = merge_over_block(final_survey_share(step, threadIdx.x, kThreads));
+  if (threadIdx.x == 0) {
+    record = conclude_step(*state, step, survey);
+    *verdict = verdict_for(*state, step);
+  }
+  __syncthreads();
+  if (record.weights == 0) write_record(state, record, step, ring, ticket);
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    write_late_record(const GuardState* state, const __grid_constant__ StepInputs step,
+                      const Ring ring, int64_t ticket) {
+  if (state->latest.weights > 0) write_record(state, state->latest, step, ring, ticket);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -70,6 +84,11 @@ __global__ void __launch_bounds__(kThreads) update_loss_stats(LossStats* stats, 
 void judge(GuardState* state, const StepInputs& step, Ring ring, int64_t ticket,
            DeviceVerdict* verdict, Stream stream) {
   launch(judge_step, "launch judge_step", 1, stream, state, step, ring, ticket, verdict);
+}
+
+void publish(const GuardState* state, const StepInputs& step, Ring ring, int64_t ticket,
+             Stream stream) {
+  launch(write_late_record, "launch write_late_record", 1, stream, state, step, ring, ticket);
 }
 
 void pack(const GuardState* state, const StepInputs& step, Stream stream) {

@@ -18,6 +18,10 @@ struct DeviceVerdict {
 void judge(GuardState* state, const StepInputs& step, Ring ring, int64_t ticket,
            DeviceVerdict* verdict, Stream stream);
 
+// Writes the step's record if judge() left that until the weights had been checked.
+void publish(const GuardState* state, const StepInputs& step, Ring ring, int64_t ticket,
+             Stream stream);
+
 // Fills this rank's message, to be added up over the ranks before judge().
 void pack(const GuardState* state, const StepInputs& step, Stream stream);
 

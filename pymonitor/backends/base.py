@@ -12,6 +12,7 @@ from pymonitor import _native
 from pymonitor.backends.decoding import StepContext, decode_latest, split_context
 from pymonitor.backends.measurement import Measurement, StepInputs
 from pymonitor.backends.verdict import Verdict
+from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.model.table import TensorTable
 from pymonitor.records import StepRecord
 
@@ -52,6 +53,16 @@ class Backend(abc.ABC):
     def pack(self, measured: Measurement) -> None:
         """Fills the message of the measurement's exchange."""
 
+    @abc.abstractmethod
+    def check_weights(
+        self, check: WeightCheck, weights: list[Tensor | None], gradients: list[Tensor | None]
+    ) -> None:
+        """Called before `decide`, and again after the update."""
+
+    @abc.abstractmethod
+    def publish(self, measured: Measurement) -> None:
+        """Writes the record of a step that checks the weights, which `decide` leaves undone."""
+
     def decide(self, measured: Measurement, ring: RecordRing) -> Verdict:
         """Advances the state by one step, and writes the step's record to the ring."""
         is_captured = measured.inputs.is_captured
@@ -61,6 +72,7 @@ class Backend(abc.ABC):
         measured.context_id = ring.post(context, is_captured)
         # A replayed step has no time of its own: the reader stamps it.
         measured.time = 0 if is_captured else time.time()
+        measured.ring = memory
         verdict = self._decide(measured, memory)
         if is_captured:
             self._captured[measured.context_id] = context, measured

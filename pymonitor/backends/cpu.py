@@ -8,6 +8,7 @@ from pymonitor.backends.base import HALT_LAG, Backend
 from pymonitor.backends.measurement import Measurement, StepInputs
 from pymonitor.backends.scalars import read_scalars
 from pymonitor.backends.verdict import HostVerdict
+from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.model.table import TensorTable
 
 
@@ -24,6 +25,16 @@ class CpuBackend(Backend):
 
     def pack(self, measured: Measurement) -> None:
         _native.pack_on_host(self.state, measured)
+
+    def check_weights(
+        self, check: WeightCheck, weights: list[Tensor | None], gradients: list[Tensor | None]
+    ) -> None:
+        check.load(weights, gradients, self.device)
+        _native.sketch_on_host(self.state, check, torch.get_num_threads())
+
+    def publish(self, measured: Measurement) -> None:
+        assert measured.ring is not None
+        _native.publish_on_host(self.state, measured, measured.ring)
 
     def has_halted(self, verdict: HostVerdict, at_once: bool) -> bool:
         return self._steps_halted > (0 if at_once else HALT_LAG)

@@ -13,6 +13,7 @@ from pymonitor.backends import cuda_kernels, devices
 from pymonitor.backends.base import HALT_LAG, Backend
 from pymonitor.backends.measurement import Measurement, StepInputs
 from pymonitor.backends.verdict import HostVerdict
+from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.model.table import TensorTable
 
 _POLL_SECONDS = 1e-4
@@ -77,6 +78,17 @@ class CudaBackend(Backend):
 
     def pack(self, measured: Measurement) -> None:
         _native.pack_on_device(self.state, measured, cuda_kernels.stream_id(self.device))
+
+    def check_weights(
+        self, check: WeightCheck, weights: list[Tensor | None], gradients: list[Tensor | None]
+    ) -> None:
+        check.load(weights, gradients, self.device)
+        _native.sketch_on_device(self.state, check, cuda_kernels.stream_id(self.device))
+
+    def publish(self, measured: Measurement) -> None:
+        assert measured.ring is not None
+        stream, is_captured = cuda_kernels.stream_id(self.device), measured.inputs.is_captured
+        _native.publish_on_device(self.state, measured, measured.ring, stream, is_captured)
 
     def _decide(self, measured: Measurement, ring: _native.Ring) -> DeviceVerdict:
         if ring is not self._ring:

@@ -1,19 +1,22 @@
 """Makes a `StepRecord` of the words that native code wrote, and of what stayed on the host."""
 
+import dataclasses
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pymonitor import _native
 from pymonitor.backends.measurement import Measurement
+from pymonitor.backends.weight_stats import WeightContext, WeightStats
 from pymonitor.model.table import Rows
 from pymonitor.records import ACTIONS, EMPTY, REASONS, FrozenDict, StepFacts, StepRecord
 
-_HEADER = struct.Struct("=qqdqqqqdddqqqq")  # Record in csrc/core/record.h
+_HEADER = struct.Struct("=qqdqqqqdddqdqqqq")  # Record in csrc/core/record.h
 
 
 class StepContext(NamedTuple):
@@ -26,19 +29,23 @@ class StepContext(NamedTuple):
     tokens: float | None = None
     # The metrics whose values come from the device, in the record. `None` is the count of tokens.
     deferred: Sequence[str | None] = ()
+    weights: WeightContext = WeightContext()
 
 
 def split_context(measured: Measurement) -> tuple[StepContext, Tensor | None]:
     """What stays on the host, and the deferred values as one tensor."""
     inputs, ranks = measured.inputs, measured.exchange.members if measured.exchange else ()
     facts = None if inputs.is_captured else inputs.facts
+    context = StepContext(measured.rows, ranks, facts)
+    if measured.weight_check:
+        context = context._replace(weights=measured.weight_check.context)
     if not inputs.metrics and inputs.tokens is None:
-        return StepContext(measured.rows, ranks, facts), None
+        return context, None
     known: dict[Any, Any] = {None: inputs.tokens, **inputs.metrics}
     deferred = {name: value for name, value in known.items() if isinstance(value, Tensor)}
     known.update(dict.fromkeys(deferred))
     tokens = known.pop(None)
-    context = StepContext(measured.rows, ranks, facts, FrozenDict(known), tokens, tuple(deferred))
+    context = context._replace(metrics=FrozenDict(known), tokens=tokens, deferred=tuple(deferred))
     return context, torch.stack(list(deferred.values())).double() if deferred else None
 
 
@@ -49,27 +56,52 @@ def decode(words: bytes, find_context: Callable[[int, int], StepContext]) -> Ite
         header = _HEADER.unpack_from(words, offset)
         offset += _HEADER.size
         context = find_context(header[1], header[3])
-        metrics, masks, tensors = header[-3:]
-        if not (metrics or masks or tensors):
+        metrics, masks, tensors, weights = header[-4:]
+        if not (metrics or masks or tensors or weights):
             yield _assemble(header, context, (), (), (), ())
             continue
         norms, counts = metrics + masks, metrics + masks + tensors
         body = struct.unpack_from(f"={counts}d{tensors}q", words, offset)
         offset += 8 * len(body)
         parts = body[:metrics], body[metrics:norms], body[norms:counts], body[counts:]
-        yield _assemble(header, context, *parts)
+        record = _assemble(header, context, *parts)
+        if weights:
+            stats = np.frombuffer(words, np.float64, weights * _native.WEIGHT_STATS_WORDS, offset)
+            offset += stats.nbytes
+            record = _with_weights(record, WeightStats.of(stats), context)
+        yield record
 
 
 def decode_latest(header: bytes, context: StepContext, measured: Measurement) -> StepRecord:
     """The newest record, whose norms are still where they were measured."""
     gradients = slice(measured.rows.gradients.start, measured.rows.gradients.stop)
-    return _assemble(
-        _HEADER.unpack(header),
+    fields = _HEADER.unpack(header)
+    record = _assemble(
+        fields,
         context,
         [] if measured.metric_values is None else measured.metric_values.tolist(),
         measured.exchange.message[: measured.mask_words].tolist() if measured.exchange else [],
         measured.norms[gradients].tolist(),
         measured.nonfinite[gradients].tolist(),
+    )
+    if not (fields[-1] and measured.weight_check):
+        return record
+    stats = WeightStats.of(np.array(measured.weight_check.stats.tolist()))
+    return _with_weights(record, stats, context)
+
+
+def _with_weights(record: StepRecord, stats: WeightStats, context: StepContext) -> StepRecord:
+    names, is_sampled = context.rows.parameter_names, _native.is_sampled(record.step)
+    facts = record._facts
+    drift = stats.drift(names, context.weights)
+    rounding = None if record.action == "skip" else stats.rounding(names, context.weights)
+    if drift or rounding:
+        facts = (facts or StepFacts())._replace(drift=drift, rounding=rounding)
+    return dataclasses.replace(
+        record,
+        weight_norms=stats.norms(names) if is_sampled else EMPTY,
+        update_ratios=stats.ratios(names) if is_sampled else EMPTY,
+        _facts=facts,
     )
 
 
@@ -81,7 +113,11 @@ def _assemble(
     norms: Sequence[float],
     counts: Sequence[int],
 ) -> StepRecord:
-    step, _, began, _, action, reason, has_loss, loss, norm, coef, layer, _, masked, _ = header
+    step, _, began, _, action, reason, has_loss, loss, norm, coef, layer = header[:11]
+    shared_input, _, masked, _, _ = header[11:]
+    facts = context.facts
+    if shared_input:
+        facts = (facts or StepFacts())._replace(shared_input=shared_input)
     rows, metrics, tokens = context.rows, context.metrics, context.tokens
     grad_norms, nonfinite = _by_name(rows.parameter_names, norms, counts) if norms else (EMPTY,) * 2
     if values:
@@ -102,7 +138,7 @@ def _assemble(
         time=began or time.time(),
         layer=rows.layer_names[layer] if layer >= 0 else None,
         ranks=_ranks_at_fault(REASONS[reason], masks, context.ranks) if masked else (),
-        _facts=context.facts,
+        _facts=facts,
     )
 
 

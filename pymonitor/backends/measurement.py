@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pymonitor import _native
 from pymonitor.backends.scalars import Scalar
+from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.model.table import Rows
 from pymonitor.policy import Policy
 from pymonitor.records import StepFacts
@@ -39,6 +40,7 @@ class StepInputs:
     lowest_gain: float = 1.0
     highest_gain: float = 1.0
     is_captured: bool = False  # in a CUDA graph
+    fingerprint: Scalar = math.nan  # of the model's inputs, for the ranks to compare
 
     def move(self, convert: Callable[[list[Tensor]], Sequence[Scalar]]) -> bool:
         """Converts all the scalars that are tensors in one call. True if there were any."""
@@ -62,6 +64,7 @@ class Exchange(NamedTuple):
 
     message: Tensor
     replicas: Tensor
+    contrasts: Tensor
     rank: int
     members: Sequence[int]  # the job's own number for each rank
 
@@ -76,6 +79,8 @@ class Measurement:
     nonfinite: Tensor
     exchange: Exchange | None = None
     metric_values: Tensor | None = None  # those that the host has not seen
+    weight_check: WeightCheck | None = None
+    ring: _native.Ring | None = None
     context_id: int = 0
     time: float = 0.0
 

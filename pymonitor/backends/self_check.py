@@ -13,6 +13,8 @@ from pymonitor.backends.cuda import CudaBackend
 from pymonitor.backends.decoding import StepContext, decode
 from pymonitor.backends.measurement import Exchange, Measurement, StepInputs, native_policy
 from pymonitor.backends.torch_ops import TorchOpsBackend
+from pymonitor.backends.weight_check import WeightCheck
+from pymonitor.backends.weight_stats import WeightContext
 from pymonitor.formats.messages import say
 from pymonitor.model.table import Rows
 from pymonitor.model.views import view_all
@@ -123,12 +125,17 @@ def _skips_a_bad_step(device: torch.device) -> bool:
     if live.tolist() != [2, 2, 2] or ring.finished != 1:
         return False
     records = list(decode(ring.take(), lambda *_: StepContext(Rows.of(names, (), False), [0])))
-    return [(r.reason, r.loss, r.param_norms, r.nonfinite) for r in records] == [
+    return [
+        (r.reason, r.loss, r.param_norms, r.nonfinite, r.weight_norms, r.update_ratios)
+        for r in records
+    ] == [
         (
             "nonfinite_grad",
             2.5,
             {name: norm for name, (_, norm, _) in cases.items()},
             {name: count for name, (_, _, count) in cases.items() if count},
+            {"float32": 32},
+            {"float32": 0.5},
         )
     ]
 
@@ -163,11 +170,21 @@ def _decide(
     message = _filled(device, _native.message_words(count, 0, 1), 0, torch.float64)
     rows = Rows.of(("",) * count, (), False)
     inputs = StepInputs(native_policy(Policy(), max_norm), loss)
-    measured = Measurement(rows, inputs, norms, nonfinite, Exchange(message, replicas, 0, [0]))
-    ring = cuda_kernels.pinned_ring(256)
+    exchange = Exchange(message, replicas, replicas, 0, [0])
+    check = WeightCheck(_native.WeightSchedule(False, False), WeightContext())
+    measured = Measurement(rows, inputs, norms, nonfinite, exchange, weight_check=check)
+    ring, stream = cuda_kernels.pinned_ring(256), cuda_kernels.stream_id(device)
+
+    def check_weights(value: float) -> None:
+        check.load([_filled(device, 256, value, torch.float32), *[None] * (count - 1)], [], device)
+        _native.sketch_on_device(state, check, stream)
+
     cuda_kernels.measure(views, norms, nonfinite, total)
-    _native.pack_on_device(state, measured, cuda_kernels.stream_id(device))
+    check_weights(2)
+    _native.pack_on_device(state, measured, stream)
     cuda_kernels.decide(state, measured, ring, verdict, [])
+    check_weights(3)
+    _native.publish_on_device(state, measured, ring, stream, False)
     return verdict, ring
 
 

@@ -12,10 +12,13 @@ from pymonitor.backends import devices
 from pymonitor.backends.cpu import CpuBackend
 from pymonitor.backends.measurement import Measurement, StepInputs
 from pymonitor.backends.scalars import Scalar, read_scalars, widest_float
+from pymonitor.backends.weight_check import WeightCheck
+from pymonitor.backends.weight_stats import WeightStats
 from pymonitor.model.table import TensorTable
 
 # The squares of smaller values underflow in float32.
 _SMALLEST_TRUSTED_PEAK = 1e-15
+_SAMPLED_ELEMENTS = 16384
 
 
 class TorchOpsBackend(CpuBackend):
@@ -38,8 +41,45 @@ class TorchOpsBackend(CpuBackend):
             measure_and_read([])
         return measured
 
+    def check_weights(
+        self, check: WeightCheck, weights: list[Tensor | None], gradients: list[Tensor | None]
+    ) -> None:
+        """The host gets a sample of each large tensor, from which its ratio is estimated."""
+        samples = _sample_on_host([*weights, *gradients])
+        super().check_weights(check, samples[: len(weights)], samples[len(weights) :])
+        if check.is_after_update:
+            return
+        stats = WeightStats.of(check.stats.numpy())
+        partial = {
+            row: weight
+            for row, weight in enumerate(weights)
+            if weight is not None
+            and (weight.numel() > _SAMPLED_ELEMENTS or not weight.is_contiguous())
+        }
+        # Another rank may have kernels, and so the fingerprint of the whole.
+        stats.fingerprint[list(partial)] = math.nan
+        if partial and _native.is_sampled(_native.GuardState(self.state).steps):
+            norms, _, _ = measure(list(partial.values()))
+            stats.squares[list(partial)] = [norm * norm for norm in norms]
+
     def is_capturing(self) -> bool:
         return devices.is_any_capturing()
+
+
+@torch.no_grad()
+def _sample_on_host(tensors: list[Tensor | None]) -> list[Tensor | None]:
+    """Evenly spaced elements, in one read for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            # Odd, or it would keep to a few columns.
+            spacing = math.ceil(tensor.numel() / _SAMPLED_ELEMENTS) | 1
+            groups[tensor.device, tensor.dtype][index] = tensor.reshape(-1)[::spacing].contiguous()
+    samples: dict[int, Tensor] = {}
+    for group in groups.values():
+        joined = torch.cat(list(group.values())).to(devices.HOST)
+        samples.update(zip(group, joined.split(list(map(len, group.values()))), strict=True))
+    return [samples.get(index) for index in range(len(tensors))]
 
 
 @torch.no_grad()

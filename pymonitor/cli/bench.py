@@ -94,5 +94,5 @@ def _add_launches(overheads: list[Overhead], device: torch.device) -> None:
     for (benchmark, case), rows in itertools.groupby(overheads, lambda o: (o.benchmark, o.case)):
         with _BENCHMARKS[benchmark](CASES[case], device) as contenders:
             for row in rows:
-                finish(contenders[row.contender](2))  # the first steps also make the state
+                finish(contenders[row.contender](3))  # the first steps do more than the rest
                 row.launches = bench_overhead.count_launches(contenders[row.contender], device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from pymonitor import _native
 from pymonitor.backends import devices
 from pymonitor.backends.base import Backend
 from pymonitor.backends.measurement import Exchange, Measurement
-from pymonitor.distributed import groups
+from pymonitor.distributed import groups, replicas
 from pymonitor.distributed.collectives import (
     Collective,
     HorovodCollective,
     TorchCollective,
     is_horovod,
 )
+from pymonitor.distributed.inputs import InputWatch
 from pymonitor.model import shards
 from pymonitor.model.table import MeasuredModel, Rows
 
@@ -34,16 +36,23 @@ class Ranks:
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         return flags
 
+    def replicated(self, rows: Rows, device: torch.device) -> Sequence[bool]:
+        """For each parameter, whether another rank should hold the same values."""
+        return ()
+
     def obstacle(self, device: torch.device) -> str | None:
         """Why adding up a measurement on this device makes the host wait."""
         return None
 
 
 class ManyRanks(Ranks):
-    def __init__(self, collective: Collective, model: MeasuredModel, has_same_weights: bool):
-        """`has_same_weights` is true where DDP or Horovod sees to that."""
-        self._collective, self._model = collective, model
-        self._has_same_weights = has_same_weights
+    def __init__(self, collective: Collective, optimizer: Optimizer, model: MeasuredModel):
+        self._collective, self._optimizer, self._model = collective, optimizer, model
+        # DDP and Horovod see to it that the ranks begin alike.
+        self._has_same_weights = is_horovod(optimizer) or groups.find_ddp(model.module) is not None
+        self._is_replicated: Sequence[bool] = ()
+        is_data_parallel = replicas.is_data_parallel(model, len(collective.members))
+        self._inputs = InputWatch(model.module if is_data_parallel else None)
         self.group, self.is_leader = collective.group, collective.rank == 0
         self._exchange_is_for: object = None
         self._shapes_agreed: object = None
@@ -51,12 +60,18 @@ class ManyRanks(Ranks):
 
     def add_up(self, measured: Measurement, backend: Backend) -> Measurement:
         measured.exchange = self._exchange_for(measured.rows, backend.device)
+        inputs = measured.inputs
+        inputs.fingerprint = self._inputs.take(backend.device, inputs.is_captured)
         backend.pack(measured)
         self._collective.add_up(measured.exchange.message)
         return measured
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         return [count > 0 for count in self._count(flags)]
+
+    def replicated(self, rows: Rows, device: torch.device) -> Sequence[bool]:
+        self._exchange_for(rows, device)
+        return self._is_replicated
 
     def obstacle(self, device: torch.device) -> str | None:
         return self._collective.obstacle(device)
@@ -78,11 +93,14 @@ class ManyRanks(Ranks):
             self._check_agreement(shapes)
             self._shapes_agreed = shapes
         words = _native.message_words(len(params), layers, len(members))
-        replicas = [len(members) / shards.count_shards(param) for param in params]
+        copies = [len(members) / shards.count_shards(param) for param in params]
+        contrasts = replicas.contrasts(self._optimizer, self._model, members, self._collective.rank)
+        self._is_replicated = list(map(bool, contrasts))
         with torch.inference_mode(False), _waits_allowed(device):
             return Exchange(
                 message=torch.zeros(words, dtype=torch.float64, device=device),
-                replicas=torch.tensor(replicas, dtype=torch.float64, device=device),
+                replicas=torch.tensor(copies, dtype=torch.float64, device=device),
+                contrasts=torch.tensor(contrasts, dtype=torch.float64, device=device),
                 rank=self._collective.rank,
                 members=members,
             )
@@ -123,8 +141,7 @@ def find_ranks(
         collective = TorchCollective(group, model.parameters.device)
     if collective.group is current.group:
         return current
-    has_same_weights = is_horovod(optimizer) or groups.find_ddp(model.module) is not None
-    return ManyRanks(collective, model, has_same_weights)
+    return ManyRanks(collective, optimizer, model)
 
 
 def _fingerprint(value: object) -> list[bool]:

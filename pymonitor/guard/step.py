@@ -22,6 +22,7 @@ from pymonitor.guard.eligibility import check_disjoint
 from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.pending import Pending
 from pymonitor.guard.sgd import add_sgd_rates
+from pymonitor.guard.weight_checks import WeightChecks
 from pymonitor.model import shards
 from pymonitor.model.naming import Model
 from pymonitor.model.optimizer_list import members_of
@@ -47,6 +48,7 @@ class Guard:
         self.optimizer, self.policy, self.process_group = optimizer, policy, group
         self.inner = InnerOptimizer(optimizer)
         self.model = self._model_type(optimizer, model)
+        self.weight_checks = WeightChecks(optimizer, self.model.parameters)
         self.pending = Pending(policy)
         self.steps = 0  # as the host counts them, which leaves out replays of a graph
         # The ranks are found on the first step, since trainers wrap and shard models late.
@@ -66,12 +68,16 @@ class Guard:
         tensors = self._gather(inputs)
         with self.backend.make_current():
             measured = self._measure(tensors, inputs)
+            self.weight_checks.begin(self.steps, measured, tensors, self.backend, self.ranks)
             measured = self.ranks.add_up(measured, self.backend)
             verdict = self.backend.decide(measured, ring)
             self.steps += 1
             self.pending.clear()
-            self.model.running_stats.keep_or_restore(verdict)
-            result = self.updater.apply(verdict, tensors)
+            try:
+                self.model.running_stats.keep_or_restore(verdict)
+                result = self.updater.apply(verdict, tensors)
+            finally:
+                self.weight_checks.finish(measured, self.backend)
         recorder.end_step(verdict)
         self._conclude(verdict)
         return verdict, result

@@ -42,7 +42,8 @@ class RingReader:
         return any(ring.finished < ring.issued for ring in self._rings)
 
     def reserve(self, tensors: int, extra_words: int, pinned: bool) -> _native.Ring:
-        words = _FULL_RECORDS * (_native.RECORD_WORDS + 2 * tensors + extra_words)
+        # The third word for each tensor is for the weights' stats, which few records have.
+        words = _FULL_RECORDS * (_native.RECORD_WORDS + 3 * tensors + extra_words)
         if self._newest is None or words > self._words or pinned > self._is_pinned:
             if pinned and devices.is_capturing():
                 raise RuntimeError("pymonitor needs more memory: take one step before capturing")

@@ -65,6 +65,7 @@ class ProgramsGuard(Guard):
         self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: StepRecorder
     ) -> tuple[Verdict, Any]:
         self.loss_scale = scaling.get("grad_scale", 1.0)
+        self.weight_checks.sees_update = self.update is not None
         if "found_inf" in scaling and not self.guards:
             self.pending.metrics[_OVERFLOWED] = scaling["found_inf"]
         return super().step(loss, scaling, recorder)

@@ -77,9 +77,12 @@ def test_step_of_gpt2s_tensor_count_takes_four_launches(card):
     for param in params:
         param.grad = torch.ones_like(param)
     optimizer = MonitoredOptimizer(optim.AdamW(params))
-    before = len(card.emulator.kernels)
-    optimizer.step()
-    assert len(card.emulator.kernels) - before == 4
+    launches = []
+    for _ in range(4):
+        before = len(card.emulator.kernels)
+        optimizer.step()
+        launches.append(len(card.emulator.kernels) - before)
+    assert launches == [13, 13, 13, 4]  # the first steps also measure the weights
     assert len(optimizer.last_step().param_norms) == 148
 
 

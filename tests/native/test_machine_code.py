@@ -64,8 +64,9 @@ def test_tiny_values_are_not_flushed_to_zero(kernels):
         assert "FFMA" in code
 
 
-def test_records_are_published_behind_a_system_wide_fence(kernels):
-    for code in named(kernels, "judge_step"):
+@pytest.mark.parametrize("kernel", ["judge_step", "write_late_record"])
+def test_records_are_published_behind_a_system_wide_fence(kernels, kernel):
+    for code in named(kernels, kernel):
         assert "MEMBAR.SC.SYS" in code
         assert any(op.startswith("ST") and "STRONG.SYS" in op for op in code)
         assert any(op.startswith("LD") and "STRONG.SYS" in op for op in code)

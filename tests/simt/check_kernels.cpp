@@ -11,6 +11,7 @@
 #include "cuda/judge.h"
 #include "cuda/measure.h"
 #include "cuda/scale.h"
+#include "cuda/sketch.h"
 #include "fences.h"
 
 using namespace pymonitor;
@@ -116,6 +117,26 @@ void check_scaling() {
   expect(std::count(values.begin(), values.end(), 3) == 17'003 && values[0] == 6, "a gradient");
 }
 
+// The last tile is partly filled, and every array ends where its allocation ends.
+void check_sketching() {
+  std::vector<float> weight(300, 2), gradient(300, 1);
+  const TensorSpan span{weight.data(), 300, nullptr, Scalar::kFloat32, false, false};
+  std::vector<SketchTotals> tiles(sketch_of(span).tiles());
+  std::vector<double> scratch(tiles.size() * Sketch::kTile);
+  GuardState state{};
+  WeightStats stats{};
+  for (const Phase phase : {Phase::kBeforeUpdate, Phase::kAfterUpdate}) {
+    queued.clear();
+    cuda::sketch({{span, gradient.data(), 0}}, &state, {}, phase, scratch.data(), tiles.data(),
+                 &stats, kStream);
+    for (const int64_t launch : queued) simt_run(launch);
+    weight.back() += 3;
+    ++state.applied;
+  }
+  expect(stats.squares == 1200 && stats.update_squares == 9, "the norm of a weight or its update");
+  expect(stats.gradient == 300, "the probed gradient");
+}
+
 // Otherwise the device could overwrite a slot that the host is still reading.
 void check_load_is_fenced() {
   const int64_t before = simt::fences();
@@ -137,6 +158,7 @@ int main(int count, char** arguments) {
     simt_set_order(atoi(arguments[index]));
     check_two_steps();
     check_scaling();
+    check_sketching();
   }
   puts("right");
 }

@@ -254,6 +254,9 @@ def test_closure_runs_as_often_as_it_would_have(tmp_path, optimizer, guards):
     run = watch_unchanged(program, tmp_path, guards=guards)
     assert run.column("loss") == run.result[-1]
     assert ("cannot guard" in run.said) == (guards and optimizer is not torch.optim.Adam)
+    # An update that comes after its record is not seen, which is not the same as a lost one.
+    assert all(run.steps()[0]["update_ratios"].values())
+    assert "lost_updates" not in codes(run.findings())
 
 
 def test_skipped_step_returns_the_closures_loss(tmp_path):
