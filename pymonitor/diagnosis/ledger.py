@@ -52,7 +52,7 @@ class Ledger:
         """Keeps for good what began before a step, since the records behind it are going."""
         for key, finding in self._current.items():
             has_room = len(self._settled) < _MAX_SPIKES or finding.code != "loss_spike"
-            if finding.step < before and finding.code not in ONLY_LIVE and has_room:
+            if finding.step < before and _is_from_curve(finding) and has_room:
                 self._settled.setdefault(key, finding)
         self._open_from = reopen_from
 
@@ -97,7 +97,7 @@ class Ledger:
             self._rises_told[finding.severity] += 1
         self._listener.add(finding)
         # Every rank has the same curve, but its own batches.
-        if not (self.is_leader or finding.code in FROM_BATCHES):
+        if not self.is_leader and (_is_from_curve(finding) or finding.code not in FROM_BATCHES):
             return
         if finding.code in _EVENTS:
             self._event_counts[kind := (finding.code, finding.severity)] += 1
@@ -111,6 +111,10 @@ class Ledger:
             level = max(level, logging.WARNING)  # the weights have changed, which must be heard
         text = f"{self.speaker} found {finding.code} at step {finding.step}. {finding.message}"
         say(text, level, FINDINGS_LOGGER)
+
+
+def _is_from_curve(finding: Finding) -> bool:
+    return finding.code not in ONLY_LIVE or finding.evidence.get("origin") == "ranks"
 
 
 def _key(finding: Finding) -> Hashable:

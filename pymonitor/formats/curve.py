@@ -21,8 +21,13 @@ Rows = NDArray[np.intp]
 _NUMBERS = (
     *("step", "loss", "grad_norm", "time", "tokens", "epoch", "batches", "samples", "length"),
     *("wait", "seconds", "clip_coef", "hooks", "anomaly", "memory", "device_memory"),
+    *("drifted", "compared", "drift", "shared_input"),
+    *("lost_share", "lost_at_lr", "below_initial_lr"),
 )
-_DETAILS = ("nonfinite", "layer", "ranks", "hooked", "param_norms")
+_DETAILS = (
+    *("nonfinite", "layer", "ranks", "hooked", "param_norms"),
+    *("drifted_most", "lost_dtype", "lost_most"),
+)
 _CODES: dict[str, dict[Any, int]] = {
     "action": {name: code for code, name in enumerate(ACTIONS)},
     "reason": {name: code for code, name in enumerate(REASONS)},
@@ -97,8 +102,10 @@ class Curve:
 
     def by_layer(self, name: LayerField, at_most: int | None = None) -> LayerMap:
         """On the steps that recorded it, or on an even choice of `at_most` of them."""
+        # A short stretch of a long run still has the details of it all.
+        known: Any = self["step"].tolist() if len(self) < len(self.details) else self.details
         rows = np.flatnonzero(
-            np.isin(self["step"], [step for step, held in self.details.items() if name in held])
+            np.isin(self["step"], [step for step in known if name in self.details.get(step, ())])
         )
         times = np.nan_to_num(self["time"][rows])
         snapshots: list[tuple[int, _Snapshot]] = [

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import pickle
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ from pymonitor.updaters import kernels
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
 from tests.support import (
     assert_bit_identical,
+    codes,
     loss_on,
     make_batch,
     make_norm_model,
@@ -346,3 +348,69 @@ def test_uneven_inputs_are_refused():
     optimizer = monitored(model)
     with pytest.raises(NotImplementedError, match="Join"), Join([model]):
         optimizer.step()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sound_layout_has_whole_weight_norms_and_no_finding(layout):
+    distribute, sharing = LAYOUTS[layout]
+    model, records = distribute(make_model()), []
+    optimizer = monitored(model, sinks=[records.append])
+    for step in range(12):
+        train_step(model, optimizer, make_batch(10 * step + RANK // sharing))
+    assert not {"replica_drift", "repeated_data"} & set(codes(optimizer.findings()))
+    optimizer.flush()
+    whole = {name: param.norm().item() for name, param in make_model().named_parameters()}
+    assert records[0].weight_norms == pytest.approx(whole)
+    assert not model._forward_pre_hooks or "SDP" in layout
+
+
+@pytest.mark.parametrize("layout", ["DDP", "HSDP", "TP"])
+def test_one_element_that_a_replica_changes_is_found(layout):
+    distribute, sharing = LAYOUTS[layout]
+    model = distribute(make_model())
+    optimizer = monitored(model)
+    for step in range(11):
+        if step == 5 and RANK == LAST:
+            shards.local(next(model.parameters())).data[-1] += 0.01
+        train_step(model, optimizer, make_batch(10 * step + RANK // sharing))
+    finding = only(optimizer.findings(), "replica_drift")
+    assert (finding.step, finding.evidence["agreed_at"]) == (10, 2)
+    assert finding.evidence["parameter"] == "0.weight"
+
+
+@pytest.mark.parametrize("averages", [False, True])
+def test_bypassing_ddp_drifts_unless_the_weights_are_averaged(averages):
+    model = DistributedDataParallel(make_model())
+    optimizer = monitored(model)
+    for step in range(11):
+        train_step(model.module, optimizer, make_batch(10 * step + RANK))
+        for param in model.parameters() if averages and step % 5 == 4 else ():
+            dist.all_reduce(param.data.div_(RANKS))
+    messages = [f.message for f in optimizer.findings() if f.code == "replica_drift"]
+    assert [".module" in message for message in messages] == [True] * (not averages)
+
+
+@pytest.mark.parametrize("layout", ["DDP", "FSDP2"])
+def test_ranks_that_get_the_same_samples_are_found(layout):
+    model = LAYOUTS[layout][0](make_model())
+    optimizer = monitored(model)
+    for step in range(8):
+        train_step(model, optimizer, make_batch(step))
+    assert only(optimizer.findings(), "repeated_data").evidence["origin"] == "ranks"
+
+
+def test_shared_loss_and_shared_validation_are_not_repeated_data():
+    model = make_model()
+    optimizer = monitored(model, process_group=dist.group.WORLD)
+    for step in range(8):
+        with torch.no_grad():
+            model(make_batch(step))
+        optimizer.zero_grad()
+        loss_on(model, make_batch(10 * step + RANK)).backward()
+        for param in model.parameters():
+            dist.all_reduce(param.grad)
+        optimizer.step(loss=1 / (step + 1))
+    assert codes(optimizer.findings(), "warning") == []
+    # The hook is still there, and a saved model must not need it.
+    assert b"InputWatch" not in pickle.dumps(model)
+    assert_bit_identical(copy.deepcopy(model)(make_batch(0)), model(make_batch(0)))

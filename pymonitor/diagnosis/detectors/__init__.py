@@ -8,13 +8,18 @@ from pymonitor.diagnosis.detectors import (
     data_stall,
     dead_run,
     divergence,
+    dying_gradient,
     epoch_boundary,
+    first_layers,
     hook_leak,
     let_through,
     loss_spike,
     loss_tracks_length,
+    lost_updates,
     memory_growth,
     nonfinite,
+    repeated_data,
+    replica_drift,
     slowdown,
     throttled,
 )
@@ -28,7 +33,10 @@ _INDEPENDENT = (
     anomaly_mode,
     data_stall,
     hook_leak,
+    lost_updates,
     memory_growth,
+    repeated_data,
+    replica_drift,
     slowdown,
     throttled,
 )
@@ -54,7 +62,8 @@ def _analyse_loss(curve: Curve) -> list[Finding]:
     dead = dead_run.detect(curve, series, excursions)
     rises, spikes = divergence.detect(series, excursions, ends_dead=bool(dead))
     return [
-        *(*at_edges, *by_length, *dead, *rises),
-        *loss_spike.detect(series, spikes),
+        *(*at_edges, *by_length),
+        *([dying_gradient.add_to(f, curve) for f in dead] or dying_gradient.detect(curve, series)),
+        *(first_layers.add_to(f, curve) for f in (*rises, *loss_spike.detect(series, spikes))),
         *nonfinite.detect(curve, dead),
     ]
