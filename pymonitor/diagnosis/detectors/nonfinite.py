@@ -56,7 +56,8 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         tensor = f"of {detail['tensor']}" if "tensor" in detail else "norm"
         others = detail.get("tensors", 1) - 1
         what = f"The gradient {tensor} was not finite"
-        what += f", nor were those of {counted(others, 'more tensor')}" if others else ""
+        nor = "nor was that" if others == 1 else "nor were those"
+        what += f", {nor} of {counted(others, 'more tensor')}" if others else ""
         what += ", though the loss was finite" if curve.has("loss")[rows[0]] else ""
         advice = "Look for a root, a logarithm or a norm taken at zero, or an overflow in float16."
         if not (curve.is_guarded or curve.is_watched or is_fatal):
@@ -65,7 +66,9 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         evidence |= {key: trace.evidence[key] for key in TRACED}
         advice = f"{trace.message} {advice}" if origin == "input" else trace.message
     elif origin != "input" and severity != "info":
-        how = "pass trace=True to track(), or use trace_nonfinite()"
+        # A trainer calls track() itself, so only the command works for every program.
+        how = "run the program with `pymonitor run --trace`"
+        how += ", or in a loop of your own pass trace=True to track()" * curve.is_guarded
         advice += f" To get the line, {'run again with --trace' if curve.is_watched else how}."
     where = f", on {describe_ranks(detail['ranks'])}" if detail.get("ranks") else ""
     message = f"{what}{where}. It happened on {counted(len(rows), 'step')}"
