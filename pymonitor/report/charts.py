@@ -118,17 +118,21 @@ def _times(fit: Fit, members: int) -> list[Series]:
 
 
 def _metrics_by_name(members: list[_Member]) -> list[list[list[Series]]]:
-    """For each chart, each member's columns. Training and held-out accuracy share one."""
-    charts: dict[tuple[str, ...], list[list[Series]]] = {}
+    """For each chart, each member's columns.
+
+    One run's training and held-out accuracy share a chart. With several runs, the noise of the
+    first would hide the second, which is the one to compare.
+    """
+    charts: dict[tuple[tuple[str, ...], bool], list[list[Series]]] = {}
     for place, (_, fit) in enumerate(members):
         for series in sorted(fit.metrics, key=lambda series: is_held_out(series.name)):
-            groups = charts.setdefault(without_split(series.name), [[] for _ in members])
-            groups[place].append(series)
+            key = without_split(series.name), len(members) > 1 and is_held_out(series.name)
+            charts.setdefault(key, [[] for _ in members])[place].append(series)
 
-    def interest(words: tuple[str, ...]) -> tuple[bool, bool]:
-        return words != ("loss",), not is_score(" ".join(words))
+    def interest(key: tuple[tuple[str, ...], bool]) -> tuple[bool, bool]:
+        return key[0] != ("loss",), not is_score(" ".join(key[0]))
 
-    return [charts[words] for words in sorted(charts, key=interest)[:_MAX_METRICS]]
+    return [charts[key] for key in sorted(charts, key=interest)[:_MAX_METRICS]]
 
 
 def _events(report: Report) -> list[Marks]:

@@ -1,5 +1,6 @@
 """What a run's findings come to: one sentence, and what to do next."""
 
+import re
 from typing import NamedTuple
 
 from pymonitor.diagnosis.finding import counted
@@ -70,7 +71,7 @@ def judge(report: Report) -> Verdict:
     ends = progress.ends_of_loss(report.fits[0]) if len(report.fits) == 1 else None
     if ends and ends.has_fallen and not any(_doubts_the_fall(finding) for finding in faults):
         opening = f"The loss fell from {ends.first:.4g} to {ends.last:.4g}, but"
-        what = what.replace("the loss spiked", "it spiked")
+        what = re.sub(r"^the loss (?=spiked|was|jumps)", "it ", what)
     more = f", and there {'is' if others == 1 else 'are'} {others:,} more to read" * bool(others)
     advice = f"{advice}. The {lead.code} finding has the details{more}."
     return Verdict(lead.severity, f"{opening} {what}.", advice)

@@ -104,6 +104,12 @@ def test_list_that_is_shorter_than_the_loss_has_no_steps_and_is_not_drawn(tmp_pa
     assert list(points(fit_of(write(tmp_path, json.dumps(document))).metrics)) == ["acc"]
 
 
+def test_clock_is_not_drawn_but_the_time_of_a_step_is(tmp_path):
+    rows = "".join(f"{n},1,{1.8e9 + n // 2},{3.5 * n},{3 + n % 2}\n" for n in range(20))
+    fit = fit_of(write(tmp_path, f"step,loss,time,train_time,step_time\n{rows}"))
+    assert [series.name for series in fit.metrics] == ["step_time"]
+
+
 def test_long_column_is_thinned_but_keeps_its_end(tmp_path):
     count = 3 * WHOLE_VALUES
     rows = "".join(f"{n},{1 + 1 / (n + 1)},{n + 1}e-9,{n}\n" for n in range(count))

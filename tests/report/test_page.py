@@ -108,6 +108,15 @@ def test_labels_stand_at_their_values(axis, labels):
     assert places == pytest.approx([axis.place(float(label)) for label in shown])
 
 
+def test_held_out_metric_has_a_chart_of_its_own_only_among_several_runs(tmp_path):
+    rows = "".join(f"{n},1,{n / 10},{n / 20}\n" for n in range(9))
+    report = make_report(write(tmp_path, f"step,loss,acc,val_acc\n{rows}"), Keys())
+    for names, titles in (("a", ["acc and val_acc"]), ("ab", ["val_acc"])):
+        drawn = charts.draw_all(dict.fromkeys(names, report))
+        assert [chart.title for chart in drawn.held_out] == titles
+    assert [chart.title for chart in drawn.others] == ["acc"]
+
+
 def test_rewinds_are_marked_on_the_charts_and_told(tmp_path):
     spans = [(600, 400, True), (900, 800, False), ("damaged", None, True)]
     findings = [

@@ -29,6 +29,7 @@ CASES = {
     "overfit": (log_of(FALLING, [3, 2, 2.5, 2.8]), "unsure", "risen since step 19", "of step 19"),
     "one bad evaluation": (log_of(FALLING, [3, 2, 1.9, 2.8]), "sound", "fell", "Nothing"),
     "spike": (CSV, "warning", ", but it spiked at step 600.", "loss_spike finding"),
+    "one NaN": (log_of([*FALLING, "nan", *[1] * 9]), "warning", "but it was not finite", "--trace"),
     "NaN": (log_of(FALLING + ["nan"] * 5), "error", "not finite at step 100", "before step 100"),
     "NaN at once": (log_of(["nan"] * 9), "error", "not finite at step 0", "start the run again"),
     "diverged, then NaN": (

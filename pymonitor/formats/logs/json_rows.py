@@ -13,7 +13,7 @@ from pymonitor.formats.logs.names import METRIC_NAMES, MODES, is_fit_label, is_h
 from pymonitor.formats.logs.table import Alarm, Table
 
 _MAX_ALARMS = 100
-_BLOCK_BYTES = 48 * 2**10  # its objects then fit in the cache, and in memory that is reused
+_BLOCK_BYTES = 128 * 2**10  # its objects then fit in the cache, and in memory that is reused
 _PYTHONS_NONFINITE = re.compile(r"(?<=[:\s-])(nan|inf)\b")
 _AS_JSON = {"nan": "NaN", "inf": "Infinity"}
 # It may be under a comment, or inside Markdown's fence.

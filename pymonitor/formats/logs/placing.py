@@ -13,6 +13,7 @@ from pymonitor.formats.logs.names import (
     is_held_out_loss,
     is_learning_rate,
     is_score,
+    words_in,
 )
 from pymonitor.formats.logs.table import WATCHED_VALUES, Alarm, Fit, Table
 
@@ -117,4 +118,11 @@ def _is_worth_drawing(series: Series) -> bool:
     if is_learning_rate(series.name) or is_score(series.name):
         return len(series.values) > 1
     values = series.values
+    if "time" in words_in(series.name) and _is_clock(values):
+        return False
     return len(values) > 2 and bool((values != values[0]).any() and np.isfinite(values).any())
+
+
+def _is_clock(values: Floats) -> bool:
+    """Rather than the time of each step: seconds since 1970, or since the run began."""
+    return bool((values > 1e9).all() or (len(values) >= 10 and (values[1:] > values[:-1]).all()))
