@@ -11,7 +11,7 @@ import numpy as np
 
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
-from pymonitor.formats.curve import Rows
+from pymonitor.formats.curve import Curve, Rows
 from pymonitor.formats.logs.names import is_score
 from pymonitor.records import Finding, by_severity
 from pymonitor.report import comparison, progress
@@ -50,11 +50,19 @@ def describe_guard(report: Report) -> str:
         where = f" ({which * (len(rows) > 5)}at {steps})" if len(rows) else ""
         return f"{counted(len(rows), 'step')}{where}"
 
+    if curve.is_watched and (spoiled := _first_spoiling_step(curve)) is not None:
+        # The later steps would have had other weights, so their verdicts say nothing.
+        return f"Nothing was guarded. With --guard, step {spoiled} would have been skipped."
     subject = "The guard" if curve.is_guarded else "On these points the default guard would have"
     return (
         f"{subject} skipped {tell(np.flatnonzero(skipped), 'first ')} and clipped "
         f"{tell(hardest, 'hardest ')}."
     )
+
+
+def _first_spoiling_step(curve: Curve) -> int | None:
+    rows = np.flatnonzero(curve.is_nonfinite("grad_norm") & (curve["scaler_skipped"] == 0))
+    return curve.step_at(rows[0]) if rows.size else None
 
 
 def _describe_metrics(report: Report) -> Iterator[str]:

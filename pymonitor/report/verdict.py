@@ -160,6 +160,8 @@ def _without_faults(report: Report) -> Verdict:
         )
     if (ends := progress.ends_of_loss(fit)) is None:
         advice = "Give the wrapper the loss, as in step(loss=loss), so that a rise can be seen."
+        if report.curve.is_watched:
+            advice = "Check the loss yourself, since only the gradients were seen."
         return Verdict("unsure", f"{opening}, though the run logged no loss.", advice)
     if max(len(each.curve) for each in report.fits) < _ENOUGH_POINTS:
         sentence = f"{opening}, but {counted(report.points, 'point')} cannot show much."
