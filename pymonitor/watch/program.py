@@ -8,10 +8,12 @@ import itertools
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
+
+from pymonitor.watch.session import Session
 
 # Between the program's call and torch's code lie our frames, and the wrappers that keep the
 # compiler out of them.
@@ -23,23 +25,17 @@ _PASSED_THROUGH = (
 )
 
 
-def run_program(
-    target: str,
-    arguments: Sequence[str],
-    is_module: bool,
-    at_exit: Callable[[BaseException | None], None],
-) -> None:
+def run_program(target: str, arguments: Sequence[str], is_module: bool, session: Session) -> None:
     """It stays `__main__` afterwards, since its threads and exit handlers are still to run.
 
     What it raises is left to the interpreter, which then ends with the usual status or signal.
-    Exit handlers run in reverse, so `at_exit` follows all that the program has to say. It gets
-    what the program raised, if that was a failure.
+    Exit handlers run in reverse, so the session's end follows all that the program has to say.
     """
     ending: BaseException | None = None
 
     @atexit.register
     def end() -> None:
-        at_exit(ending)
+        session.end()
         if type(ending) is KeyboardInterrupt:
             # Each `exec`, as of a dataclass in a module that is imported late, makes Python forget
             # to end by SIGINT. One that is interrupted reminds it.
@@ -63,6 +59,10 @@ def run_program(
         ending = error
         _show_as_its_own(error)
         raise
+    finally:
+        session.note_ending(ending)
+        # Not at once: it reads the device, which may hang, and the traceback is still to be shown.
+        atexit.register(session.look_back)
 
 
 def _run_path(path: Path, main: ModuleType) -> None:

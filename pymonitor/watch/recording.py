@@ -138,6 +138,7 @@ class ProgramsRecorder(Recorder):
 
     def _open(self, may_raise: bool = False) -> Writer:
         writer = super()._open(may_raise)
+        self.diagnosis.rule_out_rereading()
         if (folder := self.destinations.folder) and not self.guard.is_leader:
             self.diagnosis.save_in(folder_of_rank(folder, self.job_rank))
         return writer

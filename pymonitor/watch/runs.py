@@ -172,4 +172,10 @@ class Runs:
 
 def _describe(optimizer: Optimizer, model: Model | None) -> str:
     kind = type(optimizer).__name__
-    return kind if model is None else f"{kind} on {type(unwrapped(model)).__name__}"
+    if model is None:
+        return kind
+    # An actor and a critic are parts of one module, as are the two networks of a Lightning GAN.
+    held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    parts = (name for name, part in named_modules(model) if set(map(id, part.parameters())) == held)
+    whole = type(unwrapped(model)).__name__
+    return f"{kind} on {'.'.join(filter(None, (whole, next(parts, ''))))}"

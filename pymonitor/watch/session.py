@@ -6,8 +6,6 @@ Nothing here imports torch or NumPy, since a program may first set the variables
 import contextlib
 import logging
 import os
-import shlex
-import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -46,17 +44,29 @@ class Session:
         self._began = time.time()
         self._first_pid = self._reporting_pid = os.getpid()
         self._watcher: Watcher | None = None
+        self._could_watch = True
+        self._ending: BaseException | None = None
         self._patches = Patches(self)
 
     def begin(self) -> None:
         self._patches.apply()
 
-    def end(self, error: BaseException | None = None) -> None:
+    def note_ending(self, error: BaseException | None) -> None:
         """`error` is what ended the program, unless it ran to its end."""
+        self._ending = error
+        if self._watcher:
+            self._watcher.keep_optimizers()
+
+    def look_back(self) -> None:
+        """It must come before the exit handler that closes every recorder."""
+        if self._watcher and self._reporting_pid == os.getpid():
+            self._watcher.look_at_unfinished_step(self._ending)
+
+    def end(self) -> None:
         self._patches.undo()
         if self._watcher:
-            self._watcher.close(error)
-        self._report(error)
+            self._watcher.close()
+        self._report(self._ending)
         if self._handler in LOGGER.handlers:
             LOGGER.removeHandler(self._handler)
             LOGGER.propagate = True
@@ -72,6 +82,7 @@ class Session:
                 self._watcher = Watcher(self)
             except Exception as error:  # such as a module of the program's that hides one we need
                 self._patches.undo()
+                self._could_watch = False
                 self.say(f"cannot watch this program ({error!r}).")
         return self._watcher
 
@@ -97,6 +108,7 @@ class Session:
             from multiprocessing.util import Finalize
 
             # A child leaves through os._exit(), past atexit, and its parent's runs are not its own.
+            Finalize(None, self.look_back, exitpriority=1)
             Finalize(None, self.end, exitpriority=-1)
             self._reporting_pid, self._folders = os.getpid(), {}
         self._folders.setdefault(folder, []).append(tally)
@@ -109,17 +121,23 @@ class Session:
         if folders and ending:
             how = repr(ending) if isinstance(ending, SystemExit) else type(ending).__name__
             self.say(f"the program ended with {how}. The report covers its training until then.")
-        for folder in folders:
-            try:
-                self._write(f"\n{_describe_run(folder, self._subjects[folder], self._began)}")
-            except Exception as error:
-                self.say(f"could not make the report of {folder} ({error}).")
+        if folders:
+            self._describe({folder: self._subjects[folder] for folder in folders})
         has_stepped = folders or (self._watcher and self._watcher.has_seen_training)
-        if self._first_pid == os.getpid() and not (has_stepped or self._has_a_child_recorded()):
+        would_know = self._could_watch and self._first_pid == os.getpid()
+        if would_know and not (has_stepped or self._has_a_child_recorded()):
             self.say(
                 "saw no step of a torch.optim.Optimizer, so there is nothing to report. If the "
                 "training is in a command that this one starts, put `pymonitor run` before that."
             )
+
+    def _describe(self, subjects: dict[Path, str]) -> None:
+        try:
+            from pymonitor.watch.closing import describe_runs
+
+            self._write(describe_runs(subjects, self._began))
+        except Exception as error:
+            self.say(f"could not make the report ({error!r}).")
 
     def _has_a_child_recorded(self) -> bool:
         with contextlib.suppress(OSError):
@@ -143,16 +161,3 @@ def _watch_spawned_child(options: Options) -> None:
     session = Session(options)
     session._first_pid = session._reporting_pid = 0
     session.begin()
-
-
-def _describe_run(folder: Path, subject: str, began: float) -> str:
-    from pymonitor.diagnosis.offline import make_report
-    from pymonitor.formats.logs.names import Keys
-    from pymonitor.report import text
-    from pymonitor.watch.other_ranks import gather_findings
-
-    gather_findings(folder, began)
-    width = min(shutil.get_terminal_size((100, 24)).columns, 100)
-    command = f"pymonitor report {shlex.quote(str(folder))}"
-    report = text.as_text(make_report(folder, Keys()), width)
-    return f"The report for {subject}, as `{command}` gives it:\n\n{report}"

@@ -48,7 +48,9 @@ class WatchedOptimizer:
         self.is_active, self.guards = True, runs.options.guards
         self._outset = runs.prepare(self.pending.parameters)
         self._epoch: int | None = None
-        self._has_had_loss = False
+        self._is_loss_accounted_for = False
+        # Pyro makes its optimizers after the first backward pass, which was therefore not seen.
+        self._is_made_late = self._has_gradients()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # in case a subclass copies all of its attributes
@@ -151,17 +153,19 @@ class WatchedOptimizer:
 
     def _loss(self, scale: Scalar | None) -> Scalar | None:
         if (loss := self.pending.total_loss()) is not None:
-            self._has_had_loss = True
+            self._is_loss_accounted_for = True
             return loss if scale is None else loss / scale
-        if not self._has_had_loss and any(
-            g is not None for g in self.pending.parameters.gradients()
-        ):
-            self._has_had_loss = True
+        is_excused = self._is_loss_accounted_for or (self._is_made_late and self.calls == 1)
+        if not is_excused and self._has_gradients():
+            self._is_loss_accounted_for = True
             self._say(
                 "cannot tell which tensor is the loss of {}, because its gradients did not come "
                 "from backward() on a single number. It goes on with the gradients alone."
             )
         return None
+
+    def _has_gradients(self) -> bool:
+        return any(gradient is not None for gradient in self.pending.parameters.gradients())
 
     def _hand_over_batches(self, recorder: ProgramsRecorder, loaders: Loaders) -> None:
         tracker = recorder.tracker
@@ -174,8 +178,8 @@ class WatchedOptimizer:
                 "goes on, but cannot name the samples of such a step."
             )
         elif self._epoch is None and not self.pending.batches:
-            self._say(
-                "cannot tell which loader trains {}, because it saw no batch come from "
+            self._runs.say(
+                "cannot tell which loader trains, because it saw no batch come from "
                 "torch.utils.data.DataLoader. It goes on, but cannot name samples."
             )
         is_busy = recorder.is_device_busy()

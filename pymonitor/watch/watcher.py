@@ -50,6 +50,7 @@ class Watcher:
         self._watched = weakref.WeakValueDictionary()
         self._runs = Runs(session, lambda: len(self._active()))
         self._thread = _Thread()
+        self._kept: list[WatchedOptimizer] = []
         self.has_seen_training = False
 
     def notice(self, optimizer: Optimizer) -> bool:
@@ -61,8 +62,12 @@ class Watcher:
             self._attempt(self._watch, optimizer)
         return True
 
-    def close(self, error: BaseException | None) -> None:
-        """`error` is what ended the program."""
+    def keep_optimizers(self) -> None:
+        """The program has ended, and its variables are about to go."""
+        self._kept = self._active()
+
+    def look_at_unfinished_step(self, error: BaseException | None) -> None:
+        """`error` is what ended the program. Call it while the recorders are still open."""
         if tracer := self._runs.tracer():
             self._attempt(tracer.stop)
         # An interrupt comes at any point, and often because a device has hung.
@@ -71,6 +76,8 @@ class Watcher:
             for watched in sorted(self._active(), key=lambda w: not w.pending.losses):
                 if self._attempt(watched.look_at_unfinished_step, unused, error is not None):
                     break
+
+    def close(self) -> None:
         self._attempt(self._runs.close)
         wait_for_closing_writers()
 
