@@ -74,8 +74,8 @@ PM_HOST_DEVICE Alarm check_creep(const Course& course, double rate, double norm)
   if (!course.has_learned() || !stands_out(course, course.best)) return {};
   const double low = course.recent.quantile(0.25);
   // Most of the progress can be the trivial fall of the first steps.
-  const bool has_tripled = course.best.level > 0 && low > 3 * course.best.level;
-  const double share = has_tripled && rate > 4 * course.proven_rate ? 0.03 : 0.25;
+  const bool has_doubled = course.best.level > 0 && low > 2 * course.best.level;
+  const double share = has_doubled && rate > 4 * course.proven_rate ? 0.03 : 0.25;
   if (has_rate_grown(course, rate) && low > course.having_lost(share))
     return {Trouble::kCreep, true};
   // Self-made targets and rewards raise a sound run's loss too, so it takes far more.

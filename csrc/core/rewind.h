@@ -95,6 +95,7 @@ class Rewinder {
     next_step_ = next_step;
     if (trial_.is_open) return judge_trial(sample);
     Course& course = history.course;
+    if (sample.rate > 2.5 * rate_ && course.losses > 2) leapt_at_ = sample.step;
     rate_ = sample.rate;
     Alarm alarm = watch_loss(course, sample);
     may_be_dead_ = dead_units_.add(course, sample);
@@ -248,14 +249,18 @@ class Rewinder {
     trial_ = {true, false, 0, is_again && !is_data ? history.tries + 1 : 1, history.limit};
     // Weights from since the last rewind have not been through this trouble yet.
     const bool has_failed = is_again && snapshots_.newer.step <= history.resumed_at;
-    const bool wants_best = trouble == Trouble::kCreep || is_data || is_again;
+    // A warm-up triples the rate within a few steps too.
+    const bool has_jumped =
+        has_rate_jumped(course, rate_) && (!is_young || leapt_at_ > episode.began - kWindow);
+    const bool has_climbed = has_rate_grown(course, rate_) && !has_jumped;
+    const bool wants_best = trouble == Trouble::kCreep || has_climbed || is_data || is_again;
     trial_.is_older =
         snapshots_.older.is_held && (has_failed || found.has_bad_snapshot || is_stalled ||
                                      (wants_best && &best() == &snapshots_.older));
 
     RateLimit& limit = trial_.limit;
     if (is_data) return open_trial();
-    if (has_rate_jumped(course, rate_) && trouble != Trouble::kCreep) {
+    if (has_jumped && trouble != Trouble::kCreep) {
       const double before = (course.rise.losses > 0 ? course.rise.before : course.usual).rate;
       limit.jump = rate_ / before;
       limit.hold_to(is_again ? before / 2 : before);
@@ -263,10 +268,13 @@ class Rewinder {
       if (is_again) limit.divide(2);
     } else if (has_rate_grown(course, rate_) && !is_fault) {
       // A young run was still learning at rates that would soon have killed it.
-      limit.hold_to(course.best.rate / (is_young ? 6 : 2));
+      limit.hold_to(is_young ? rate_ / 25 : course.best.rate / 2);
     } else if (trouble == Trouble::kDeadUnits && !dead_units_.had_learned) {
-      limit.divide(fmin(fmax(cbrt(dead_units_.jump), 8.0), 100.0));
-    } else if (is_again || is_at_start || is_stalled) {
+      limit.divide(fmin(fmax(cbrt(dead_units_.jump), 10.0), 100.0));
+    } else if (is_at_start && !is_again) {
+      // As in a range test, a good rate is about a tenth of one that diverges.
+      limit.divide(10);
+    } else if (is_again || is_stalled) {
       const bool is_violent = trouble != Trouble::kRise && trouble != Trouble::kCreep;
       const bool is_prompt = is_at_start || lasted < 2 * kWindow;
       limit.divide(is_prompt && is_violent ? 8 : is_prompt || lasted < 100 ? 4 : 2);
@@ -339,6 +347,7 @@ class Rewinder {
   RateLimit limit_before_{};
   int64_t next_step_ = 0;
   double rate_ = 0;
+  int64_t leapt_at_ = -RecentLosses::kLength;  // when the rate last rose steeply in one step
 };
 
 }  // namespace pymonitor
