@@ -55,29 +55,22 @@ struct LoggedLoss {
   double rate;
 };
 
-struct LoggedAlarm {
-  double trouble;
-  double is_sure;
-  double began;  // the row
-};
-
-// The alarms that on_divergence would have acted on. After each, the new level is accepted.
+// For each row, the Trouble that on_divergence would have acted on. After each, the new level is
+// accepted, as when a trial fails.
 PyObject* replay_alarms(PyObject*, PyObject* arguments) {
-  Py_buffer steps, alarms;
-  if (!PyArg_ParseTuple(arguments, "y*w*", &steps, &alarms)) return nullptr;
-  const int64_t count = std::min(steps.len / sizeof(LoggedLoss), alarms.len / sizeof(LoggedAlarm));
+  Py_buffer steps, troubles;
+  if (!PyArg_ParseTuple(arguments, "y*w*", &steps, &troubles)) return nullptr;
+  const int64_t count = std::min(steps.len / sizeof(LoggedLoss), troubles.len / sizeof(double));
   Course course{};
   for (int64_t row = 0; row < count; ++row) {
     const LoggedLoss& step = static_cast<const LoggedLoss*>(steps.buf)[row];
-    const Alarm alarm = watch_loss(
-        course, {row, step.loss, true, step.grad_norm, step.rate, false, false, -HUGE_VAL});
-    static_cast<LoggedAlarm*>(alarms.buf)[row] = {
-        static_cast<double>(alarm.trouble), static_cast<double>(alarm.is_sure),
-        static_cast<double>(course.rise.losses > 0 ? course.rise.began : row)};
-    if (alarm.trouble != Trouble::kNone) accept_level(course);
+    const Sample sample{row, step.loss, true, step.grad_norm, step.rate, false, false, -HUGE_VAL};
+    const Trouble trouble = watch_loss(course, sample).trouble;
+    static_cast<double*>(troubles.buf)[row] = static_cast<double>(trouble);
+    if (trouble != Trouble::kNone) accept_level(course);
   }
   PyBuffer_Release(&steps);
-  PyBuffer_Release(&alarms);
+  PyBuffer_Release(&troubles);
   Py_RETURN_NONE;
 }
 

@@ -112,6 +112,8 @@ def _naming(fit: Fit, finding: Finding) -> Finding:
 def _with_saved(findings: list[Finding], saved: list[Finding]) -> list[Finding]:
     """Adds what the run itself could tell from its batches."""
     codes = set(ONLY_LIVE)
+    if not any(finding.code == "rewind" for finding in saved):
+        codes.remove("rewind")  # the steps alone tell of it too
     from_batches = {"input", "edited_input", "inputs_are_clean", "batch_is_gone", "op"}
     from_batches |= {"empty_input", "unfinished"}
     if any(f.code == "nonfinite" and from_batches & f.evidence.keys() for f in saved):

@@ -25,7 +25,7 @@ _NUMBERS = (
     *("lost_share", "lost_at_lr", "below_initial_lr"),
 )
 _DETAILS = (
-    *("nonfinite", "layer", "ranks", "hooked", "param_norms"),
+    *("nonfinite", "layer", "ranks", "hooked", "param_norms", "rewind"),
     *("drifted_most", "lost_dtype", "lost_most"),
 )
 _CODES: dict[str, dict[Any, int]] = {
@@ -240,6 +240,9 @@ def _highest_rate(rates: Any) -> float:
 def _summarize(name: str, value: Any) -> dict[str, Any]:
     if name == "nonfinite":
         return {"tensor": next(iter(value)), "tensors": len(value)} if value else {}
+    if name == "rewind":
+        steps = {key: int(value[key]) for key in ("from_step", "to_step")}
+        return {name: {**steps, "kept": bool(value["kept"])}}
     if name == "param_norms":
         norms = list(map(float, value.values()))
         zero_share = norms.count(0) / max(len(norms), 1)

@@ -20,6 +20,7 @@ from pymonitor.diagnosis.detectors import (
     nonfinite,
     repeated_data,
     replica_drift,
+    rewound,
     slowdown,
     throttled,
 )
@@ -47,7 +48,8 @@ def analyse(curve: Curve) -> list[Finding]:
         return []
     with np.errstate(all="ignore"):
         findings = [finding for module in _INDEPENDENT for finding in module.detect(curve)]
-        return in_order([*findings, *let_through.disclose(curve, _analyse_loss(curve))])
+        of_the_loss = rewound.account_for(curve, _analyse_loss(rewound.without_fault_skips(curve)))
+        return in_order([*findings, *let_through.disclose(curve, of_the_loss)])
 
 
 def _analyse_loss(curve: Curve) -> list[Finding]:
