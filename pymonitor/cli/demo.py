@@ -10,15 +10,16 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from pymonitor import MonitoredOptimizer, track
+from pymonitor import MonitoredOptimizer, Policy, track
 from pymonitor.cli import report
-from pymonitor.cli.demo_task import Batch, Transformer, load, loss_on
+from pymonitor.cli.demo_task import Batch, Transformer, flip_bit, load, loss_on
 from pymonitor.cli.info import describe_cuda
 from pymonitor.cli.options import add_device, at_least
 from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats.logs.names import Keys
 
 _LEARNING_RATE = 6e-3
+_BIT_FLIP_SHARE = 0.72  # of the way through the run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,15 +35,16 @@ def run(options: argparse.Namespace) -> int:
     print("Training a character-level transformer on Python's documentation, twice.")
     if options.device.type == "cuda":
         print(f"The device is {describe_cuda(options.device)}.")
-    print("Both runs get the same batches, three of them with an injected fault:")
-    for step, fault in faults.items():
+    flip_step = round(_BIT_FLIP_SHARE * options.steps)
+    print("Both runs get the same batches, and the same four injected faults:")
+    for step, fault in sorted({**faults, flip_step: "a bit flips in one weight"}.items()):
         print(f"  step {step}: {fault}")
     print(flush=True)
 
     print("Plain:", flush=True)
-    plain = _train_plain(batches, log_dir / "plain", options.device)
+    plain = _train_plain(batches, flip_step, log_dir / "plain", options.device)
     print("\nGuarded:", flush=True)
-    guarded = _train_guarded(batches, log_dir / "guarded", options.device)
+    guarded = _train_guarded(batches, flip_step, log_dir / "guarded", options.device)
 
     print(f"\nHeld-out loss, in nats a character (guessing scores {math.log(128):.2f}):")
     with torch.no_grad():
@@ -62,7 +64,9 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _train_plain(batches: list[Batch], log_dir: Path, device: torch.device) -> Transformer:
+def _train_plain(
+    batches: list[Batch], flip_step: int, log_dir: Path, device: torch.device
+) -> Transformer:
     from torch.utils.tensorboard import SummaryWriter
 
     model, optimizer = _start(device)
@@ -70,6 +74,8 @@ def _train_plain(batches: list[Batch], log_dir: Path, device: torch.device) -> T
         for step, batch in enumerate(
             bar := tqdm(batches, "epoch 0", unit="batch", mininterval=0.5)
         ):
+            if step == flip_step:
+                flip_bit(model)
             loss = loss_on(model, batch)
             loss.backward()
             optimizer.step()
@@ -79,10 +85,15 @@ def _train_plain(batches: list[Batch], log_dir: Path, device: torch.device) -> T
     return model
 
 
-def _train_guarded(batches: list[Batch], log_dir: Path, device: torch.device) -> Transformer:
+def _train_guarded(
+    batches: list[Batch], flip_step: int, log_dir: Path, device: torch.device
+) -> Transformer:
     model, inner = _start(device)
-    with MonitoredOptimizer(inner, model, log_dir=log_dir) as optimizer:
-        for batch in track(batches, optimizer, save_incidents=True):
+    policy = Policy(on_divergence="rewind")
+    with MonitoredOptimizer(inner, model, policy=policy, log_dir=log_dir) as optimizer:
+        for step, batch in enumerate(track(batches, optimizer, save_incidents=True)):
+            if step == flip_step:
+                flip_bit(model)
             loss = loss_on(model, batch)
             loss.backward()
             optimizer.step(loss=loss)

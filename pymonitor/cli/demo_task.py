@@ -75,5 +75,10 @@ def load(steps: int) -> tuple[list[Batch], Batch, dict[int, str]]:
     return batches, _clean(held_out), faults
 
 
+def flip_bit(model: Transformer) -> None:
+    """The exponent's top bit, as faulty memory might. It makes a weight of 0.1 into 3e37."""
+    model.head.weight.data.view(torch.int32)[ord("e"), 0] ^= 1 << 30
+
+
 def _clean(text: Tensor) -> Batch:
     return Batch(text, torch.ones(len(text), CONTEXT))

@@ -24,7 +24,10 @@ def test_demo_loses_the_plain_run_and_saves_the_guarded_one(tmp_path, capsys):
     assert "bad_samples" in (tmp_path / "report.html").read_text()
     assert f"tensorboard --logdir {tmp_path}" in output
     steps = read_steps(tmp_path / "guarded")
-    assert [line["step"] for line in steps if line["action"] == "skip"] == [62, 83]
+    skipped = [line["step"] for line in steps if line["action"] == "skip"]
+    assert [step for step in skipped if not 72 <= step < 76] == [62, 83]
+    assert re.search(r"WARNING rewind at step 7\d\n.* head.weight ", output)
+    assert "nonfinite at step 72" not in output
     assert steps[25]["reason"] == "grad_spike"
     for name in ("plain", "guarded"):
         assert len(read_events(tmp_path / name)["pymonitor/loss"]) == 100

@@ -19,7 +19,8 @@ def test_demo(card, tmp_path, capsys, monkeypatch):
     assert losses["plain"] == "nan"
     assert float(losses["guarded"]) < 3.5
     actions = {line["step"]: line["action"] for line in read_steps(tmp_path / "guarded")}
-    assert {step for step, action in actions.items() if action != "apply"} == {10, 25, 33}
+    touched = {step for step, action in actions.items() if action != "apply"}
+    assert {10, 25, 29, 33} <= touched <= {10, 25, *range(29, 37)}  # the bit flips at step 29
     assert len(card.emulator.kernels) > 4 * 40
 
 
