@@ -114,7 +114,8 @@ class Event:
         return self._time is not None
 
     def synchronize(self):
-        self._stream.drain()
+        while not self.query():
+            self._stream.query()
 
     def elapsed_time(self, end):
         return 1000 * (end._time - self._time)

@@ -92,9 +92,7 @@ def watch(program, folder, **options):
         except FloatingPointError as error:  # how the programs here crash
             ending = error
         finally:
-            session.note_ending(ending)
-            session.look_back()
-            session.end()
+            session.end(ending)
     return Watched(result, " ".join(said.getvalue().split()), folder)
 
 

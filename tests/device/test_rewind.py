@@ -1,0 +1,62 @@
+"""Snapshots and rewinds on a device."""
+
+import math
+
+import pytest
+import torch
+
+from pymonitor.guard.rewind.outcomes import LAG
+from tests.device.script import ScriptedRun
+from tests.rewind.training import REWIND
+from tests.support import assert_bit_identical, only, snapshot
+
+FALLING = [(1, 0.5 + 2 * math.exp(-step / 8) + step % 3 / 100) for step in range(70)]
+
+
+def rewinding(device, script):
+    return ScriptedRun(device, script=script, policy=REWIND)
+
+
+def test_snapshots_are_taken_with_no_read_and_hold_their_own_step(card):
+    script = [*FALLING, *[(math.nan, math.nan)] * (LAG + 2)]
+    run = rewinding(card.device, script).play(stop=1)
+    with card.no_reads():
+        run.play(1, len(FALLING))
+    run.params[0].data.fill_(math.nan)
+    addresses = [param.data_ptr() for param in run.params]
+    with card.running_behind():
+        run.play(len(FALLING))
+    evidence = only(run.optimizer.findings(), "rewind").evidence
+    assert (evidence["from_step"], evidence["cause"]) == (len(script) - 1, "bad_weights")
+    assert evidence["to_step"] > 40
+    twin = ScriptedRun(card.device, script=FALLING).play(stop=evidence["to_step"])
+    assert_bit_identical(snapshot(run.model, run.inner), snapshot(twin.model, twin.inner))
+    assert [param.data_ptr() for param in run.params] == addresses
+
+
+@pytest.mark.emulator_only
+def test_the_host_stays_ahead_of_the_device(card):
+    run = rewinding(card.device, FALLING).play(stop=1)
+    with card.no_reads():
+        run.play(1, 20)
+        stream = torch.cuda.current_stream(card.device)
+        assert len(stream.queue) > LAG
+        launched = len(card.emulator.kernels)
+        assert run.play(20, 21).optimizer.sync_free
+        assert len(stream.queue) >= LAG * (len(card.emulator.kernels) - launched)
+
+
+@pytest.mark.parametrize(("trial_loss", "is_kept"), [(0.5, True), (1e5, False)])
+def test_a_trial_is_judged_as_on_the_host(card, trial_loss, is_kept):
+    script = [*FALLING, *[(1, 1e5)] * (3 + LAG), *[(1, trial_loss)] * 4]
+    run = rewinding(card.device, script)
+    with card.running_behind():
+        run.play()
+    evidence = only(run.optimizer.findings(), "rewind").evidence
+    assert (evidence["kept"], evidence["from_step"]) == (is_kept, len(FALLING) + 2 + LAG)
+
+
+def test_capturing_the_step_is_refused_with_the_way_out(card):
+    run = rewinding(card.device, FALLING).play(stop=3)
+    with pytest.raises(RuntimeError, match="Capture the forward and backward passes"):
+        card.capture(lambda: run.step(3))

@@ -1,0 +1,146 @@
+"""Runs whose weights go bad are brought back."""
+
+import math
+
+import pytest
+import torch
+from torch.optim import SGD, AdamW, Muon, lr_scheduler
+
+from pymonitor import Policy, TrainingDiverged
+from tests.rewind.training import RAISE, Training, make_model, sgd, spoil
+from tests.support import assert_bit_identical, snapshot
+
+FAULTS = {
+    "NaN weight": lambda run: spoil(run.model[0].weight),
+    "vast weight": lambda run: spoil(run.model[3].weight, 3e37),
+    "vast moment": lambda run: spoil(run.inner.state[run.model[3].bias]["exp_avg"], 3e37),
+    "NaN variance": lambda run: spoil(run.inner.state[run.model[0].weight]["exp_avg_sq"]),
+    "wiped layers": lambda run: [param.data.zero_() for param in run.model.parameters()],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_memory_restores_an_earlier_step_exactly_and_in_place(fault):
+    run = Training(model=make_model(norm=True)).until(120)
+    state = run.inner.state[run.model[0].weight]
+    tensors = [*run.model.parameters(), *run.model.buffers(), *state.values()]
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    FAULTS[fault](run)
+    run.until_rewound()
+    (finding,) = run.found()
+    assert (finding.evidence["kept"], finding.evidence["lr_factor"]) == (True, 1)
+    assert finding.evidence["from_step"] < 145
+    if finding.evidence["cause"] == "bad_weights":  # which needs no trial
+        twin = Training(model=make_model(norm=True)).until(finding.evidence["to_step"])
+        restored, expected = run.snapshot(), twin.snapshot()
+        assert_bit_identical(restored[1], expected[1])
+        assert_bit_identical(list(run.model.parameters()), list(twin.model.parameters()))
+        assert restored[0]["1.running_var"].isfinite().all()
+    state = run.inner.state[run.model[0].weight]
+    tensors = [*run.model.parameters(), *run.model.buffers(), *state.values()]
+    assert [tensor.data_ptr() for tensor in tensors] == addresses
+    assert run.until(160).optimizer.last_step().step == 159
+    assert sum(run.losses[-10:]) < 2 * sum(run.losses[110:120])
+
+
+def test_broken_weights_are_replaced_before_a_short_streak_of_skips_ends_the_run():
+    run = Training(policy=Policy(on_divergence="rewind", max_consecutive_skips=1)).until(80)
+    spoil(run.model[0].weight)
+    assert run.until(110).is_well
+    assert "0.weight" in run.found()[0].message
+
+
+def test_a_streak_of_bad_batches_still_ends_the_run_on_its_own_weights():
+    run = Training(policy=Policy(on_divergence="rewind", max_consecutive_skips=30)).until(80)
+    before = run.snapshot()
+    run.relabel = lambda targets: targets * math.nan
+    with pytest.raises(TrainingDiverged, match="30 steps in a row"):
+        run.until(200)
+    assert_bit_identical(run.snapshot(), before)
+
+
+def test_a_rate_that_jumps_is_held_down_where_no_scheduler_sees_it():
+    run = Training(sgd)
+    run.schedulers.append(lr_scheduler.ExponentialLR(run.optimizer, 0.999))
+    run.until(100).set_rate(3.0)
+    assert run.until(180).is_well
+    assert run.inner.param_groups[0]["lr"] == pytest.approx(3 * 0.999**80)
+    assert run.rate < 0.02
+
+
+def test_a_rate_that_the_user_corrects_is_let_go():
+    run = Training(sgd).until(100)
+    run.set_rate(3.0)
+    run.until(140).set_rate(0.01)
+    assert run.until(142).rate == pytest.approx(0.01, rel=0.1)
+
+
+@pytest.mark.parametrize("rate", [0.5, 3])
+def test_a_rate_that_is_too_high_from_the_start_is_lowered_until_the_run_learns(rate):
+    run = Training(sgd, Policy(on_spike="log", on_divergence="rewind"))
+    run.set_rate(rate)
+    assert run.until(300).is_well
+    assert run.found()[-1].evidence["lr_factor"] < 0.5
+
+
+def test_a_bad_shard_is_forgotten_once_it_is_over():
+    run = Training().until(100)
+    run.relabel = lambda targets: 200 * targets.abs()
+    run.until(160).relabel = lambda targets: targets
+    assert run.until(185).is_well
+    assert run.found()[-1].evidence["to_step"] <= 100
+    assert run.rate == 0.02
+
+
+def test_trouble_that_keeps_coming_back_raises_with_the_best_weights_in_place():
+    run = Training().until(100)
+    run.optimizer.register_step_pre_hook(lambda *_: spoil(run.model[0].weight))
+    with pytest.raises(TrainingDiverged, match="after 6 rewinds in a row") as caught:
+        run.until(200)
+    assert (caught.value.reason, run.rewinds) == ("divergence", 6)
+    assert run.loss_at(500) < 0.3
+
+
+def test_one_rewind_covers_several_optimizers():
+    def make(model):
+        matrices, rest = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+        return [Muon(matrices, lr=0.03), AdamW(rest, 0.02)]
+
+    run = Training(make).until(70)
+    spoil(run.inner[1].state[run.model[3].bias]["exp_avg"])
+    run.until_rewound()
+    twin = Training(make).until(run.found()[0].evidence["to_step"])
+    for member, expected in zip(run.inner, twin.inner, strict=True):
+        assert_bit_identical(snapshot(run.model, member), snapshot(twin.model, expected))
+
+
+def test_under_a_grad_scaler():
+    run, scaler = Training(), torch.amp.GradScaler("cpu")
+    for step in range(130):
+        if step == 90:
+            spoil(run.model[0].weight)
+        run.optimizer.zero_grad()
+        scaler.scale(loss := run.loss_at(step)).backward()
+        scaler.step(run.optimizer, loss=loss)
+        scaler.update()
+    assert (run.rewinds, loss.item() < 0.3) == (1, True)
+    assert scaler.get_scale() >= 2**12
+
+
+def test_a_layer_that_is_unfrozen_later_is_covered():
+    model = make_model()
+    model[0].requires_grad_(False)
+    run = Training(model=model).until(20)
+    model.requires_grad_()
+    spoil(run.until(100).model[0].weight)
+    assert run.until(130).is_well
+
+
+@pytest.mark.parametrize("trouble", ["weight", "rate"])
+def test_raise_stops_the_run_within_a_few_steps_and_says_where_to_go_back_to(trouble):
+    run = Training(lambda model: SGD(model.parameters(), 0.03), RAISE).until(100)
+    spoil(run.model[0].weight) if trouble == "weight" else run.set_rate(50)
+    with pytest.raises(TrainingDiverged, match=r"checkpoint before step 10[01]") as caught:
+        run.until(125)
+    assert (caught.value.reason, run.rewinds) == ("divergence", 0)
+    assert caught.value.step in (100, 101)
