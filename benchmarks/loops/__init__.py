@@ -3,7 +3,9 @@
 from benchmarks.loops import (  # noqa: F401 (each adds its programs to a batch)
     correct_loops,
     correct_models,
+    data_and_precision,
     mistaken,
+    ranks,
     second_correct,
     second_mistaken,
     trainers,

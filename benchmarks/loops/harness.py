@@ -1,7 +1,9 @@
 """Runs a program, and gathers what the checks of the loop said of it."""
 
 import contextlib
+import os
 import random
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +13,7 @@ from unittest import mock
 import torch
 from torch import distributed
 
-from pymonitor import Finding, MonitoredOptimizer
+from pymonitor import Finding, MonitoredOptimizer, diagnose
 from pymonitor.diagnosis.finding import FROM_LOOP
 from pymonitor.diagnosis.live import LiveDiagnosis
 
@@ -25,15 +27,21 @@ class Watcher:
 
     def __init__(self) -> None:
         self.monitors: list[MonitoredOptimizer] = []
+        self._read: list[Finding] = []
 
     def __call__(self, optimizer: Any, model: torch.nn.Module) -> MonitoredOptimizer:
         self.monitors.append(MonitoredOptimizer(optimizer, model))
         return self.monitors[-1]
 
+    def read(self, folder: str) -> None:
+        """For a program that ran in other processes."""
+        self._read += diagnose(folder)
+
     def findings(self) -> list[Finding]:
         for monitor in self.monitors:
             monitor.close()
-        return [f for monitor in self.monitors for f in monitor.findings() if f.code in CODES]
+        findings = self._read + [f for monitor in self.monitors for f in monitor.findings()]
+        return [finding for finding in findings if finding.code in CODES]
 
 
 class Program(NamedTuple):
@@ -73,10 +81,19 @@ FIRST, SECOND = Batch(), Batch()
 
 
 @contextlib.contextmanager
-def one_rank() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
+def process_group(folder: str, rank: int, ranks: int) -> Iterator[None]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback):
+        distributed.init_process_group(
+            "gloo", f"file://{folder}/store", rank=rank, world_size=ranks
+        )
         try:
             yield
         finally:
             distributed.destroy_process_group()
+
+
+@contextlib.contextmanager
+def one_rank() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder, process_group(folder, 0, ranks=1):
+        yield
