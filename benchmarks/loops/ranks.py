@@ -1,4 +1,4 @@
-"""Programs of two ranks, for `replica_drift`."""
+"""Programs of two ranks, for `replica_drift` and `repeated_data`."""
 
 import logging
 import tempfile
@@ -12,9 +12,9 @@ from benchmarks.loops.parts import adam, classes, descend, mlp
 from pymonitor import MonitoredOptimizer
 
 
-def _on_rank(rank, folder, bypasses_from, has_outside_head):
+def _on_rank(rank, folder, bypasses_from, has_outside_head, is_seeded_alike):
     logging.getLogger("pymonitor.findings").setLevel(logging.CRITICAL)
-    torch.manual_seed(rank)
+    torch.manual_seed(0 if is_seeded_alike else rank)
     with process_group(folder, rank, ranks=2):
         net, head = mlp(), nn.Linear(3, 3) if has_outside_head else nn.Identity()
         ddp = nn.parallel.DistributedDataParallel(net)
@@ -25,9 +25,10 @@ def _on_rank(rank, folder, bypasses_from, has_outside_head):
                 descend(optimizer, F.cross_entropy(head((net if is_bypassed else ddp)(x)), y))
 
 
-def _train(wrap, bypasses_from=None, has_outside_head=False):
+def _train(wrap, bypasses_from=None, has_outside_head=False, is_seeded_alike=False):
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_on_rank, (folder, bypasses_from, has_outside_head), nprocs=2)
+        settings = folder, bypasses_from, has_outside_head, is_seeded_alike
+        torch.multiprocessing.spawn(_on_rank, settings, nprocs=2)
         wrap.read(f"{folder}/run")
 
 
@@ -44,6 +45,11 @@ def ddp_bypassed(wrap):
 @FIRST.mistaken("replica_drift", ".module", is_slow=True)
 def ddp_bypassed_from_step_34(wrap):
     _train(wrap, bypasses_from=34)
+
+
+@FIRST.mistaken("repeated_data", "add the rank to the seed", is_slow=True)
+def ranks_that_draw_the_same_data(wrap):
+    _train(wrap, is_seeded_alike=True)
 
 
 @FIRST.mistaken("replica_drift", "inside the DDP wrapper", is_slow=True)

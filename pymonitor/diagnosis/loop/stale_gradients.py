@@ -21,7 +21,7 @@ def watch(loop: Loop) -> Watch:
         witness = None if versions == earlier else _most_written(loop)
         if witness is not None and (yield from _stays_uncleared(loop, witness)):
             break
-        yield loop.until_next_look
+        yield loop.until_next_look if loop.age else 1  # the first step cannot show it
     name = loop.names_by_id().get(id(witness), "a parameter")
     message = (
         f"The gradient of {name} was not cleared between steps, {FOLLOW_UP} times in a row, so "

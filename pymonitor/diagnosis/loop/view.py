@@ -69,7 +69,7 @@ class Loop:
         return self._hooks[owner]
 
     def remove_hooks(self) -> None:
-        """A check that was relying on them sees nothing, and concludes nothing from it."""
+        """The checks go on without them until they next add some."""
         for hooks in list(self._hooks.values()):
             hooks.remove()
 
