@@ -8,5 +8,6 @@ from benchmarks.loops import (  # noqa: F401 (each adds its programs to a batch)
     ranks,
     second_correct,
     second_mistaken,
+    third_correct,
     trainers,
 )

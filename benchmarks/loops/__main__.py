@@ -1,4 +1,4 @@
-"""Prints the counts of docs/loop.md. Name "first", "second" or "cost" to run only that part."""
+"""Prints the counts of docs/loop.md. Name "first", "second", "third" or "cost" for one part."""
 
 import logging
 import sys
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.loops import cost
-from benchmarks.loops.harness import CODES, FIRST, SECOND, Batch
+from benchmarks.loops.harness import CODES, FIRST, SECOND, THIRD, Batch
 
 
 def count(batch: Batch) -> Iterator[str]:
@@ -26,7 +26,12 @@ def count(batch: Batch) -> Iterator[str]:
         yield f"| `{code}` | {caught[code]} of {totals[code]} | {alarms[code]} |"
 
 
-PARTS = {"first": lambda: count(FIRST), "second": lambda: count(SECOND), "cost": cost.measure}
+PARTS = {
+    "first": lambda: count(FIRST),
+    "second": lambda: count(SECOND),
+    "third": lambda: count(THIRD),
+    "cost": cost.measure,
+}
 
 if __name__ == "__main__":
     for name in ("pymonitor.findings", "lightning.pytorch"):

@@ -1,4 +1,4 @@
-"""The checks' share of a step, timed directly: it is too small to show between two runs."""
+"""A step with the checks over one without, and their share of it, which is far less noisy."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,14 +7,15 @@ import torch
 
 from pymonitor import MonitoredOptimizer
 from pymonitor.cli import bench_cases, demo_task
+from pymonitor.cli.bench_timing import Contender, Spread, interleave
 from pymonitor.diagnosis.loop import LoopChecks
 from pymonitor.diagnosis.loop.view import INTERVAL
 
-_STEPS = 4 * INTERVAL
+_ROUNDS = 15
 
 
 def measure() -> Iterator[str]:
-    yield "| Step | Checks, µs | Whole step, µs | Share |\n|---|---|---|---|"
+    yield "| Step | With over without | Checks, µs | Whole step, µs | Share |\n|---|---|---|---|---|"
     for name in ("gpt2-fp32", "192x6144", "1000x1024", "mlp"):
         yield _benchmark_row(name, bench_cases.CASES[name])
     model, batch = demo_task.Transformer(), demo_task.load(40)[0][0]
@@ -40,12 +41,29 @@ def _benchmark_row(name: str, case: bench_cases.Case) -> str:
 def _row(name: str, optimizer: MonitoredOptimizer, step: Callable[[], object]) -> str:
     for _ in range(INTERVAL + 1):  # the first steps are all looked at
         step()
-    optimizer._recorder._checks = timed = _Timed(optimizer._recorder._checks)
+    recorder = optimizer._recorder
+    real, muted = recorder._checks, LoopChecks(recorder._checks.loop, muted=["all"])
+    timed = _Timed(real)
+
+    def stepping_with(checks: LoopChecks | _Timed) -> Contender:
+        def contender(calls: int) -> None:
+            recorder._checks = checks
+            for _ in range(calls * INTERVAL):  # so that every sample holds its share of looks
+                step()
+
+        return contender
+
+    contenders = {"with": stepping_with(real), "without": stepping_with(muted)}
+    samples = interleave(contenders, _ROUNDS, torch.device("cpu"))
+    ratio = Spread.of([on / off for on, off in zip(*samples.values(), strict=True)])
     began = time.perf_counter()
-    for _ in range(_STEPS):
-        step()
-    whole, checks = (1e6 * s / _STEPS for s in (time.perf_counter() - began, timed.seconds))
-    return f"| {name} | {checks:,.1f} | {whole:,.0f} | {checks / whole:.2%} |"
+    stepping_with(timed)(calls := 4)
+    seconds = time.perf_counter() - began, timed.seconds
+    whole, checks = (1e6 * each / (calls * INTERVAL) for each in seconds)
+    return (
+        f"| {name} | {ratio.median:.3f} ({ratio.low:.3f} to {ratio.high:.3f}) | {checks:,.1f} | "
+        f"{whole:,.0f} | {checks / whole:.2%} |"
+    )
 
 
 class _Timed:

@@ -76,8 +76,8 @@ class Batch(list[Program]):
         return lambda train: self.append(Program(train.__name__, train, code, names, is_slow))
 
 
-# The first was written with the checks, and the second once they were finished.
-FIRST, SECOND = Batch(), Batch()
+# The first was written with the checks, and each of the others once they passed the one before.
+FIRST, SECOND, THIRD = Batch(), Batch(), Batch()
 
 
 @contextlib.contextmanager

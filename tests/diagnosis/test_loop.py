@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.loops.harness import FIRST, SECOND
+from benchmarks.loops.harness import FIRST, SECOND, THIRD
 from benchmarks.loops.parts import adam, classes, descend, mlp, regularised
 from pymonitor import MonitoredOptimizer, diagnose
 from pymonitor.diagnosis.finding import FROM_LOOP
@@ -29,11 +29,11 @@ KNOWN_FAILURES = (
 def each(programs):
     programs = [program for program in programs if program.name not in KNOWN_FAILURES]
     slow = [pytest.mark.slow]
-    params = [pytest.param(p, id=p.name, marks=slow * (p.is_slow or p in SECOND)) for p in programs]
+    params = [pytest.param(p, id=p.name, marks=slow * (p.is_slow or p not in FIRST)) for p in programs]
     return pytest.mark.parametrize("program", params)
 
 
-@each(program for program in FIRST + SECOND if program.code is None)
+@each(program for program in FIRST + SECOND + THIRD if program.code is None)
 def test_correct_program_gets_no_warning(program, caplog):
     assert program.warnings() == []
     assert "stopped looking" not in caplog.text
