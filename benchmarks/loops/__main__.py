@@ -1,4 +1,4 @@
-"""Prints the counts of docs/loop.md. Name "first", "second", "third" or "cost" for one part."""
+"""Prints the counts of docs/loop.md. Name some parts to run only those."""
 
 import logging
 import sys
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.loops import cost
-from benchmarks.loops.harness import CODES, FIRST, SECOND, THIRD, Batch
+from benchmarks.loops.harness import CODES, FIRST, FOURTH, SECOND, THIRD, Batch
 
 
 def count(batch: Batch) -> Iterator[str]:
@@ -30,6 +30,7 @@ PARTS = {
     "first": lambda: count(FIRST),
     "second": lambda: count(SECOND),
     "third": lambda: count(THIRD),
+    "fourth": lambda: count(FOURTH),
     "cost": cost.measure,
 }
 

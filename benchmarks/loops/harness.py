@@ -77,7 +77,7 @@ class Batch(list[Program]):
 
 
 # The first was written with the checks, and each of the others once they passed the one before.
-FIRST, SECOND, THIRD = Batch(), Batch(), Batch()
+FIRST, SECOND, THIRD, FOURTH = Batch(), Batch(), Batch(), Batch()
 
 
 @contextlib.contextmanager

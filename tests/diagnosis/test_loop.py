@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.loops.harness import FIRST, SECOND, THIRD
+from benchmarks.loops.harness import FIRST, FOURTH, SECOND, THIRD
 from benchmarks.loops.parts import adam, classes, descend, mlp, regularised
 from pymonitor import MonitoredOptimizer, diagnose
 from pymonitor.diagnosis.finding import FROM_LOOP
@@ -20,7 +20,7 @@ from tests.support import assert_bit_identical, codes, only, wait_until
 
 # docs/loop.md names these as limits.
 KNOWN_FAILURES = (
-    *("wgan_with_a_gradient_penalty_and_one_optimizer", "head_warmed_up_on_detached_features"),
+    *("head_warmed_up_on_detached_features", "baseline_of_as_many_rollouts_as_states"),
     *("layer_that_the_model_does_not_hold", "reentrant_checkpoint_of_the_first_layer"),
     *("softmax_inside_a_compiled_model", "half_the_squared_error"),
 )
@@ -33,7 +33,7 @@ def each(programs):
     return pytest.mark.parametrize("program", params)
 
 
-@each(program for program in FIRST + SECOND + THIRD if program.code is None)
+@each(program for program in FIRST + SECOND + THIRD + FOURTH if program.code is None)
 def test_correct_program_gets_no_warning(program, caplog):
     assert program.warnings() == []
     assert "stopped looking" not in caplog.text

@@ -39,11 +39,17 @@ class _Stretch:
 
 class CutFinder:
     def __init__(self) -> None:
-        self.cut: Cut | None = None
+        self._cut: Cut | None = None
+        self._given_data: set[str] = set()  # trained layers that also get an input of their own
         self.is_model_idle = False  # known not to have run at all
         self._stretch: _Stretch | None = None
         self._shapes: list[torch.Size] = []  # of the trained parameters, in the model's order
         self._given: list[_Seen] = []  # to the model's running call
+
+    @property
+    def cut(self) -> Cut | None:
+        """A critic gets real data too, and what it is to judge is detached on purpose."""
+        return None if self._cut and self._cut.target in self._given_data else self._cut
 
     def attach(self, loop: Loop, hooks: Hooks, starved: Collection[int]) -> None:
         assert loop.module is not None
@@ -51,6 +57,7 @@ class CutFinder:
         if (root := named[0][1]) in hookable:
             hooks.around_forward(root, self._enter_model, lambda _: self._given.clear())
         self.is_model_idle = all(module in hookable for _, module in named)
+        is_any_training = any(module.training for _, module in named)
         for name, module in named[1:]:
             is_unit = isinstance(module, nn.TransformerEncoderLayer)
             params = list(module.parameters(recurse=is_unit)) if module in hookable else []
@@ -59,6 +66,8 @@ class CutFinder:
                 hooks.around_forward(module, enter)
                 self._shapes += (param.shape for param in params)
             elif keys := {id(param): param.shape for param in params if id(param) in starved}:
+                # A part that alone is in `eval()`, such as a backbone, is not meant to be trained.
+                keys = {} if is_any_training and not module.training else keys
                 leave = functools.partial(self._leave_starved, name, keys)
                 hooks.around_forward(module, self._enter_starved, leave)
 
@@ -72,28 +81,30 @@ class CutFinder:
 
     def _leave_starved(self, name: str, keys: dict[int, torch.Size], output: object) -> None:
         outputs = [seen for seen in _tensors_in(output) if seen.has_graph]
-        if (stretch := self._stretch) and outputs:
+        if (stretch := self._stretch) and outputs and keys:
             stretch.last, stretch.outputs = name, outputs
             stretch.parameters |= keys
-        else:  # under no_grad(), which is no accident
+        else:  # under no_grad() or set aside, which is no accident
             self._stretch = None
 
     def _enter_trained(self, name: str, position: int, *arguments: object) -> None:
         stretch, self._stretch = self._stretch, None
         inputs = list(_tensors_in(arguments))
-        if self.cut or not (stretch and stretch.outputs and inputs and torch.is_grad_enabled()):
+        if not (inputs and torch.is_grad_enabled()) or any(seen.has_graph for seen in inputs):
             return
-        shapes = list(stretch.parameters.values())
-        is_twin = len(shapes) > 2 and shapes == self._shapes[position : position + len(shapes)]
-        if not any(seen.has_graph for seen in inputs) and self._feeds(stretch, inputs[0], is_twin):
-            self.cut = Cut(stretch.last, name, set(stretch.parameters))
+        if stretch and stretch.outputs and self._feeds(stretch, inputs[0], position):
+            self._cut = self._cut or Cut(stretch.last, name, set(stretch.parameters))
+        else:
+            self._given_data.add(name)
 
-    def _feeds(self, stretch: _Stretch, given: _Seen, is_twin: bool) -> bool:
+    def _feeds(self, stretch: _Stretch, given: _Seen, position: int) -> bool:
         """Otherwise the input is the batch's, as for a student that runs after its teacher."""
         if any(given.storage is seen.storage for seen in stretch.outputs):
             return True
         if any(given.storage is seen.storage for seen in self._given + stretch.inputs):
             return False
+        shapes = list(stretch.parameters.values())
+        is_twin = len(shapes) > 2 and shapes == self._shapes[position : position + len(shapes)]
         # A head on a trained trunk leads nowhere, whatever runs after it.
         if is_twin or any(seen.has_graph for seen in stretch.inputs):
             return False

@@ -28,7 +28,8 @@ def find(terms: list[Term]) -> Mistake | None:
             return None  # such as the second half of an energy distance
         if _is_accident(sides, shape, is_torchs):
             shapes = sides[0].shape, shape
-            mistake = Mistake("loss_broadcast", "", sides[0].nearest_parameter(), shapes)
+            kind = "" if is_torchs else "by_hand"
+            mistake = Mistake("loss_broadcast", kind, sides[0].nearest_parameter(), shapes)
     return mistake
 
 
@@ -78,5 +79,7 @@ def word(mistake: Mistake, step: int, layer: str | None) -> Finding:
         "then paired with every target, and the model learns only their mean. Give both the same "
         "shape, with squeeze(1) on the one or unsqueeze(1) on the other."
     )
+    if mistake.kind == "by_hand":  # the graph has no shape for what needs no gradient
+        message += f" If the targets do have the shape {paired}, there is no mistake."
     evidence = {"module": layer, "shape": list(given), "broadcast_shape": list(paired)}
     return found("loss_broadcast", "warning", step, message, **evidence)
