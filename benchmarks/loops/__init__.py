@@ -5,6 +5,7 @@ from benchmarks.loops import (  # noqa: F401 (each adds its programs to a batch)
     correct_loops,
     correct_models,
     data_and_precision,
+    fourth_correct,
     mistaken,
     ranks,
     second_correct,

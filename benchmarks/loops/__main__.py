@@ -1,4 +1,4 @@
-"""Prints the counts of docs/loop.md. Name some parts to run only those."""
+"""Prints the counts of docs/loop.md. Name a batch, such as "third", to run only that."""
 
 import logging
 import sys
@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.loops import cost
-from benchmarks.loops.harness import CODES, FIRST, FOURTH, SECOND, THIRD, Batch
+from benchmarks.loops.harness import CODES, FIRST, FOURTH, SECOND, THIRD, Program
 
 
-def count(batch: Batch) -> Iterator[str]:
+def count(batch: list[Program]) -> Iterator[str]:
     caught, alarms = Counter[str | None](), Counter[str]()
     for program in batch:
         findings = program.warnings()
@@ -27,6 +27,7 @@ def count(batch: Batch) -> Iterator[str]:
 
 
 PARTS = {
+    "all": lambda: count(FIRST + SECOND + THIRD + FOURTH),
     "first": lambda: count(FIRST),
     "second": lambda: count(SECOND),
     "third": lambda: count(THIRD),
@@ -35,8 +36,7 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    for name in ("pymonitor.findings", "lightning.pytorch"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    for part in sys.argv[1:] or PARTS:
+    logging.disable(logging.WARNING)
+    for part in sys.argv[1:] or ("all", "cost"):
         for line in PARTS[part]():
             print(line, flush=True)

@@ -15,7 +15,8 @@ _ROUNDS = 15
 
 
 def measure() -> Iterator[str]:
-    yield "| Step | With over without | Checks, µs | Whole step, µs | Share |\n|---|---|---|---|---|"
+    yield "| Step | With over without | Checks, µs | Whole step, µs | Share |"
+    yield "|---|---|---|---|---|"
     for name in ("gpt2-fp32", "192x6144", "1000x1024", "mlp"):
         yield _benchmark_row(name, bench_cases.CASES[name])
     model, batch = demo_task.Transformer(), demo_task.load(40)[0][0]

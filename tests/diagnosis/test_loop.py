@@ -24,12 +24,20 @@ KNOWN_FAILURES = (
     *("layer_that_the_model_does_not_hold", "reentrant_checkpoint_of_the_first_layer"),
     *("softmax_inside_a_compiled_model", "half_the_squared_error"),
 )
+# Each takes seconds to start its two ranks, so one stands for all. tests/distributed has more.
+LEFT_TO_THE_BENCHMARK = (
+    *("two_ranks_seeded_differently", "ddp_bypassed_from_step_34", "head_outside_ddp"),
+    *("ranks_that_draw_the_same_data", "ddp_with_accumulation_under_no_sync", "fully_sharded"),
+    *("gradients_averaged_by_hand", "zero_redundancy_optimizer", "tensor_parallel_on_one_batch"),
+)
 
 
 def each(programs):
-    programs = [program for program in programs if program.name not in KNOWN_FAILURES]
+    programs = [p for p in programs if p.name not in (*KNOWN_FAILURES, *LEFT_TO_THE_BENCHMARK)]
     slow = [pytest.mark.slow]
-    params = [pytest.param(p, id=p.name, marks=slow * (p.is_slow or p not in FIRST)) for p in programs]
+    params = [
+        pytest.param(p, id=p.name, marks=slow * (p.is_slow or p not in FIRST)) for p in programs
+    ]
     return pytest.mark.parametrize("program", params)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymonitor.diagnosis.finding import found
 from pymonitor.formats.curve import Curve, Floats
-from pymonitor.records import Finding
+from pymonitor.records import Finding, Severity
 
 # Shares of the gradient that fall on weights which did not move.
 _LOST, _SOUND = 0.75, 0.5
@@ -24,7 +24,10 @@ def detect(curve: Curve) -> Iterator[Finding]:
             continue
         detail = checks.details.get(checks.step_at(last), {})
         if "lost_dtype" in detail and not _is_slowing_down(checks, first, detail["lost_dtype"]):
-            yield _describe(checks.step_at(first), shares[last], rates[last], detail)
+            # A schedule that has come down in steps, or to its floor, meant to slow the run.
+            was_cut = ((shares[:first] < _SOUND) & (rates[:first] > rates[last])).any()
+            severity: Severity = "info" if was_cut else "warning"
+            yield _describe(severity, checks.step_at(first), shares[last], rates[last], detail)
             return
 
 
@@ -46,7 +49,9 @@ def _is_slowing_down(checks: Curve, first: int, dtype: str) -> bool:
     return bool((sound_rates < 3 * checks["lost_at_lr"][first]).any())
 
 
-def _describe(step: int, share: float, rate: float, detail: dict[str, str]) -> Finding:
+def _describe(
+    severity: Severity, step: int, share: float, rate: float, detail: dict[str, str]
+) -> Finding:
     dtype, name = detail["lost_dtype"], detail["lost_most"]
     fix = (
         "Keep the weights in float32 and use autocast for the speed, or use an optimizer with "
@@ -56,7 +61,7 @@ def _describe(step: int, share: float, rate: float, detail: dict[str, str]) -> F
     )
     return found(
         "lost_updates",
-        "warning",
+        severity,
         step,
         f"At a learning rate of {rate:.3g}, {share:.0%} of the gradient falls on {dtype} weights "
         f"that the update leaves exactly as they were, most of all in {name}. In {dtype}, a change "
