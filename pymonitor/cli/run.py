@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     folder = options.log_dir or Path("pymonitor-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     session = Session(Options(folder.absolute(), options.guard, options.trace, not options.log_dir))
     session.begin()
-    run_program(target, arguments, options.is_module, at_exit=session.end)
+    run_program(target, arguments, options.is_module, session)
     return 0
 
 

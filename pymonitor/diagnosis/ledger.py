@@ -82,7 +82,7 @@ class Ledger:
         untold, self._untold_events = self._untold_events, {}
         for kind, last in untold.items():
             count = f"{last.code} {self._event_counts[kind]} times in all"
-            text = f"{self.speaker} found {count}, the last at step {last.step}. See findings()."
+            text = f"{self.speaker} found {count}, the last at step {last.step}."
             say(text, _LEVELS[last.severity], FINDINGS_LOGGER)
 
     def _log(self, finding: Finding, findings: list[Finding]) -> None:

@@ -68,6 +68,10 @@ class LiveDiagnosis:
         """For a rank that does not lead, whose findings are otherwise only logged."""
         self._ledger.folder = folder
 
+    def rule_out_rereading(self) -> None:
+        """For a program that has no wrapper to ask, so that no finding advises it."""
+        self._inspector.can_reread = False
+
     def inspect_unfinished(self, record: StepRecord, batches: list[Batch]) -> dict[str, Any]:
         """Looks for a cause in the batches of a step that was never taken."""
         with self._lock, np.errstate(all="ignore"):

@@ -133,6 +133,31 @@ def test_run_with_workers_that_is_cut_short_ends_with_the_report(tmp_path, metho
     assert only(diagnose(tmp_path / "log"), "bad_samples").evidence["indices"] == [BAD_SAMPLE]
 
 
+@pytest.mark.slow
+def test_sample_that_made_the_program_exit_is_named(tmp_path):
+    source = """
+        import math, sys, torch
+        from tests.watch.programs import loss_on, make_loader
+
+        def train():
+            model = torch.nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(model.parameters())
+            for batch in make_loader(math.nan):
+                optimizer.zero_grad()
+                if (loss := loss_on(model, batch)).isnan():
+                    sys.exit(3)
+                loss.backward()
+                optimizer.step()
+
+        train()
+    """
+    write(tmp_path / "train.py", source)
+    watched = python(tmp_path, *RUN, "train.py")
+    assert watched.returncode == 3
+    assert "The run has failed: an input was not finite at step 5" in watched.stderr
+    assert only(diagnose(tmp_path / "log"), "bad_samples").evidence["indices"] == [BAD_SAMPLE]
+
+
 RANK = """
     import math, os, torch
     from torch import distributed as dist

@@ -92,7 +92,9 @@ def watch(program, folder, **options):
         except FloatingPointError as error:  # how the programs here crash
             ending = error
         finally:
-            session.end(ending)
+            session.note_ending(ending)
+            session.look_back()
+            session.end()
     return Watched(result, " ".join(said.getvalue().split()), folder)
 
 

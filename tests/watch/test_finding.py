@@ -20,6 +20,7 @@ from tests.watch.programs import (
     make_data,
     make_loader,
     make_network,
+    nan_data,
     watch,
     watch_unchanged,
 )
@@ -129,6 +130,41 @@ def test_master_weights_get_the_loss_of_their_model(tmp_path):
     assert run.column("loss") == run.result
 
 
+def test_optimizer_that_is_made_after_the_first_backward_pass_gets_the_later_losses(tmp_path):
+    def program():
+        model, optimizer, losses = nn.Linear(4, 1), None, []
+        for batch in make_loader():
+            (loss := loss_on(model, batch)).backward()
+            optimizer = optimizer or torch.optim.SGD(model.parameters())
+            optimizer.step(), optimizer.zero_grad(), losses.append(loss.item())
+        return losses
+
+    run = watch_unchanged(program, tmp_path)
+    assert run.column("loss") == [None, *run.result[1:]]
+    assert "cannot tell which tensor" not in run.said
+
+
+def test_optimizer_of_one_part_is_announced_with_that_part(tmp_path):
+    def program():
+        agent = nn.ModuleDict({"actor": make_network(), "critic": make_network()})
+        for part in agent.values():
+            train_step(part, torch.optim.SGD(part.parameters()), make_data().tensors)
+
+    said = watch(program, tmp_path).said
+    assert "watching SGD on ModuleDict.actor," in said
+    assert "watching SGD on ModuleDict.critic," in said
+    assert said.count("cannot tell which loader") == 1
+
+
+def test_findings_advise_no_call_on_a_wrapper_that_the_program_lacks(tmp_path):
+    def collate(samples):
+        return torch.utils.data.default_collate(samples[::-1])
+
+    run = watch(lambda: nan_data(collate_fn=collate), tmp_path)
+    assert "the loader drew the indices 20, 21, 22, 23" in run.said
+    assert "findings(" not in run.said
+
+
 @pytest.mark.parametrize("way", ["vector", "grad"])
 def test_unknown_loss_is_admitted(tmp_path, way):
     def program():
@@ -144,6 +180,7 @@ def test_unknown_loss_is_admitted(tmp_path, way):
     run = watch(program, tmp_path)
     assert run.said.count("cannot tell which tensor is the loss") == 1
     assert run.column("loss") == [None] * 10
+    assert "wrapper" not in run.said
     assert all(run.column("grad_norm"))
     assert run.column("samples") == [4] * 10
 

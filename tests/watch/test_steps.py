@@ -55,6 +55,7 @@ def test_nan_is_applied_and_the_records_say_so(tmp_path):
     assert not any("skipped" in finding.message for finding in findings)
     assert "pymonitor skipped" not in run.said
     assert "The guard skipped" not in run.said
+    assert f"With --guard, step {first} would have been skipped." in run.said
     assert "pymonitor found bad_samples" in run.said
 
 
@@ -319,6 +320,12 @@ def test_failure_of_ours_does_not_reach_the_program(tmp_path, monkeypatch, metho
     assert_bit_identical(run.result["model"].state_dict(), seeded(plain)["model"].state_dict())
 
 
+def test_program_runs_even_if_watching_cannot_begin(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymonitor.watch.watcher", None)
+    said = watch_unchanged(plain, tmp_path).said
+    assert said.count("pymonitor run:") == said.count("cannot watch this program") == 1
+
+
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_programs_own_wrapper_is_left_in_charge(tmp_path, has_folder):
     def program():
@@ -381,6 +388,17 @@ def test_finished_fold_is_freed_and_still_reported(tmp_path):
     assert "dead_run" in codes(run.findings())
     assert run.findings("optimizer1") == []
     assert run.said.count("The report for") == 2
+
+
+def test_among_many_runs_the_failed_one_is_told_in_full_and_last(tmp_path):
+    def brief():
+        return plain(sampler=range(8))
+
+    run = watch(lambda: [brief(), nan_data(), brief(), brief()], tmp_path)
+    sound, failed = run.said.split("The report for")
+    assert sound.count(": No fault was found") == 3
+    assert "optimizer1" in failed
+    assert "bad_samples" in failed
 
 
 def test_too_many_optimizers_are_let_through(tmp_path, monkeypatch):

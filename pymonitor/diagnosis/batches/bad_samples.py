@@ -144,7 +144,7 @@ class BadSamples:
         elif did_harm and not (causes and all(causes)):
             yield "If those values are errors, fix or drop the samples."
         elif not did_harm:
-            yield "The guard applied those steps whole, so the samples may be rare but sound."
+            yield "Those steps were applied whole, so the samples may be rare but sound."
         if can_reread:
             purpose = "name them" if causes and all(causes) else "tell the data from the loader"
             yield f"findings(reread=True) reads them again, to {purpose}."

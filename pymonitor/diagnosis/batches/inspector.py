@@ -36,6 +36,7 @@ class Inspector:
         self._repeated = RepeatedData()
         self._is_failing_anyway = False  # the last step was non-finite, and not by its batch
         self._flaky: dict[Sample, int] = {}
+        self.can_reread = True
         self.suspects: dict[Hashable, Suspect] = {}
         self.to_refetch: dict[int, tuple[StepRecord, list[Batch]]] = {}
 
@@ -62,7 +63,7 @@ class Inspector:
             self._bad_samples.steps_unseen.append(record.step)
             if all(batch.source and batch.is_on_host and indices_of(batch) for batch in batches):
                 self.to_refetch[record.step] = record, [replace(b, copy=None) for b in batches]
-                details["can_refetch"] = True
+                details["can_refetch"] = self.can_reread
         if not is_explained:
             self._bad_samples.count_unexplained_step(record.step, batches, _did_harm(record))
         return details
@@ -92,7 +93,7 @@ class Inspector:
 
     def findings(self) -> list[Finding]:
         flaky = flaky_loader.describe(self._flaky) if self._flaky else None
-        bad_samples = self._bad_samples.finding(can_reread=bool(self.suspects))
+        bad_samples = self._bad_samples.finding(can_reread=self.can_reread and bool(self.suspects))
         findings = (self._unnormalized, bad_samples, flaky, *self._repeated.findings())
         return [finding for finding in findings if finding]
 

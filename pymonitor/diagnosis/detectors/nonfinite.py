@@ -80,9 +80,10 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
     if "edited_input" in detail:
         message += (
             f" After the loop had changed it in place, {detail['edited_input']} was not finite or "
-            "was extreme, through either that change or the data. findings(reread=True) names a "
-            "sample if it was the data."
+            "was extreme, through either that change or the data."
         )
+        if not curve.is_watched:
+            message += " findings(reread=True) names a sample if it was the data."
     if detail.get("batch_is_gone"):
         message += " The batch was no longer held, so its inputs were not checked."
     if detail.get("can_refetch"):

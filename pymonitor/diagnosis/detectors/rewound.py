@@ -10,7 +10,7 @@ from pymonitor import _rule
 from pymonitor.diagnosis.detectors.dead_run import start_of_final
 from pymonitor.diagnosis.finding import found
 from pymonitor.formats.curve import Curve
-from pymonitor.records import Finding
+from pymonitor.records import Finding, Severity
 
 _SETTING = 'Policy(on_divergence="rewind")'
 
@@ -49,7 +49,7 @@ def _describe(rewind: dict[str, Any]) -> Finding:
     """All that the steps say. The run's own finding, which says more, replaces it."""
     outcome = "and went on from there" if rewind["kept"] else "as a trial, which was undone"
     message = f"The run went back to the weights from before step {rewind['to_step']} {outcome}."
-    severity = "warning" if rewind["kept"] else "info"
+    severity: Severity = "warning" if rewind["kept"] else "info"
     return found("rewind", severity, rewind["from_step"], message, **rewind)
 
 
