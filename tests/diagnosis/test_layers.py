@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 from torch.nn import functional as F
 
-from pymonitor import MonitoredOptimizer, diagnose
+from pymonitor import MonitoredOptimizer, Policy, diagnose
 from tests.support import codes, only
 
 
@@ -62,6 +62,30 @@ def test_no_layer_is_blamed_for_a_batch_of_large_inputs():
     assert first_rise(findings).evidence["layers"] == []
 
 
+def test_layers_that_only_follow_a_changed_one_are_not_named():
+    model = network()
+
+    def enlarge(step):
+        for layer, factor in ((model[2], 300), (model[4], 2.5)) if step == 130 else ():
+            layer.weight.data *= factor
+
+    finding = first_rise(train(model, optim.Adam(model.parameters(), 3e-3), 205, enlarge))
+    assert finding.evidence["layers"] == ["2.weight"]
+    assert "does not show" not in finding.message
+
+
+def test_gradient_that_precedes_the_rise_is_named():
+    model, factor = network(), torch.ones(())
+    model[2].weight.register_hook(lambda gradient: factor * gradient)
+    inner, policy = optim.SGD(model.parameters(), 0.3), Policy(on_spike="log")
+    findings = train(
+        model, inner, 180, lambda step: factor.fill_(1000 if step == 150 else 1), policy=policy
+    )
+    # The last layer has more than doubled since the start, and that is not a sign.
+    evidence = first_rise(f for f in findings if f.step >= 150).evidence
+    assert (evidence["layers"], evidence["layers_step"]) == (["2.weight"], 150)
+
+
 def test_vanishing_gradient_is_placed():
     model = network(12, nn.Sigmoid)
     finding = only(train(model, optim.SGD(model.parameters(), 0.01), 60), "dead_run")
@@ -71,10 +95,12 @@ def test_vanishing_gradient_is_placed():
     assert norms[dead] < 1e-3 * norms["22"]
 
 
-def test_dead_units_are_placed():
+@pytest.mark.parametrize(("steps", "decay"), [(60, 0), (210, 1e-3)])
+def test_dead_units_are_placed(steps, decay):
     model = network(5)
     nn.init.constant_(model[4].bias, -50)
-    finding = only(train(model, optim.Adam(model.parameters()), 60), "dead_run")
+    inner = optim.Adam(model.parameters(), weight_decay=decay)
+    finding = only(train(model, inner, steps), "dead_run")
     assert "between layers 4 and 6: it is exactly 0" in finding.message
 
 
@@ -87,7 +113,16 @@ def test_flat_loss_with_a_sound_gradient_is_not_a_dead_run():
 def test_head_that_starts_at_zero_is_not_a_dead_run():
     model = network(5)
     nn.init.zeros_(model[-1].weight)
-    findings = train(model, optim.Adam(model.parameters(), 1e-5), 60)
+    findings = train(model, optim.Adam(model.parameters(), 1e-6), 110)
+    assert "dead_run" not in codes(findings)
+
+
+def test_layers_that_sit_out_the_measured_steps_are_not_dead():
+    model, factor = network(5), torch.ones(())
+    for param in model[:4].parameters():
+        param.register_hook(lambda gradient: factor * gradient)
+    inner = optim.Adam(model.parameters(), 1e-5)
+    findings = train(model, inner, 110, lambda step: factor.fill_(step % 2))
     assert "dead_run" not in codes(findings)
 
 

@@ -16,6 +16,7 @@ from pymonitor.records import SEVERITIES, Finding, Severity
 _LASTING_ROWS = 20
 # In multiples of the untrained model's loss.
 _FAR_WORSE, _EXPLODED = 10, 1000
+UNEXPLAINED = "The rise was sudden, and the curve does not show its cause."
 
 
 class _Reading(NamedTuple):
@@ -231,4 +232,4 @@ def _advice(rise: Rise, first_sign: int) -> str:
     go_back = f"Go back to a checkpoint before step {first_sign}"
     if rise.warning_row is not None or not rise.jumps:
         return f"{go_back}. Too high a learning rate is the usual cause of trouble that builds up."
-    return f"{go_back}. The rise was sudden, and the curve does not show its cause."
+    return f"{go_back}. {UNEXPLAINED}"

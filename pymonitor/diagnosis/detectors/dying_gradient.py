@@ -66,11 +66,16 @@ def detect(curve: Curve, series: Series) -> list[Finding]:
         if cut is None or cut.alive is None or 5 * len(cut.dead) < cut.layers:
             break
         cuts.append(cut)
-    if not cuts or (len(cuts) == 1 and (len(steps) > 1 or _has_zero_init(curve))):
+    if not cuts or len(cuts) < min(len(steps), 2):
+        return []
+    is_opening = len(cuts) == 1 or cuts[0].share > cuts[1].share
+    if is_opening and _has_zero_init(curve):
         return []
     if len(cuts) == len(steps) and series.begins_midway:
         return []  # those layers may have been frozen, long after the loss fell
     cut, step = cuts[0], steps[-len(cuts)]
+    if cut.share == 0 and _has_grown(curve, cut.dead, step):
+        return []
     fix = (
         "Look there for units that are all dead, or for an output that is multiplied by 0."
         if cut.share == 0
@@ -83,8 +88,8 @@ def detect(curve: Curve, series: Series) -> list[Finding]:
             "dead_run",
             "warning",
             step,
-            f"The loss is not falling, and part of the model has had next to no gradient for "
-            f"{counted(rows, 'step')}. {cut.describe()} {fix}",
+            f"The loss is not falling, and part of the model has had next to no gradient whenever "
+            f"it was measured in the last {counted(rows, 'step')}. {cut.describe()} {fix}",
             kind="stalled",
             rows=rows,
             loss=np.median(series.values[-_FLAT_ROWS:]),
@@ -108,6 +113,16 @@ def _has_zero_init(curve: Curve) -> bool:
     _, names, norms = curve.by_layer("weight_norms", at_most=1)
     starts = zip(names, norms.ravel(), strict=True)
     return not names or any(norm < 1e-3 and not name.endswith("bias") for name, norm in starts)
+
+
+def _has_grown(curve: Curve, layers: list[str], since: int) -> bool:
+    """Then they get a gradient on other steps, as experts or tasks that take turns do."""
+    steps, names, norms = curve.by_layer("weight_norms", at_most=100)
+    # Momentum can outlast the gradient by one sample, and decay leaves a weight jittering near 0.
+    norms = norms[:, np.array(steps) > since]
+    growth = np.where(norms[:, 1:] > 1e-2, np.diff(norms), 0)
+    grown = largest_by_layer(names, np.fmax.reduce(growth, axis=1, initial=0))
+    return any(grown.get(layer, 0) > 0 for layer in layers)
 
 
 def _find_cut(names: list[str], norms: Floats) -> _Cut | None:

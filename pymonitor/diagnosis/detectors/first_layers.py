@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymonitor.diagnosis.detectors import divergence, loss_spike
 from pymonitor.formats.curve import Curve, Flags, Floats, LayerMap
 from pymonitor.formats.steps import NORM_INTERVAL
 from pymonitor.records import Finding
 
 _USUAL_SAMPLES = 5
 _NAMED = 3
+_LEAD_STEPS = 2  # a bad gradient shows in the loss only after its update
+_EARLY_LEAD_STEPS = 10
 _UNNAMED = re.compile(r"group\d+\.param\d+")
 
 
@@ -33,11 +36,18 @@ def add_to(finding: Finding, curve: Curve) -> Finding:
     reach = (onset - (_USUAL_SAMPLES + 2) * NORM_INTERVAL, finding.step + NORM_INTERVAL)
     near = curve.take(slice(*curve["step"].searchsorted(reach)))
     # The weights come first, since one layer's change shows in the gradients of all the others.
-    sign = next(_in_weights(near, onset, end), None) or _in_gradients(near, onset, end)
-    if sign is None:
+    message, source = finding.message, "weights"
+    if sign := next(_in_weights(near, onset, end), None):
+        for unexplained in (loss_spike.UNEXPLAINED, divergence.UNEXPLAINED):
+            message = message.replace(f" {unexplained}", "")
+    elif sign := _in_gradients(near, onset - _LEAD_STEPS, end):
+        source = "gradients"
+    else:
         return finding
-    evidence = {**finding.evidence, "layers": sign.names, "layers_step": sign.step}
-    return replace(finding, message=f"{finding.message} {sign.words}", evidence=evidence)
+    evidence = {"layers": sign.names, "layers_step": sign.step, "layers_from": source}
+    return replace(
+        finding, message=f"{message} {sign.words}", evidence={**finding.evidence, **evidence}
+    )
 
 
 def largest_by_layer(names: list[str], values: Floats) -> dict[str, float]:
@@ -57,6 +67,10 @@ def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[_Sign]:
     updates = ratios * norms
     for now in range(max(int(np.searchsorted(steps, onset)) - 1, 0), len(steps)):
         step, past = steps[now], slice(max(now - _USUAL_SAMPLES, 0), now)
+        # Layers leave their initial values at very different speeds, which is only learning.
+        is_first_stretch = steps[max(now - 1, 0)] < NORM_INTERVAL
+        if is_first_stretch and step < onset - _EARLY_LEAD_STEPS:
+            continue
         # What starts from zero, as a bias or half of a LoRA pair does, grows fast by nature.
         is_recent = np.abs(np.array(steps) - step) < 2 * NORM_INTERVAL
         is_grown = ~(norms[:, is_recent] == 0).any(axis=1)
@@ -73,7 +87,7 @@ def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[_Sign]:
                 yield _sign(step, names, top, f"{when} its update was {size}")
         if now:
             is_sudden = growth - 1 > ratios[:, now - 1] * (step - steps[now - 1])
-            if top := _standing_out(growth, is_grown & is_sudden, 2):
+            if top := _standing_out(growth, is_grown & is_sudden, 10 if is_first_stretch else 2):
                 between = f"between steps {steps[now - 1]} and {step}"
                 yield _sign(step, names, top, f"{between} its norm grew {growth[top[0]]:,.1f}-fold")
         limit = max(0.1, 20 * _typical(ratios[:, now]))
@@ -98,17 +112,19 @@ def _in_gradients(curve: Curve, onset: int, end: int) -> _Sign | None:
         typical = _typical(np.array(list(layers.values())))
         # A gradient that is only rounding noise can rise by any factor.
         matters = norms[:, now] >= np.fmax.reduce(norms[:, now]) / 10
-        if top := _standing_out(rises, matters, 3 * max(typical, 1)):
+        top = _standing_out(rises, matters, 3 * max(typical, 1))
+        if typical >= 3:
+            most = f", and most of all in {names[top[0]]}" if top else ""
+            words = f"No layer was seen to move first: by step {step} the gradient had risen in"
+            return _Sign(step, [], f"{words} most of them{most}.")
+        if top:
             return _Sign(
                 step,
                 [names[row] for row in top],
-                f"The gradient moved first in {_listed(names, top)}: at step {step} it was "
+                f"The gradient moved first in {_listed(names, top)}: at step {step} it was up to "
                 f"{rises[top[0]]:,.0f} times its usual norm there, and {typical:,.1f} times in a "
-                "typical layer.",
+                "typical layer. Unusually large inputs to a layer do that too.",
             )
-        if typical >= 3:
-            words = f"No layer stands out: at step {step} the gradient had risen in most of them."
-            return _Sign(step, [], words)
     return None
 
 
@@ -127,12 +143,17 @@ def _typical(values: Floats) -> float:
 
 def _standing_out(values: Floats, is_eligible: Flags, limit: float) -> list[int]:
     rows = np.flatnonzero(is_eligible & np.isfinite(values) & (values >= limit))
-    return [int(row) for row in rows[np.argsort(-values[rows], kind="stable")][:_NAMED]]
+    rows = rows[np.argsort(-values[rows], kind="stable")][:_NAMED]
+    # One that is far behind the first has only followed it.
+    return [int(row) for row in rows if values[row] >= values[rows[0]] / 10]
 
 
 def _sign(step: int, names: list[str], top: list[int], what: str) -> _Sign:
     others = f" Next came {_listed(names, top[1:])}." if top[1:] else ""
-    words = f"Of the layers, {names[top[0]]} moved first: {what}, unlike most others.{others}"
+    words = (
+        f"Of the layers, {names[top[0]]} moved first: {what}, unlike most others.{others} "
+        "Check that layer's learning rate, and any code that changes it or its gradient."
+    )
     return _Sign(step, [names[row] for row in top], words)
 
 

@@ -18,6 +18,7 @@ _FIRST_ROWS = 10
 _MIN_RECURRING, _WIDEST_SPACING = 8, 150
 _MIN_PERIODS = 5
 _BRIEF_ROWS = 3
+UNEXPLAINED = "The curve does not show why. If it recurs, look at the batch and the learning rate."
 
 
 def detect(series: Series, spikes: list[Excursion]) -> Iterator[Finding]:
@@ -178,7 +179,7 @@ def _where_to_look(series: Series, spike: Excursion) -> str:
         return (
             "Its inputs were checked and showed nothing. If it recurs, try a lower learning rate."
         )
-    return "The curve does not show why. If it recurs, look at the batch and the learning rate."
+    return UNEXPLAINED
 
 
 def _has_clean_inputs(series: Series, spike: Excursion) -> bool:
