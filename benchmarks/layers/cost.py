@@ -1,8 +1,7 @@
-"""Prints the cost in docs/layers.md. It is timed directly, being too small to show between runs."""
+"""What measuring the weights costs. It is timed directly, being too small to show between runs."""
 
-import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -56,9 +55,7 @@ def _whole_step() -> str:
         return _row("The demo's transformer, with forward and backward", optimizer, train)
 
 
-if __name__ == "__main__":
-    logging.getLogger("pymonitor").setLevel(logging.CRITICAL)
-    print("| Step | Weights, µs a step | Whole step, µs | Share |\n|---|---|---|---|")
-    print(_whole_step(), flush=True)
-    for case_name in ("gpt2-fp32", "gpt2-bf16", "1000x1024"):
-        print(_optimizer_alone(case_name), flush=True)
+def rows() -> Iterator[str]:
+    yield "| Step | Weights, µs a step | Whole step, µs | Share |\n|---|---|---|---|"
+    yield _whole_step()
+    yield from map(_optimizer_alone, ("gpt2-fp32", "gpt2-bf16", "1000x1024"))
