@@ -54,8 +54,17 @@ def test_no_layer_is_blamed_when_every_rate_is_raised():
     assert not first_rise(with_rates_raised(range(4))).evidence.get("layers")
 
 
-def test_no_layer_is_blamed_for_a_batch_of_large_inputs():
-    model, scale = network(), torch.ones(())
+class Residual(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(16, 1, 16, dropout=0, norm_first=True)
+
+    def forward(self, inputs):
+        return super().forward(inputs[None])[0]
+
+
+@pytest.mark.parametrize("make", [network, lambda: network(2, Residual)])
+def test_no_layer_is_blamed_for_a_batch_of_large_inputs(make):
+    model, scale = make(), torch.ones(())
     model.register_forward_pre_hook(lambda _, inputs: scale * inputs[0])
     inner = optim.Adam(model.parameters(), 3e-3)
     findings = train(model, inner, 130, lambda step: scale.fill_(-100 if step == 110 else 1))

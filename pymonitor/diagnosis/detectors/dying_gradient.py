@@ -23,6 +23,9 @@ class _Cut(NamedTuple):
     share: float  # the largest of their gradients, over the largest of all
     layers: int
 
+    def is_milder_than(self, other: "_Cut") -> bool:
+        return (len(self.dead), -self.share) < (len(other.dead), -other.share)
+
     def describe(self) -> str:
         if self.alive is None:
             return (
@@ -68,7 +71,7 @@ def detect(curve: Curve, series: Series) -> list[Finding]:
         cuts.append(cut)
     if not cuts or len(cuts) < min(len(steps), 2):
         return []
-    is_opening = len(cuts) == 1 or cuts[0].share > cuts[1].share
+    is_opening = len(cuts) == 1 or cuts[0].is_milder_than(cuts[1])
     if is_opening and _has_zero_init(curve):
         return []
     if len(cuts) == len(steps) and series.begins_midway:

@@ -40,7 +40,7 @@ def add_to(finding: Finding, curve: Curve) -> Finding:
     if sign := next(_in_weights(near, onset, end), None):
         for unexplained in (loss_spike.UNEXPLAINED, divergence.UNEXPLAINED):
             message = message.replace(f" {unexplained}", "")
-    elif sign := _in_gradients(near, onset - _LEAD_STEPS, end):
+    elif sign := _in_gradients(near, onset - _LEAD_STEPS, finding.step, end):
         source = "gradients"
     else:
         return finding
@@ -96,7 +96,7 @@ def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[_Sign]:
             yield _sign(step, names, top, f"{when} its update was {size}")
 
 
-def _in_gradients(curve: Curve, onset: int, end: int) -> _Sign | None:
+def _in_gradients(curve: Curve, onset: int, rose_at: int, end: int) -> _Sign | None:
     steps, names, norms = curve.by_layer("param_norms")
     earlier = [i for i, step in enumerate(steps) if step < onset and step % NORM_INTERVAL == 0]
     # The first step's gradients are like no later ones.
@@ -115,16 +115,18 @@ def _in_gradients(curve: Curve, onset: int, end: int) -> _Sign | None:
         top = _standing_out(rises, matters, 3 * max(typical, 1))
         if typical >= 3:
             most = f", and most of all in {names[top[0]]}" if top else ""
-            words = f"No layer was seen to move first: by step {step} the gradient had risen in"
-            return _Sign(step, [], f"{words} most of them{most}.")
-        if top:
-            return _Sign(
-                step,
-                [names[row] for row in top],
-                f"The gradient moved first in {_listed(names, top)}: at step {step} it was up to "
-                f"{rises[top[0]]:,.0f} times its usual norm there, and {typical:,.1f} times in a "
-                "typical layer. Unusually large inputs to a layer do that too.",
-            )
+            words = f"by step {step} the gradient had risen in most of them{most}"
+            return _Sign(step, [], f"No layer was seen to move first: {words}.")
+        if not top:
+            continue
+        where = (
+            f"in {_listed(names, top)}: at step {step} it was up to {rises[top[0]]:,.0f} times its "
+            f"usual norm there, and {typical:,.1f} times in a typical layer."
+        )
+        # Once the loss is up, an uneven gradient may only be the mark of an unusual batch.
+        if step >= rose_at:
+            return _Sign(step, [], f"As the loss rose, the gradient rose most {where}")
+        return _Sign(step, [names[row] for row in top], f"The gradient moved first {where}")
     return None
 
 
