@@ -64,6 +64,7 @@ class PendingStep:
         self.parameters = Parameters(optimizer, None)
         self._last_batch = self._last_batch_stepped = 0
         self._has_been_reached = self.has_scaler = False
+        self.dropped = 0  # how often gradients were cleared with no step
         self.clear()
 
     @property
@@ -72,7 +73,7 @@ class PendingStep:
         return self.parameters.has_dtensors or not self._has_been_reached
 
     def end_step(self) -> None:
-        self._last_batch_stepped = self._last_batch
+        self._last_batch_stepped, self.dropped = self._last_batch, 0
         self.clear()
 
     def clear(self) -> None:
@@ -87,6 +88,7 @@ class PendingStep:
 
     def before_backward(self) -> list[_Stamp]:
         if self._witness and _stamp(self._witness[0].grad) != self._witness[1]:
+            self.dropped += 1
             self.clear()
         self.parameters.refresh()
         return self._stamps()

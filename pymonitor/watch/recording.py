@@ -17,6 +17,7 @@ from pymonitor.backends.verdict import Verdict
 from pymonitor.diagnosis.listener import Listener
 from pymonitor.diagnosis.loop import LoopChecks
 from pymonitor.distributed.groups import GroupChoice
+from pymonitor.distributed.ranks import Ranks
 from pymonitor.guard.recorder import Recorder
 from pymonitor.guard.step import Guard, StepRecorder
 from pymonitor.model.naming import named_modules
@@ -69,6 +70,12 @@ class ProgramsGuard(Guard):
         if "found_inf" in scaling and not self.guards:
             self.pending.metrics[_OVERFLOWED] = scaling["found_inf"]
         return super().step(loss, scaling, recorder)
+
+    def leave_ranks(self) -> None:
+        """Goes on with no collective. The same rank still writes the files."""
+        is_leader, self.ranks, self.process_group = self.is_leader, Ranks(), "local"
+        self.ranks.is_leader = is_leader
+        self._choose_for(self.backend.gradient_device)
 
     def _choose_for(self, device: torch.device | None) -> None:
         super()._choose_for(device)

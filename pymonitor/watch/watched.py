@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from pymonitor.backends import devices
 from pymonitor.backends.scalars import Scalar, capture_scalar
 from pymonitor.distributed.collectives import is_horovod
 from pymonitor.guard.delegate import SCALER_ATTRIBUTES
 from pymonitor.guard.eligibility import check_wrappable
 from pymonitor.guard.halt import TrainingDiverged
+from pymonitor.watch.attendance import Attendance
 from pymonitor.watch.loaders import Fetched, Loaders, unknown_batch
 from pymonitor.watch.pending import PendingStep
-from pymonitor.watch.recording import ProgramsRecorder
+from pymonitor.watch.recording import ProgramsGuard, ProgramsRecorder
 from pymonitor.watch.runs import Runs
 from pymonitor.watch.unfinished import explain_unfinished
 
@@ -48,6 +50,7 @@ class WatchedOptimizer:
         self.is_active, self.guards = True, runs.options.guards
         self._outset = runs.prepare(self.pending.parameters)
         self._epoch: int | None = None
+        self._attendance: Attendance | None = None
         self._is_loss_accounted_for = False
         # Pyro makes its optimizers after the first backward pass, which was therefore not seen.
         self._is_made_late = self._has_gradients()
@@ -121,6 +124,7 @@ class WatchedOptimizer:
         if guard.backend.is_capturing():
             self._say("cannot see the steps of {} that are replayed from a CUDA graph.")
             return False
+        self._check_attendance(guard)
         scaling: dict[str, Scalar] = {
             name: capture_scalar(value, name)
             for name in SCALER_ATTRIBUTES
@@ -138,7 +142,25 @@ class WatchedOptimizer:
             guard.update = guard.unclipped = None
             recorder.tracker.before_fetch()
         self._runs.after_step(recorder)
+        if self._attendance is None and guard.ranks.group is not None:
+            self._attendance = Attendance.of(guard.ranks, self.guards)
         return True
+
+    def _check_attendance(self, guard: ProgramsGuard) -> None:
+        if self._attendance is None or guard.ranks.group is None:
+            return
+        device = self.pending.parameters.device
+        is_done = devices.current_stream(device).query if devices.is_cuda(device) else lambda: True
+        if self._attendance.are_all_here(self.pending.dropped, is_done):
+            return
+        guard.leave_ranks()
+        self._say(
+            f"did not see every rank take step {guard.steps} of {{}}. If the program lets a rank "
+            "leave out a step that the others take, their weights differ from here on."
+        )
+        if self.pending.parameters.has_dtensors:
+            raise RuntimeError("one rank cannot measure a sharded model")
+        self._say("goes on with each rank's own loss, and no longer compares the ranks.")
 
     def _begin_run(self) -> ProgramsRecorder | None:
         if is_horovod(self.optimizer):
@@ -177,7 +199,7 @@ class WatchedOptimizer:
                 "cannot tell which loader trains {}, because several gave a batch for one step. It "
                 "goes on, but cannot name the samples of such a step."
             )
-        elif self._epoch is None and not self.pending.batches:
+        elif self._epoch is None and not self.pending.batches and recorder.guard.is_leader:
             self._runs.say(
                 "cannot tell which loader trains, because it saw no batch come from "
                 "torch.utils.data.DataLoader. It goes on, but cannot name samples."

@@ -201,3 +201,14 @@ def test_ranks_share_one_run_and_one_report(tmp_path, launcher, options):
     assert (bad["action"], bad["ranks"]) == ("skip" if options else "apply", [1])
     assert watched.stderr.count("The report for") == 1
     assert "pymonitor run:" not in watched.stderr
+
+
+@pytest.mark.slow
+def test_rank_that_leaves_out_a_step_does_not_hang_the_job(tmp_path):
+    source = RANK.replace("optimizer.step()", "batch[0].isnan().any() or optimizer.step()")
+    impatient = "from pymonitor.watch import attendance; attendance.PATIENCE_SECONDS[False] = 2"
+    write(tmp_path / "train.py", f"    {impatient}{source}")
+    watched = python(tmp_path, *TORCHRUN, *RUN, "train.py")
+    assert watched.returncode == 0, watched.stderr
+    assert watched.stderr.count("did not see every rank take step 5 of AdamW") == 2
+    assert [step["step"] for step in read_steps(tmp_path / "log")] == list(range(10))
