@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--log-dir",
         type=_usable_folder,
         metavar="DIR",
-        help="default: pymonitor-runs/<program>-<date and time>",
+        help="default: a new folder in pymonitor-runs",
     )
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
@@ -42,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
         hint = ". Name the script itself, as in `pymonitor run train.py`" if is_command else ""
         options.refuse(f"cannot open the script {target}{hint}")
     name = target if options.is_module else Path(target).absolute().stem
-    folder = options.log_dir or Path("pymonitor-runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    # A sweep starts several in the same second.
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    folder = options.log_dir or Path("pymonitor-runs", f"{name}-{stamp}")
     session = Session(Options(folder.absolute(), options.guard, options.trace, not options.log_dir))
     session.begin()
     run_program(target, arguments, options.is_module, session)

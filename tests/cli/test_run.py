@@ -1,6 +1,7 @@
 """`pymonitor run` beside `python`, each in a process of its own."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -131,6 +132,33 @@ def test_run_with_workers_that_is_cut_short_ends_with_the_report(tmp_path, metho
     assert "bad_samples" in report
     assert "saw no step" not in watched.stderr
     assert only(diagnose(tmp_path / "log"), "bad_samples").evidence["indices"] == [BAD_SAMPLE]
+
+
+@pytest.mark.slow
+def test_manuals_example_prints_what_is_shown(tmp_path):
+    page = (ROOT / "docs/run.md").read_text()
+    source, shown = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)[:2]
+    command, *parts = shown.split("...\n")
+    write(tmp_path / "train.py", source)
+    watched = python(tmp_path, "-m", *command.split()[1:])
+    assert (watched.returncode, watched.stdout) == (0, "final loss nan\n")
+    for part in parts:
+        assert " ".join(part.split()) in " ".join(watched.stderr.split())
+
+
+@pytest.mark.slow
+def test_wrapper_imports_nothing_of_the_command(tmp_path):
+    source = """
+        import sys, torch
+        from pymonitor import MonitoredOptimizer, track
+        model = torch.nn.Linear(1, 1)
+        with MonitoredOptimizer(torch.optim.SGD(model.parameters()), model, log_dir="log") as own:
+            for batch in track(torch.utils.data.DataLoader(torch.ones(2, 1)), own):
+                model(batch).sum().backward()
+                own.step()
+        print({"pymonitor.watch", "pymonitor.cli"} & set(sys.modules))
+    """
+    assert python(tmp_path, "-c", textwrap.dedent(source)).stdout == "set()\n"
 
 
 @pytest.mark.slow
