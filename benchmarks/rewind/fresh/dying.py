@@ -123,9 +123,9 @@ DYING: dict[str, Dying] = {
         batches_changed(range(240, 390), _unscaled),
     ),
     "kernel_bit": Dying(
-        "Bit 30 flips in a convolution's kernel, before a BatchNorm",
-        recipes.batch_norm_conv_net,
-        _in_weight(135, "4.weight", flip_bit),
+        "Bit 30 flips in a convolution's kernel",
+        recipes.conv_net,
+        _in_weight(135, "1.weight", flip_bit),
     ),
     "embedding_bit": Dying(
         "Bit 27 flips in the embedding of a letter",
