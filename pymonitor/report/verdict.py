@@ -109,6 +109,10 @@ def _describe(finding: Finding) -> tuple[str, str]:
         what, advice = f"the log ends in a crash at step {step}", "Fix that error"
     elif finding.code == "dead_run" and evidence.get("kind") == "scores":
         what, advice = f"its scores are 0 from step {step} on", "Check the evaluation"
+    elif finding.code == "dead_run" and (layer := evidence.get("last_dead_layer")):
+        advice = f"Find out why the gradient does not reach layer {layer}"
+    elif finding.code == "lost_updates" and evidence.get("dtype") in ("float32", "float64"):
+        advice = "Raise the learning rate"
     elif finding.code == "divergence" and "column" in evidence:
         what = what.replace("the loss", subject)
     elif finding.code == "nonfinite" and "file" in evidence and origin != "input":
@@ -119,6 +123,8 @@ def _describe(finding: Finding) -> tuple[str, str]:
         advice = "Check the evaluation"
     elif "lr_step" in evidence:
         advice = "Check the learning rate, which had been going up"
+    elif layers := evidence.get("layers"):
+        advice = f"Look at {layers[0]}, which moved first"
     return what, advice
 
 

@@ -6,6 +6,7 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 from pymonitor import MonitoredOptimizer, Policy, diagnose
+from pymonitor.cli import main
 from tests.support import codes, only
 
 
@@ -43,11 +44,13 @@ def with_rates_raised(layers, **arguments):
 
 
 @pytest.mark.parametrize("layer", [0, 2])
-def test_layer_whose_rate_is_raised_is_named_live_and_from_the_log(layer, tmp_path):
+def test_layer_whose_rate_is_raised_is_named_live_and_from_the_log(layer, tmp_path, capsys):
     finding = first_rise(with_rates_raised([layer], log_dir=tmp_path))
     assert finding.evidence["layers"][0].startswith(f"{2 * layer}.")
     assert finding.evidence["layers"][0] in finding.message
     assert first_rise(diagnose(tmp_path)) == finding
+    main(["report", str(tmp_path)])
+    assert f"Look at {finding.evidence['layers'][0]}, which" in capsys.readouterr().out
 
 
 def test_no_layer_is_blamed_when_every_rate_is_raised():
