@@ -70,6 +70,8 @@ class Session:
         if self._handler in LOGGER.handlers:
             LOGGER.removeHandler(self._handler)
             LOGGER.propagate = True
+            for logger in (LOGGER, FINDINGS_LOGGER):
+                logger.setLevel(logging.NOTSET)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _watch_spawned_child, (self.options,)
