@@ -12,8 +12,8 @@ from benchmarks.guards.harness import Run, Scenario
 from benchmarks.guards.loops import adamw, cosine
 from benchmarks.guards.recipes import Recipe
 from benchmarks.guards.tasks import Rows
-from benchmarks.rewind.fresh import models, recipes
 from benchmarks.rewind.mishaps import batches_changed, struck
+from benchmarks.rewind.shaping import models, recipes
 
 
 def classes_in_stages(run: Run) -> float:

@@ -1,4 +1,4 @@
-"""Runs that end much worse than their healthy twins, with no guard and with the default policy."""
+"""Dying runs of convolutional, recurrent and residual nets, autoencoders and transformers."""
 
 import math
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.guards.tasks import Rows
-from benchmarks.rewind.fresh import recipes
 from benchmarks.rewind.mishaps import Dying, Mishap, batches_changed, flip_bit, rate_times, struck
+from benchmarks.rewind.shaping import recipes
 
 
 def _in_weight(step: int, name: str, fault: Callable[[Tensor], None]) -> Mishap:

@@ -1,4 +1,4 @@
-"""The dying runs on which the rewind was developed, so they flatter it."""
+"""Dying runs of perceptrons and one small transformer."""
 
 import math
 from dataclasses import replace

@@ -11,7 +11,7 @@ from benchmarks.guards import tasks
 from benchmarks.guards.loops import adamw, sgd
 from benchmarks.guards.recipes import Recipe
 from benchmarks.guards.tasks import Rows
-from benchmarks.rewind.fresh import models
+from benchmarks.rewind.shaping import models
 
 
 def _rmsprop(model: nn.Module, rate: float) -> Optimizer:
