@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from pymonitor import Policy, TrainingDiverged
 from pymonitor.guard.rewind.outcomes import LAG
 from tests.device.script import ScriptedRun
 from tests.rewind.training import REWIND
@@ -60,3 +61,12 @@ def test_capturing_the_step_is_refused_with_the_way_out(card):
     run = rewinding(card.device, FALLING).play(stop=3)
     with pytest.raises(RuntimeError, match="Capture the forward and backward passes"):
         card.capture(lambda: run.step(3))
+
+
+@pytest.mark.parametrize("limit", [{"max_consecutive_skips": 5}, {"on_nonfinite": "raise"}])
+def test_a_trial_does_not_swallow_a_halt_that_the_host_has_yet_to_see(card, limit):
+    script = [*FALLING, *[(math.nan, math.nan)] * 22, *FALLING[-1:] * 40]
+    run = ScriptedRun(card.device, script=script, policy=Policy(on_divergence="rewind", **limit))
+    with pytest.raises(TrainingDiverged) as caught:
+        run.play()
+    assert caught.value.step == len(FALLING)

@@ -144,3 +144,11 @@ def test_raise_stops_the_run_within_a_few_steps_and_says_where_to_go_back_to(tro
         run.until(125)
     assert (caught.value.reason, run.rewinds) == ("divergence", 0)
     assert caught.value.step in (100, 101)
+
+
+def test_trials_do_not_lengthen_the_streak_of_skips_that_the_policy_allows():
+    run = Training(policy=Policy(on_divergence="rewind", max_consecutive_skips=30)).until(80)
+    run.relabel = lambda targets: targets * math.nan
+    with pytest.raises(TrainingDiverged) as caught:
+        run.until(200)
+    assert (caught.value.step, run.steps, len(run.found())) == (80, 110, 1)

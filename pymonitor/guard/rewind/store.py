@@ -73,7 +73,7 @@ class SnapshotStore:
         self._snapshots[slot].take(self._tree(), self._params)
 
     @torch.no_grad()
-    def restore(self, slot: int) -> None:
+    def restore(self, slot: int, ends_streak: bool) -> None:
         guard, stats = self._guard, self._guard.model.running_stats
         state = guard.backend.read_state()  # which also waits for the snapshot's copies
         tree = self._tree() | {"rule": state.clone()}
@@ -86,7 +86,9 @@ class SnapshotStore:
             torch._foreach_copy_([live.data for live in stats.live], stats.saved)
         # What the rule learned from the abandoned steps would make it too lenient.
         state[_BASELINE] = tree["rule"][_BASELINE]
-        _native.clear_halt(state)
+        # A device may have halted since the step that led here, which the host would not have.
+        if ends_streak or _native.GuardState(state).halted:
+            _native.clear_halt(state)
         guard.backend.write_state(state)
 
     def peaks_in(self, slot: int) -> list[float]:

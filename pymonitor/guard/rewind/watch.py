@@ -81,16 +81,16 @@ class DivergenceWatch:
         try:
             with scaled_rates(groups, factor):
                 result = guard.step(loss, scaling, recorder)
+            assert self._store is not None
+            for before, group in zip(settings, groups, strict=True):
+                self._store.own_keys.update(k for k, v in group.items() if v is not before.get(k))
+            if is_first and self._may_rewind:
+                self._reserve(self._store, after_step=True)
+            self._follow(scheduled * factor, recorder)
         except TrainingDiverged as halt:
-            if not self._rescue(halt, recorder):
+            if halt.reason == "divergence" or not self._rescue(halt, recorder):
                 raise
             return _SKIPPED, None
-        assert self._store is not None
-        for before, group in zip(settings, groups, strict=True):
-            self._store.own_keys.update(k for k, v in group.items() if v is not before.get(k))
-        if is_first and self._may_rewind:
-            self._reserve(self._store, after_step=True)
-        self._follow(scheduled * factor, recorder)
         return result
 
     def finish(self, recorder: RewindRecorder) -> None:
@@ -142,7 +142,14 @@ class DivergenceWatch:
         self._outcomes.add(guard.backend.state, rate)
         is_prompt = rewinder.is_on_trial or devices.is_host(guard.model.parameters.device)
         while len(self._outcomes) > (0 if is_prompt else outcomes.LAG):
-            self._obey(rewinder.advance(*self._outcomes.take(), guard.steps), recorder)
+            state, used_rate = self._outcomes.take()
+            if _native.GuardState(state).halted:
+                # The guard would see it much later, and by then a restore could have cleared it.
+                self._outcomes.clear()
+                with self._waiting():
+                    guard.raise_if_halted(may_communicate=True)
+            else:
+                self._obey(rewinder.advance(state, used_rate, guard.steps), recorder)
         self._versions = self._add_up_versions()
 
     def _rescue(self, halt: TrainingDiverged, recorder: RewindRecorder) -> bool:
@@ -169,7 +176,7 @@ class DivergenceWatch:
             self._store.take(spare)
         if task not in (_Task.RAISE, _Task.KEEP):
             with self._waiting():
-                self._store.restore(slot)
+                self._store.restore(slot, ends_streak=task in (_Task.REWIND, _Task.GIVE_UP))
         self._outcomes.clear()  # they are of weights that have gone
         if task not in (_Task.TRY, _Task.TRY_NEXT):
             self._announce(_Task(task), recorder)
