@@ -16,6 +16,7 @@ enum class Trouble : Word {
   kBadWeights,  // they are not finite, or vastly larger than they were
   kSkips,       // a streak of non-finite steps, from sound weights
   kBadShard,    // the data has changed again since a rewind was undone
+  kDetour,      // it has changed twice, and the model had learned what came between
 };
 
 struct Alarm {

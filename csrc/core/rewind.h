@@ -2,6 +2,7 @@
 // The host carries out its orders, which is why it has no part on the device.
 #pragma once
 
+#include "core/detour.h"
 #include "core/divergence.h"
 #include "core/doubts.h"
 #include "core/odd_data.h"
@@ -73,6 +74,7 @@ class Rewinder {
     doubts_ = {};
     dead_units_ = {};
     odd_data_ = {};
+    detour_.note_upheaval(step);
     return snapshots_.begin(step, history.course);
   }
 
@@ -126,14 +128,14 @@ class Rewinder {
       episode.began = dead_units_.began;
     }
     const Trouble trouble = episode.alarm.trouble;
-    if (trouble == Trouble::kNone) return {};
+    if (trouble == Trouble::kNone || (trouble == Trouble::kDetour && found.was_edited)) return {};
     const bool is_mild = trouble == Trouble::kRise || trouble == Trouble::kCreep;
     if (found.was_edited && is_mild && course.rise.losses > 0 && !course.rise.follows_edit) {
       course.rise.follows_edit = true;
       return {};
     }
     const bool is_broken = found.has_bad_weights || trouble == Trouble::kSkips;
-    const bool is_sudden = trouble == Trouble::kExplosion || trouble == Trouble::kBadShard;
+    const bool is_sudden = trouble == Trouble::kExplosion || is_about_data();
     episode.loss = is_broken ? HUGE_VAL : course.recent.quantile(0.5, is_sudden ? 3 : 8);
     episode.from_step = next_step_ - 1;
     episode.trial_loss = NAN;
@@ -174,8 +176,25 @@ class Rewinder {
   const Snapshot& best() const { return snapshots_.best(history.course); }
   const Snapshot& target() const { return trial_.is_older ? snapshots_.older : snapshots_.newer; }
 
+  bool is_about_data() const {
+    return episode.alarm.trouble == Trouble::kBadShard || episode.alarm.trouble == Trouble::kDetour;
+  }
+
+  bool ends_detour(const Sample& sample) {
+    // A schedule's restarts make such jumps too.
+    const bool may_be_restart = sample.rate == 0 || sample.step < leapt_at_ + RecentLosses::kLength;
+    if (may_be_restart) detour_.note_upheaval(sample.step);
+    const bool ends = !may_be_restart && detour_.add(history.course, sample.step);
+    snapshots_.pinned_step = detour_.began;
+    if (!detour_.is_open() && snapshots_.older.step == outgrown_step_) {
+      snapshots_.older.is_held = false;
+    }
+    return ends && (snapshots_.is_older_pinned() || snapshots_.newer.step <= detour_.began);
+  }
+
   Alarm other_alarm(const Sample& sample) {
     if (doubts_.streak >= doubts_.streak_due) return {Trouble::kSkips, false};
+    if (ends_detour(sample)) return {Trouble::kDetour, false};
     if (best().step != odd_data_.anchor_step) odd_data_.is_open = false;
     const bool is_due = odd_data_.is_open && odd_data_.is_trial_due(history.course, sample.step);
     return {is_due ? Trouble::kBadShard : Trouble::kNone, false};
@@ -184,7 +203,7 @@ class Rewinder {
   // At the end of a trial, after which the run has this loss. Returns whether the data is odd.
   bool follow_odd_data(double loss) {
     const Snapshot& anchor = best();
-    const bool is_retrial = odd_data_.is_open && episode.alarm.trouble == Trouble::kBadShard;
+    const bool is_retrial = odd_data_.is_open && is_about_data();
     if (is_retrial && episode.trial_loss < odd_data_.halfway) {
       // The data is back, so it was not the rate.
       odd_data_.limit.follow(history.limit.scheduled);
@@ -195,7 +214,7 @@ class Rewinder {
     const double halfway = anchor.course.has_learned() ? anchor.course.having_lost(0.5) : HUGE_VAL;
     if (!(loss > halfway)) {
       // New data that the model has learned is sound, so a task that comes back is no cause.
-      if (is_retrial) snapshots_.older.is_held = false;
+      if (is_retrial && snapshots_.older.is_held) outgrown_step_ = snapshots_.older.step;
       return odd_data_.is_open = false;
     }
     if (!odd_data_.is_open) {
@@ -221,6 +240,10 @@ class Rewinder {
     episode.began = course.rise.losses > 0            ? course.rise.began
                     : has_doubts && doubts_.count > 0 ? doubts_.first_step
                                                       : step;
+    if (alarm.trouble == Trouble::kDetour) {
+      episode.began = detour_.began;
+      detour_.note_upheaval(step);
+    }
     doubts_.next_inspection = step + 64;
     return {Task::kInspect,
             snapshots_.older.is_held ? snapshots_.older.slot : snapshots_.newer.slot,
@@ -236,7 +259,7 @@ class Rewinder {
     const bool is_fault = was_edited || (trouble == Trouble::kBadWeights && course.rise.losses < 3);
     const int64_t lasted = episode.began - history.resumed_at;
     const bool is_again = history.tries > 0 && lasted < (is_fault ? kAgainAfterFault : kAgain);
-    const bool is_data = trouble == Trouble::kBadShard;
+    const bool is_data = is_about_data();
     const bool is_stalled = trouble == Trouble::kDeadStart ||
                             (trouble == Trouble::kDeadUnits && dead_units_.began == 0);
     // Early trouble that builds up is too high a rate, where a later one may be bad luck.
@@ -257,6 +280,8 @@ class Rewinder {
     trial_.is_older =
         snapshots_.older.is_held && (has_failed || found.has_bad_snapshot || is_stalled ||
                                      (wants_best && &best() == &snapshots_.older));
+
+    if (trouble == Trouble::kDetour) trial_.is_older = snapshots_.is_older_pinned();
 
     RateLimit& limit = trial_.limit;
     if (is_data) return open_trial();
@@ -298,11 +323,13 @@ class Rewinder {
   }
 
   Order judge_trial(const Sample& sample) {
-    const double halfway = episode.usual_loss / 2 + episode.loss / 2;
+    // On a mix of the two kinds of data, the weights from before a detour get about halfway.
+    const double share = episode.alarm.trouble == Trouble::kDetour ? 0.2 : 0.5;
+    const double bar = (1 - share) * episode.usual_loss + share * episode.loss;
     const bool is_after_skips = episode.alarm.trouble == Trouble::kSkips;
     episode.trial_loss = sample.has_loss ? sample.loss : NAN;
     const bool is_better = !sample.is_nonfinite && !(is_after_skips && sample.overflowed) &&
-                           (!sample.has_loss || sample.loss < fmin(halfway, episode.loss));
+                           (!sample.has_loss || sample.loss < fmin(bar, episode.loss));
     if (is_better) return ++trial_.passed < kTrialSteps ? Order{} : keep(Task::kKeep);
     if (trial_.is_older || !snapshots_.older.is_held || !episode.alarm.is_sure) return undo();
     // The newer snapshot may already hold the fault.
@@ -331,6 +358,9 @@ class Rewinder {
     if (task == Task::kKeep && follow_odd_data(episode.trial_loss)) {
       settle_at(history.course, episode.trial_loss);
     }
+    detour_.is_spent |= episode.alarm.trouble == Trouble::kDetour;
+    detour_.note_upheaval(next_step_);
+    outgrown_step_ = -1;
     trial_ = {};
     doubts_ = {};
     dead_units_ = {};
@@ -344,6 +374,8 @@ class Rewinder {
   DeadUnitWatch dead_units_;
   bool may_be_dead_ = false;
   OddData odd_data_;
+  Detour detour_;
+  int64_t outgrown_step_ = -1;  // of a snapshot to drop once no detour needs it
   RateLimit limit_before_{};
   int64_t next_step_ = 0;
   double rate_ = 0;

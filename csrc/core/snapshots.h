@@ -27,6 +27,7 @@ struct Snapshots {
   Snapshot candidate{2, 0, false, {}};
   int64_t calm_steps = 0;  // since the candidate was taken
   int64_t due = 0;
+  int64_t pinned_step = -1;  // the latest snapshot from before this step is kept
 
   PM_HOST_DEVICE static int64_t interval(int64_t step) {
     return step < 200 ? 25 : step > 2000 ? 250 : step / 8;
@@ -55,6 +56,10 @@ struct Snapshots {
     return older.is_held && older.level(course) + share * progress < newer.level(course);
   }
 
+  PM_HOST_DEVICE bool is_older_pinned() const {
+    return older.is_held && older.step <= pinned_step && newer.step > pinned_step;
+  }
+
   PM_HOST_DEVICE const Snapshot& best(const Course& course) const {
     return is_older_better(course, 0) ? older : newer;
   }
@@ -79,8 +84,10 @@ struct Snapshots {
   PM_HOST_DEVICE void trust_candidate(int64_t step, const Course& course) {
     // On a slow climb, every recent snapshot is already on the slope.
     const bool needs_first = older.is_held && older.course.losses == 0 && !course.has_learned();
-    if (!(needs_first || is_older_better(course, 0.01)) || step - older.step > kOldest)
-      exchange(older, newer);
+    const bool is_older_spent =
+        !(needs_first || is_older_better(course, 0.01)) || step - older.step > kOldest;
+    const bool is_newer_pinned = newer.step <= pinned_step && candidate.step > pinned_step;
+    if (is_newer_pinned || (is_older_spent && !is_older_pinned())) exchange(older, newer);
     exchange(newer, candidate);
     candidate.is_held = false;
   }

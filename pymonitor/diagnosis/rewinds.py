@@ -9,7 +9,7 @@ from pymonitor.records import Finding
 # In the order of Trouble in csrc/core/divergence.h.
 TROUBLES = (
     *(None, "explosion", "rise", "creep", "dead_start", "dead_units", "bad_weights", "skips"),
-    "bad_shard",
+    *("bad_shard", "detour"),
 )
 
 
@@ -87,4 +87,8 @@ def _symptom(episode: Episode) -> str:
         ),
         "skips": f"Every step since step {began} was skipped, though the weights were finite.",
         "bad_shard": f"By step {began} a stretch of unusual batches might have ended.",
+        "detour": (
+            f"The loss jumped at step {began} and has jumped again, to {episode.loss:.4g}, as when "
+            "the model has learned a stretch of wrong data that is now over."
+        ),
     }[TROUBLES[episode.trouble] or ""]
