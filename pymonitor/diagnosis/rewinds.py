@@ -26,7 +26,9 @@ class Episode(NamedTuple):
     weight: str | None = None
 
 
-def describe(episode: Episode, kept: bool, rate_factor: float) -> Finding:
+def describe(
+    episode: Episode, kept: bool, rate_factor: float, is_cut_short: bool = False
+) -> Finding:
     target = f"the weights and the optimizer's state from before step {episode.to_step}"
     has_score = math.isfinite(episode.trial_loss)
     scored = f", which scored {episode.trial_loss:.4g} on a new batch" if has_score else ""
@@ -34,9 +36,14 @@ def describe(episode: Episode, kept: bool, rate_factor: float) -> Finding:
         outcome = f"The run went back to {target}{scored}, and goes on with the next batches."
         outcome += f" {rates(rate_factor)}" if rate_factor < 1 else ""
     else:
+        if is_cut_short:
+            why = "The trial was cut short, by close() or a change of the parameters"
+        elif TROUBLES[episode.trouble] == "skips":
+            why = "They did not prove better, as happens when the fault is in the batches"
+        else:
+            why = "They did not prove better, as happens when the data has changed"
         outcome = (
-            f"As a trial, the run went back to {target}{scored}. They did not prove better, as "
-            "happens when the data has changed, so the rewind was undone."
+            f"As a trial, the run went back to {target}{scored}. {why}, so the rewind was undone."
         )
     return found(
         "rewind",
@@ -56,10 +63,41 @@ def rates(factor: float) -> str:
     return f"Its learning rates are held to {factor:.2g} times what the schedule gives."
 
 
-def why_raised(episode: Episode) -> str:
+def saved_on_trial(episode: Episode) -> str:
     return (
-        f"the run has diverged. {_symptom(episode)} Go back to a checkpoint before step "
-        f'{episode.began}, or let Policy(on_divergence="rewind") do that.'
+        f"pymonitor has the weights from before step {episode.to_step} on trial, so a checkpoint "
+        f"saved now holds those, and not the ones that step {episode.from_step} left. The trial "
+        "ends within a few steps, or at close()."
+    )
+
+
+def replaced_on_trial(episode: Episode) -> str:
+    return (
+        f"pymonitor had the weights from before step {episode.to_step} on trial when the program "
+        "replaced the weights. The trial is dropped, and the program's weights stay."
+    )
+
+
+def why_raised(episode: Episode) -> str:
+    trouble = TROUBLES[episode.trouble]
+    if trouble == "bad_weights" and episode.began == 0:  # no step made it, and no rewind helps
+        return f"the run cannot begin. {_symptom(episode)} Check how it is initialised or loaded."
+    if trouble == "dead_start" or episode.began == 0:
+        advice = "Start again with a lower learning rate"
+    elif trouble == "creep":  # which is noticed long after it began
+        advice = "Go back to a checkpoint from before the loss began to rise"
+    else:
+        advice = f"Go back to a checkpoint before step {episode.began}"
+    return (
+        f"the run has diverged. {_symptom(episode)} {advice}, or let "
+        'Policy(on_divergence="rewind") do that.'
+    )
+
+
+def why_hopeless(weight: str | None) -> str:
+    return (
+        f"the parameter {weight} is broken, and no rewind can help, since the saved weights hold "
+        "NaN too. Check how the model is initialised or loaded."
     )
 
 
@@ -85,8 +123,11 @@ def _symptom(episode: Episode) -> str:
             f"By step {began} the parameter {episode.weight} held a value that was not finite or "
             "was vastly too large."
         ),
-        "skips": f"Every step since step {began} was skipped, though the weights were finite.",
-        "bad_shard": f"By step {began} a stretch of unusual batches might have ended.",
+        "skips": f"A streak of skips began at step {began}, though the weights were finite.",
+        "bad_shard": (
+            f"By step {began} the loss had been high for a while, perhaps from bad batches that "
+            "had since ended."
+        ),
         "detour": (
             f"The loss jumped at step {began} and has jumped again, to {episode.loss:.4g}, as when "
             "the model has learned a stretch of wrong data that is now over."

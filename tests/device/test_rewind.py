@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pymonitor import Policy, TrainingDiverged
+from pymonitor.guard.rewind import memory
 from pymonitor.guard.rewind.outcomes import LAG
 from tests.device.script import ScriptedRun
 from tests.rewind.training import REWIND
@@ -70,3 +71,13 @@ def test_a_trial_does_not_swallow_a_halt_that_the_host_has_yet_to_see(card, limi
     with pytest.raises(TrainingDiverged) as caught:
         run.play()
     assert caught.value.step == len(FALLING)
+
+
+def test_pinned_memory_that_is_held_already_is_not_asked_for_again(card, monkeypatch):
+    """torch keeps what was pinned, so the system never reports it free again."""
+    run = rewinding(card.device, FALLING).play(stop=2)
+    saved = run.optimizer.state_dict()
+    run.play(2, 4)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 0)
+    run.optimizer.load_state_dict(saved)
+    assert run.play(4, 6).optimizer.summary()["steps"] == 4

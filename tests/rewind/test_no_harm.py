@@ -101,3 +101,50 @@ def test_weights_that_the_program_loads_are_not_replaced_by_older_ones():
     spoil(run.until(83).model[0].weight)
     run.until_rewound()
     torch.testing.assert_close(run.model.state_dict(), other.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", ["unfreeze", "add a group", "add an empty group"])
+def test_a_change_of_parameters_during_a_trial_does_not_leave_the_old_weights(change):
+    model = make_model()
+    model[0].bias.requires_grad_(False)
+    run = Training(model=model).until(100)
+    run.relabel = lambda targets: 300 - targets
+    abandoned = until_on_trial(run)
+    if change == "unfreeze":
+        model.requires_grad_()
+    else:
+        added = [] if "empty" in change else [torch.zeros(1, requires_grad=True)]
+        run.optimizer.add_param_group({"params": added})
+    run.set_rate(0.0)
+    run.until(run.steps + 1)
+    assert_bit_identical(run.snapshot()[0], abandoned[0])
+    assert not only(run.found(), "rewind").evidence["kept"]
+
+
+@pytest.mark.parametrize("then", ["close", "step"])
+def test_weights_that_the_program_loads_during_a_trial_stay(then):
+    run, best = on_new_data(), make_model().state_dict()
+    until_on_trial(run)
+    run.model.load_state_dict(best)
+    run.set_rate(0.0)
+    run.optimizer.close() if then == "close" else run.until(run.steps + 1)
+    assert_bit_identical(run.model.state_dict(), best)
+
+
+def test_weights_that_are_swapped_out_and_back_during_a_trial_are_still_put_away():
+    run = on_new_data()
+    abandoned = until_on_trial(run)
+    run.model.load_state_dict(run.snapshot()[0])
+    run.optimizer.close()
+    assert_bit_identical(run.snapshot(), abandoned)
+    assert "cut short" in only(run.found(), "rewind").message
+
+
+def test_a_checkpoint_during_a_trial_is_warned_of_once(caplog):
+    run = on_new_data()
+    watch = run.optimizer._recorder.divergence
+    watch.save()
+    assert "on trial" not in caplog.text
+    until_on_trial(run)
+    watch.save(), watch.save()
+    assert caplog.text.count("on trial") == 1

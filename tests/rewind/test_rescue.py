@@ -152,3 +152,60 @@ def test_trials_do_not_lengthen_the_streak_of_skips_that_the_policy_allows():
     with pytest.raises(TrainingDiverged) as caught:
         run.until(200)
     assert (caught.value.step, run.steps, len(run.found())) == (80, 110, 1)
+
+
+class Counting(SGD):
+    """Keeps state of its own in its groups, as optimizers that adapt their rate do."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), torch.tensor(0.01))
+        self.param_groups[0].update(new=torch.zeros(()), in_place=torch.zeros(()), pair=(0, 0))
+
+    def step(self):
+        group = self.param_groups[0]
+        group["in_place"] += 1
+        group.update(new=group["new"] + 1, pair=(group["pair"][0] + 1, 0))
+        super().step()
+
+
+@pytest.mark.parametrize("fault_at", [5, 70])
+def test_what_an_optimizer_keeps_in_its_groups_goes_back_but_its_rate_does_not(fault_at):
+    run = Training(Counting).until(fault_at)
+    group = run.inner.param_groups[0]
+    group["lr"].fill_(0.005)
+    spoil(run.model[0].weight)
+    to_step = run.until_rewound().found()[0].evidence["to_step"]
+    assert [group["new"], group["in_place"], group["pair"][0]] == [to_step] * 3
+    assert group["lr"] == 0.005
+
+
+def test_weights_that_have_changed_their_dtype_are_still_restored():
+    run = Training(lambda model: SGD(model.parameters(), 0.03)).until(60)
+    run.model.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    spoil(run.until(62).model[0].weight)
+    assert run.until_rewound().loss_at(0) < 0.3
+
+
+def test_raise_does_not_blame_a_weight_that_was_infinite_from_the_start():
+    model = make_model()
+    spoil(model[0].bias, -math.inf)
+    run = Training(sgd, RAISE, model).until(40)
+    run.relabel = lambda targets: targets * math.nan
+    assert run.until(44).optimizer.summary()["skipped"] == 4
+
+
+def test_a_lowered_rate_does_not_compound_in_a_schedule_that_runs_within_the_step():
+    run = Training(sgd)
+    schedule = lr_scheduler.ExponentialLR(run.inner, 0.999)
+    run.inner.register_step_post_hook(lambda *_: schedule.step())
+    run.until(100).set_rate(3.0)
+    assert run.until_rewound().until(130).is_well
+    assert run.rate > 0.001
+
+
+def test_weights_that_were_never_sound_are_not_rewound_to():
+    run = Training()
+    spoil(run.model[0].weight)
+    with pytest.raises(TrainingDiverged, match=r"0\.weight is broken, and no rewind can help"):
+        run.until(5)
+    assert not run.found()

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from pymonitor import Policy, diagnose
+from pymonitor.diagnosis import rewinds
 from tests.rewind.training import Training, sgd, spoil
 from tests.support import codes, only, read_events, read_steps
 
@@ -23,7 +24,7 @@ def test_a_rewind_is_logged_and_is_in_the_findings_the_steps_and_tensorboard(tmp
     (finding,) = run.found()
     from_step, to_step = (finding.evidence[key] for key in ("from_step", "to_step"))
     assert to_step < 100 < from_step < 125
-    assert caplog.text.count(f"from before step {to_step}") == 1
+    assert caplog.text.count(finding.message) == 1
     assert only(heard, "rewind") == only(diagnose(tmp_path), "rewind") == finding
     assert codes(diagnose(tmp_path), "warning") == codes(run.optimizer.findings(), "warning")
     assert not {"divergence", "loss_spike", "lr_schedule"} & set(codes(diagnose(tmp_path)))
@@ -68,3 +69,17 @@ def test_a_run_that_gives_no_loss_is_told_what_it_misses(caplog):
         run.loss_at(step).backward()
         run.optimizer.step()
     assert caplog.text.count("can notice only broken weights") == 1
+
+
+@pytest.mark.parametrize(
+    ("trouble", "began", "advice"),
+    [
+        ("bad_weights", 0, "how it is initialised"),
+        ("dead_start", 40, "Start again"),
+        ("dead_units", 0, "Start again"),
+        ("creep", 500, "before the loss began to rise"),
+    ],
+)
+def test_raise_names_no_checkpoint_that_would_not_help(trouble, began, advice):
+    episode = rewinds.Episode(rewinds.TROUBLES.index(trouble), began, began, 0, 1, 2, math.nan)
+    assert advice in rewinds.why_raised(episode)

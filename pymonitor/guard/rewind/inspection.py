@@ -24,6 +24,12 @@ def are_wrecked(peaks: Sequence[float], earlier: Sequence[float]) -> list[bool]:
     return [not now <= _WRECKING * max(1, old) for now, old in zip(peaks, earlier, strict=True)]
 
 
+def are_replaced(peaks: Sequence[float], earlier: Sequence[float]) -> bool:
+    """Weights that were swapped out and back, as for an evaluation, differ by rounding at most."""
+    pairs = [pair for pair in zip(peaks, earlier, strict=True) if any(pair)]  # shards can be empty
+    return sum(not math.isclose(now, old, rel_tol=1e-6) for now, old in pairs) > len(pairs) / 2
+
+
 def count_nonzero_gradients(weights: Sequence[Tensor]) -> list[int | None]:
     gradients = (None if w.grad is None else shards.local(w.grad) for w in weights)
     return [

@@ -27,5 +27,9 @@ def scaled_rates(groups: list[dict[str, Any]], factor: float) -> Iterator[None]:
         yield
     finally:
         for group, rate, scaled in changes:
-            if group["lr"] is scaled:  # unless the optimizer sets its own
+            if (now := group["lr"]) is scaled:
                 group["lr"] = rate
+            elif isinstance(now, float) and isinstance(rate, float) and now**2 < rate * scaled:
+                # The step has set a rate nearer to the scaled one, so it made it from that. The
+                # factor would otherwise compound.
+                group["lr"] = now / factor

@@ -1,5 +1,6 @@
 """What a rewind brings back, and the few snapshots of it that are held."""
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pymonitor import _native
+from pymonitor import _native, torch_internals
+from pymonitor.backends import devices
 from pymonitor.formats.messages import say
 from pymonitor.guard.rewind import memory
 from pymonitor.guard.rewind.inspection import peaks_of
@@ -18,13 +20,14 @@ from pymonitor.model import shards
 from pymonitor.model.optimizer_list import members_of
 
 _BASELINE = [word for name, word, _ in _native.SAVED_FIELDS if name.startswith("baseline.")]
+_NOT_SAVED = ...  # which a deep copy leaves as it is
 
 
 class SnapshotStore:
     """It covers the parameters that have been trainable, since frozen ones do not change.
 
     Attributes:
-        own_keys: Those of the parameter groups that the optimizer's `step` changes.
+        is_stale: Whether the snapshots must begin again, though the parameters are the same.
     """
 
     def __init__(self, guard: Guard, earlier: "SnapshotStore | None") -> None:
@@ -32,23 +35,47 @@ class SnapshotStore:
         covered = set(earlier.weights if earlier else ())
         self.weights: list[Tensor] = [p for p in self._params if p.requires_grad or p in covered]
         self._frozen = list(set(self._params).difference(self.weights))
-        self.own_keys: set[str] = earlier.own_keys if earlier else set()
+        self._layouts, self.is_stale = _layouts_of(self.weights), False
+        # The keys of the parameter groups that the optimizer's `step` changes.
+        self._own_keys: set[str] = earlier._own_keys if earlier else set()
+        self._pinned: int = earlier._pinned if earlier else 0  # bytes, which torch never gives back
         self._snapshots = [Snapshot() for _ in range(_native.SNAPSHOT_SLOTS)]
         self._peaks: dict[int, list[float]] = {}
 
     def is_current(self) -> bool:
         is_same = self._params is self._guard.model.parameters.tensors
-        return is_same and not any(param.requires_grad for param in self._frozen)
+        has_thawed = any(param.requires_grad for param in self._frozen)
+        return is_same and not has_thawed and self.can_restore()
+
+    def can_restore(self) -> bool:
+        """Whether the optimizer still has these weights, in the shape and dtype that they had."""
+        params = self._guard.model.parameters.tensors
+        has_all = params is self._params or set(params).issuperset(self.weights)
+        return has_all and not self.is_stale and _layouts_of(self.weights) == self._layouts
+
+    @contextlib.contextmanager
+    def noting_own_keys(self) -> Iterator[None]:
+        """Around a step. What changes between steps is the schedule, which does not go back."""
+        groups = self._guard.optimizer.param_groups
+        before = [{key: (v, _version_of(v)) for key, v in group.items()} for group in groups]
+        yield
+        for known, group in zip(before, groups, strict=False):
+            for key, value in group.items():
+                old, version = known.get(key, (None, 0))
+                if value is not old or _version_of(value) != version:
+                    self._own_keys.add(key)
 
     def reserve(self, after_step: bool) -> None:
         """Raises on every rank if one lacks the memory. The state exists only after a step."""
         tree = self._tree()
-        size = sum(map(memory.bytes_of, local_tensors_in(tree).values()))
+        tensors = local_tensors_in(tree).values()
+        size = sum(map(memory.bytes_of, tensors))
         weights = sum(memory.bytes_of(shards.local(weight)) for weight in self.weights)
         if after_step and not any(tree["state"]) and _has_only_skipped(self._guard):
             size += 2 * weights  # as Adam will need
         needed, slots = size * len(self._snapshots), len(self._snapshots)
-        available = memory.available_bytes() + weights * after_step  # the first is taken already
+        # After a step, the first snapshot is taken already.
+        available = memory.available_bytes() + max(self._pinned, weights * after_step)
         fits = needed <= available
         try:
             for snapshot in self._snapshots if fits else ():
@@ -63,6 +90,8 @@ class SnapshotStore:
                 f"the optimizer's state, and {shortage} ({available / 1e9:.3g} GB are free here). "
                 'Use on_divergence="raise" with your own checkpoints, which needs none'
             )
+        on_gpu = sum(memory.bytes_of(t) for t in tensors if devices.is_cuda(t.device))
+        self._pinned = max(self._pinned, on_gpu * slots)
         if after_step and self._guard.is_leader:
             text = f"pymonitor keeps {slots} snapshots in {needed / 1e9:.3g} GB of host memory."
             say(text, logging.INFO)
@@ -76,12 +105,17 @@ class SnapshotStore:
     def restore(self, slot: int, ends_streak: bool) -> None:
         guard, stats = self._guard, self._guard.model.running_stats
         state = guard.backend.read_state()  # which also waits for the snapshot's copies
-        tree = self._tree() | {"rule": state.clone()}
+        groups = self._groups()
+        # Only these are written in place: a rate that is a tensor must keep its value.
+        own = {first: {k: g.get(k) for k in self._own_keys} for first, g in groups.items()}
+        tree: dict[str, Any] = self._tree() | {"rule": state.clone(), "groups": own}
         self._snapshots[slot].restore(tree, self._params)
-        for group, saved in zip(guard.optimizer.param_groups, tree["groups"], strict=True):
-            for key in self.own_keys:
-                group.pop(key, None)
-                group.update({key: saved[key]} if key in saved else {})
+        for first in own.keys() & groups.keys():
+            for key in self._own_keys:
+                if key not in own[first]:
+                    groups[first].pop(key, None)
+                elif own[first][key] is not _NOT_SAVED:
+                    groups[first][key] = own[first][key]
         if stats.live:
             torch._foreach_copy_([live.data for live in stats.live], stats.saved)
         # What the rule learned from the abandoned steps would make it too lenient.
@@ -101,21 +135,40 @@ class SnapshotStore:
     def _tree(self) -> dict[str, Any]:
         guard, stats = self._guard, self._guard.model.running_stats
         stats.gather()
-        groups = guard.optimizer.param_groups
         return {
             "weights": self.weights,
             "statistics": stats.saved,  # as of the latest accepted step
             "state": [optimizer.state for optimizer in _with_nested(guard.optimizer)],
-            "groups": [
-                {k: v for k, v in g.items() if k in self.own_keys or _is_setting(v)} for g in groups
-            ],
+            "groups": {
+                first: {
+                    key: value if key in self._own_keys or _is_setting(value) else _NOT_SAVED
+                    for key, value in group.items()
+                }
+                for first, group in self._groups().items()
+            },
             "rule": guard.backend.state,
         }
+
+    def _groups(self) -> dict[Tensor, dict[str, Any]]:
+        """By their first parameter, since groups can be added and a load replaces them."""
+        return {g["params"][0]: g for g in self._guard.optimizer.param_groups if g["params"]}
+
+
+def _layouts_of(weights: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(weight.shape, weight.dtype) for weight in weights]
+
+
+def _version_of(value: object) -> int:
+    return torch_internals.version_of(value) if isinstance(value, Tensor) else 0
 
 
 def _is_setting(value: object) -> bool:
     """Kept in case the optimizer turns out to change it, as it does a count of steps."""
-    return isinstance(value, int | float | None)
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return (
+        value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float | None)
+    )
 
 
 def _with_nested(optimizer: Optimizer) -> Iterator[Optimizer]:

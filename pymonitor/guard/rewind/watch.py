@@ -29,7 +29,7 @@ _SKIPPED = HostVerdict(
 # An edit of the weights this many steps before a rise is taken for its cause.
 _EDIT_REACH = 4
 _STEPS_TO_EXPECT_A_LOSS = 10
-# What stands in for the earlier largest weight when there are no snapshots.
+# The least that stands in for the earlier largest weight when there are no snapshots.
 _ANY_WEIGHT = 1e8
 
 
@@ -48,13 +48,19 @@ class DivergenceWatch:
         self._edited_at = self._sudden_edit_at = -2
         self._bad_weight: str | None = None
         self._first_gradients: list[int | None] = []  # how many were not zero
+        self._peaks: list[float] = []  # at first if there are no snapshots, or else on a trial
         self._steps_with_no_loss = 0
+        self._has_warned_of_trial = False
 
     @property
     def rewinds(self) -> int:
         return self._rewinder.rewinds
 
     def save(self) -> bytes | None:
+        # The trial cannot end here, since one rank may be saving alone.
+        if self._rewinder.is_on_trial and self._guard.is_leader and not self._has_warned_of_trial:
+            self._has_warned_of_trial = True
+            say(rewinds.saved_on_trial(Episode(*self._rewinder.episode)))
         return self._rewinder.history if self._is_active or self.rewinds else None
 
     def load(self, history: bytes | None) -> None:
@@ -62,7 +68,8 @@ class DivergenceWatch:
         self._rewinder = _native.Rewinder(self._may_rewind)
         if history is not None:
             self._rewinder.history = history
-        self._store = None
+        if self._store:
+            self._store.is_stale = True
         if self._may_rewind and self._rewinder.held_to < 1 and self._guard.is_leader:
             say(
                 f"pymonitor resumes a run that was rewound. {rewinds.rates(self._rewinder.held_to)}"
@@ -74,16 +81,14 @@ class DivergenceWatch:
         guard = self._guard
         if not self._is_active:
             return guard.step(loss, scaling, recorder)
-        is_first = self._prepare(has_loss=loss is not None or guard.pending.loss is not None)
+        is_first = self._prepare(loss is not None or guard.pending.loss is not None, recorder)
+        assert self._store is not None
         groups = guard.optimizer.param_groups
-        settings, scheduled = list(map(dict, groups)), highest_rate(groups)
+        scheduled = highest_rate(groups)
         factor = self._rewinder.rate_factor(scheduled)
         try:
-            with scaled_rates(groups, factor):
+            with self._store.noting_own_keys(), scaled_rates(groups, factor):
                 result = guard.step(loss, scaling, recorder)
-            assert self._store is not None
-            for before, group in zip(settings, groups, strict=True):
-                self._store.own_keys.update(k for k, v in group.items() if v is not before.get(k))
             if is_first and self._may_rewind:
                 self._reserve(self._store, after_step=True)
             self._follow(scheduled * factor, recorder)
@@ -96,9 +101,32 @@ class DivergenceWatch:
     def finish(self, recorder: RewindRecorder) -> None:
         """A run must not end on old weights that have not proved themselves."""
         if self._rewinder.is_on_trial:
-            self._obey(self._rewinder.undo(), recorder)
+            self._cut_trial_short(self._has_new_weights(), recorder)
 
-    def _prepare(self, has_loss: bool) -> bool:
+    def _has_new_weights(self) -> bool:
+        """Whether the program has put in weights of its own since the trial's latest step."""
+        assert self._store is not None
+        is_edited = self._versions not in (None, self._add_up_versions())
+        if not is_edited or self._edited_at == self._guard.steps - 1:
+            return False
+        with self._waiting():
+            return inspection.are_replaced(inspection.peaks_of(self._store.weights), self._peaks)
+
+    def _cut_trial_short(self, has_new_weights: bool, recorder: RewindRecorder) -> None:
+        assert self._store is not None
+        _, slot, _ = self._rewinder.undo()
+        episode = Episode(*self._rewinder.episode)
+        if has_new_weights or not self._store.can_restore():
+            self._store.is_stale = True
+            if self._guard.is_leader:
+                say(rewinds.replaced_on_trial(episode))
+            return
+        with self._waiting():
+            self._store.restore(slot, ends_streak=False)
+        self._versions = None
+        recorder.note_rewind(rewinds.describe(episode, False, self._rewinder.held_to, True))
+
+    def _prepare(self, has_loss: bool, recorder: RewindRecorder) -> bool:
         """Returns whether the snapshots begin, or begin again, with this step."""
         guard = self._guard
         if guard.backend.is_capturing():
@@ -113,6 +141,12 @@ class DivergenceWatch:
                 "Call step(loss=loss)."
             )
         guard.follow_parameters()
+        if self._store and self._rewinder.is_on_trial:
+            with self._waiting():
+                (has_new_weights,) = guard.ranks.on_any_rank([self._has_new_weights()])
+            # New snapshots would take the place of the weights that the trial has put aside.
+            if has_new_weights or not self._store.is_current():
+                self._cut_trial_short(has_new_weights, recorder)
         if self._store and self._store.is_current():
             if self._versions not in (None, self._add_up_versions()):
                 # An edit after every step, such as a constraint, explains nothing.
@@ -126,16 +160,17 @@ class DivergenceWatch:
         slot = self._rewinder.begin(guard.steps)
         with self._waiting():
             self._first_gradients = inspection.count_nonzero_gradients(self._store.weights)
+            self._peaks = [] if self._may_rewind else inspection.peaks_of(self._store.weights)
         if self._may_rewind:
             self._reserve(self._store, after_step=False)
             self._store.take(slot)
         return True
 
     def _reserve(self, store: SnapshotStore, after_step: bool) -> None:
-        self._store = None  # so that a program which catches the error gets it again
+        store.is_stale = True  # so that a program which catches the error gets it again
         with self._waiting():
             store.reserve(after_step)
-        self._store = store
+        store.is_stale = False
 
     def _follow(self, rate: float, recorder: RewindRecorder) -> None:
         guard, rewinder = self._guard, self._rewinder
@@ -151,6 +186,9 @@ class DivergenceWatch:
             else:
                 self._obey(rewinder.advance(state, used_rate, guard.steps), recorder)
         self._versions = self._add_up_versions()
+        if rewinder.is_on_trial and self._store:
+            with self._waiting():
+                self._peaks = inspection.peaks_of(self._store.weights)
 
     def _rescue(self, halt: TrainingDiverged, recorder: RewindRecorder) -> bool:
         """Whether the streak of skips came from broken weights, which are now replaced."""
@@ -174,6 +212,7 @@ class DivergenceWatch:
             return
         if task == _Task.TRY:
             self._store.take(spare)
+            self._has_warned_of_trial = False
         if task not in (_Task.RAISE, _Task.KEEP):
             with self._waiting():
                 self._store.restore(slot, ends_streak=task in (_Task.REWIND, _Task.GIVE_UP))
@@ -185,15 +224,21 @@ class DivergenceWatch:
         guard, weights, began = self._guard, store.weights, Episode(*self._rewinder.episode).began
         with self._waiting():
             guard.backend.wait(math.inf)
-            earlier = store.peaks_in(oldest) if self._may_rewind else [_ANY_WEIGHT] * len(weights)
+            if self._may_rewind:
+                earlier = store.peaks_in(oldest)
+            else:  # a mask may be infinite by design
+                earlier = [max(_ANY_WEIGHT, peak) for peak in self._peaks]
             flags = inspection.are_wrecked(inspection.peaks_of(weights), earlier)
             newer = store.peaks_in(newest) if self._may_rewind else earlier
             flags.append(any(inspection.are_wrecked(newer, earlier)))
             flags.append(self._sudden_edit_at >= max(began - _EDIT_REACH, 0))
-            *are_bad, is_newer_bad, was_edited = guard.ranks.on_any_rank(flags)
+            flags.append(any(map(math.isnan, earlier)) and any(map(math.isnan, newer)))
+            *are_bad, is_newer_bad, was_edited, is_hopeless = guard.ranks.on_any_rank(flags)
             is_dead = inspection.has_dead_units(weights, self._first_gradients, guard.ranks)
         bad = (weight for weight, is_bad in zip(weights, are_bad, strict=True) if is_bad)
         self._bad_weight = next(map(guard.model.parameters.name_of.get, bad), None)
+        if is_hopeless and any(are_bad):
+            raise diverged(began, "divergence", rewinds.why_hopeless(self._bad_weight))
         return self._rewinder.after_inspection(any(are_bad), is_newer_bad, is_dead, was_edited)
 
     def _announce(self, task: _Task, recorder: RewindRecorder) -> None:
