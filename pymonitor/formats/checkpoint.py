@@ -23,6 +23,10 @@ FORMAT = "pymonitor.state"
 _MAX_CHARACTERS = 100_000
 _LAYOUT = struct.Struct("=" + "".join("qd"[is_float] for _, _, is_float in _native.SAVED_FIELDS))
 _NAMES = [name for name, _, _ in _native.SAVED_FIELDS]
+_REWIND_LAYOUT = struct.Struct(
+    "=" + "".join("qd"[is_float] for _, is_float in _native.REWIND_FIELDS)
+)
+_REWIND_FIELDS = {f"rewind.{name}": is_float for name, is_float in _native.REWIND_FIELDS}
 # Far enough below 2**63 that no sum of counts can overflow.
 _ANY_COUNT = range(2**60)
 _RANGES = {
@@ -31,6 +35,7 @@ _RANGES = {
     "streak.layer": range(-1, 2**32),
     "baseline.has_negative_loss": range(2),
     "baseline.is_uncapped": range(2),
+    "rewind.course.recent.count": range(9),
 }
 
 
@@ -67,6 +72,7 @@ class Saved(NamedTuple):
     state: Tensor
     dropped: int
     epochs: int
+    rewind_history: bytes | None = None  # a RewindHistory, if on_divergence has needed one
 
 
 def encode(saved: Saved) -> str:
@@ -78,6 +84,8 @@ def encode(saved: Saved) -> str:
         "epochs": saved.epochs,
         **dict(zip(_NAMES, values, strict=True)),
     }
+    if saved.rewind_history:
+        fields |= zip(_REWIND_FIELDS, _REWIND_LAYOUT.unpack(saved.rewind_history), strict=True)
     return json.dumps(spell_nonfinite(fields), separators=(",", ":"))
 
 
@@ -91,6 +99,7 @@ def decode(text: object) -> Saved:
             for name, _, is_float in _native.SAVED_FIELDS
         }
         dropped, epochs = _count(fields, "dropped"), _count(fields, "epochs")
+        history = _rewind_history(fields)
         if values["halted"] or values["streak.length"]:
             _require(0 < values["streak.reason"] <= REASONS.index("loss_spike"), "streak.reason")
         _require(not values["losses.squared_deviations"] < 0, "losses.squared_deviations")
@@ -100,7 +109,7 @@ def decode(text: object) -> Saved:
             f'To load the optimizer alone, first delete param_groups[0]["{KEY}"]'
         ) from None
     words = _LAYOUT.pack(*values.values()).ljust(8 * _native.GUARD_STATE_WORDS, b"\0")
-    return Saved(torch.frombuffer(bytearray(words), dtype=torch.int64), dropped, epochs)
+    return Saved(torch.frombuffer(bytearray(words), dtype=torch.int64), dropped, epochs, history)
 
 
 def attach(state_dict: Mapping[str, Any], text: str) -> dict[str, Any]:
@@ -129,6 +138,15 @@ def _parse(text: object) -> dict[str, Any]:
     return fields  # type: ignore[no-any-return]
 
 
+def _rewind_history(fields: dict[str, Any]) -> bytes | None:
+    if fields.keys().isdisjoint(_REWIND_FIELDS):
+        return None
+    pairs = _REWIND_FIELDS.items()
+    return _REWIND_LAYOUT.pack(
+        *((_number if is_float else _count)(fields, n) for n, is_float in pairs)
+    )
+
+
 def _added_in_rule_2(fields: dict[str, Any]) -> dict[str, Any]:
     """Rule 1 kept levels but no records. These are generous, so that they limit no sound step."""
     mean, deviation = (_number(fields, f"baseline.log_norm.{n}") for n in ("mean", "deviation"))
@@ -153,6 +171,7 @@ _PARTS = (
     _Part("losses_version", is_required=False),  # losses.*
     _Part("telemetry_version", is_required=False),  # dropped
     _Part("tracking_version", is_required=False),  # epochs
+    _Part("rewind_version", is_required=False),  # rewind.*
 )
 
 

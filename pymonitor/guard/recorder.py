@@ -110,8 +110,9 @@ class Recorder:
         return self.diagnosis.findings(reread)
 
     def save(self) -> str:
-        state = self.guard.backend.read_state()
-        return checkpoint.encode(checkpoint.Saved(state, self.dropped, self.tracker.epochs))
+        state, history = self.guard.backend.read_state(), self.divergence.save()
+        saved = checkpoint.Saved(state, self.dropped, self.tracker.epochs, history)
+        return checkpoint.encode(saved)
 
     def load(self, saved: checkpoint.Saved | None) -> None:
         # Whatever resumed the optimizer has loaded the model too, and perhaps in place.
@@ -121,7 +122,7 @@ class Recorder:
             self.divergence.load(self.divergence.save())
         elif checkpoint.encode(saved) != self.save():
             self.guard.load_state(saved.state)
-            self.divergence.load(None)
+            self.divergence.load(saved.rewind_history)
             self._dropped_earlier += saved.dropped - self.dropped
             self.tracker.epochs = saved.epochs
 

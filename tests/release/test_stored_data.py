@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from pymonitor import MonitoredOptimizer, diagnose, replay
+from tests.rewind.training import Training, sgd
 from tests.support import ROOT, loss_on, make_batch, make_norm_model, only, read_steps, train_step
 
 FIXTURE = ROOT / "tests/fixtures/version_1"
@@ -61,6 +62,22 @@ def test_each_rules_state_is_kept_whole_and_goes_on_guarding(name, make, rule_ve
     (1e3 * loss_on(model, make_batch(0))).backward()
     optimizer.step()
     assert (optimizer.last_step().action, optimizer.last_step().reason) == ("clip", "grad_spike")
+
+
+def test_a_rewound_runs_state_is_kept_whole_and_holds_the_rate_down():
+    saved = torch.load(FIXTURE.parent / "rewind_1/rewound_checkpoint.pt", weights_only=True)
+    run = Training(sgd)
+    run.model.load_state_dict(saved["model"])
+    run.optimizer.load_state_dict(saved["optimizer"])
+    before, after = (
+        json.loads(state["param_groups"][0]["pymonitor"])
+        for state in (saved["optimizer"], run.optimizer.state_dict())
+    )
+    assert before["rewind_version"] == 1
+    assert before.items() <= after.items()
+    assert run.until(20).is_well
+    assert (run.inner.param_groups[0]["lr"], run.rate) == (3, pytest.approx(0.01, rel=0.1))
+    assert run.rewinds == 1
 
 
 def test_run_folder_is_diagnosed():
