@@ -41,6 +41,7 @@ def explain_halt(
     names: Sequence[str],
     layers: Sequence[str],
     nonfinite_weight: str | None,
+    rewinds: bool,
 ) -> TrainingDiverged:
     reason = REASONS[streak.reason]
     assert reason is not None
@@ -66,6 +67,7 @@ def explain_halt(
     else:
         weights = (
             f"The weights themselves are not finite ({nonfinite_weight}), so no batch can "
-            'succeed: go back to a checkpoint, or use Policy(on_divergence="rewind").'
+            "succeed: go back to a checkpoint"
         )
+        weights += "." if rewinds else ', or use Policy(on_divergence="rewind").'
     return diverged(streak.first_step, reason, f"{skipped}: {', with '.join(causes)}. {weights}")

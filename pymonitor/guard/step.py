@@ -120,7 +120,8 @@ class Guard:
         if may_communicate:
             broken = self.ranks.on_any_rank(broken)
         weight = parameters.names[broken.index(True)] if any(broken) else None
-        raise explain_halt(halted.streak, parameters.names, self.model.running_stats.names, weight)
+        layers, rewinds = self.model.running_stats.names, self.policy.on_divergence == "rewind"
+        raise explain_halt(halted.streak, parameters.names, layers, weight, rewinds)
 
     def follow_parameters(self) -> None:
         if self.model.parameters.refresh() or not self._has_found_ranks:

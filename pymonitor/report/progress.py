@@ -38,6 +38,8 @@ def ends_of_loss(fit: Fit) -> Ends | None:
     tail = losses[-min(len(losses) // 20 + 1, 1000) :]
     finite = losses[np.isfinite(losses)]
     first, last = _middle(finite[: min(len(tail), 3)]), _middle(tail)
+    if len(finite) and 0 < 10 * finite[0] < first:  # it blew up at once
+        first = float(finite[0])
     if not (np.isfinite(losses[-1]) or fit.curve.is_guarded):  # no guard undid that step
         last = float(losses[-1])
     return Ends(first, last, -np.inf < last < first - max(abs(first) / 50, 2 * _noise(finite)))

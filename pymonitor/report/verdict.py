@@ -105,6 +105,10 @@ def _describe(finding: Finding) -> tuple[str, str]:
     elif finding.code == "rewind" and evidence.get("kept"):
         steps = f"from step {evidence.get('from_step')} to step {evidence.get('to_step')}"
         what = f"it diverged and was rewound {steps}"
+        if evidence.get("cause") == "bad_weights":
+            advice = f"Find out what broke {evidence.get('parameter')}"
+        else:
+            advice = "Find out why it diverged"
     elif finding.code == "dead_run" and evidence.get("kind") == "crashed":
         what, advice = f"the log ends in a crash at step {step}", "Fix that error"
     elif finding.code == "dead_run" and evidence.get("kind") == "scores":

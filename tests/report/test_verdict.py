@@ -23,6 +23,7 @@ def log_of(losses, held_out=()):
 
 CASES = {
     "sound": (log_of(FALLING), "sound", "the loss fell from 4.629 to 1.01.", "Nothing"),
+    "blown up at first": (log_of([5, 4e5, 9e5, *FALLING]), "warning", "fell from 5 to", "spike"),
     "flat": (log_of([2, 2.01, 2.02] * 30), "unsure", "no clear fall", "check the learning rate"),
     "noise": (log_of([2.3, 2.2, 2.3] + [2, 1.8, 2.1, 2.3] * 30), "unsure", "no clear", "check"),
     "short": (log_of([3, 2, 1]), "unsure", "3 points cannot show much", "Train for longer"),
