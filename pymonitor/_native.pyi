@@ -82,7 +82,13 @@ class Rewinder:
     def advance(self, state: Tensor, rate: float, next_step: int, /) -> tuple[int, int, int]: ...
     def inspect_at_halt(self, first_skip: int, next_step: int, /) -> tuple[int, int, int]: ...
     def after_inspection(
-        self, bad_weights: bool, bad_snapshot: bool, dead_units: bool, was_edited: bool, /
+        self,
+        bad_weights: bool,
+        bad_snapshot: bool,
+        dead_units: bool,
+        was_edited: bool,
+        has_rival: bool,
+        /,
     ) -> tuple[int, int, int]: ...
     def undo(self) -> tuple[int, int, int]: ...
     is_on_trial: bool

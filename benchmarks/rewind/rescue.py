@@ -12,7 +12,7 @@ from benchmarks.guards.harness import Guard, Outcome, Scenario, Step
 from benchmarks.guards.ours import default_policy, monitored
 from benchmarks.guards.peers import PEERS
 from benchmarks.guards.results import Results
-from benchmarks.rewind import shaping
+from benchmarks.rewind import fresh, shaping
 from benchmarks.rewind.mishaps import Dying
 from pymonitor import Policy
 
@@ -29,9 +29,10 @@ GUARDS: dict[str, Guard] = {
     "default": default_policy,
     "rewind": rewinding,
 }
-DYING = {"shaping": shaping.DYING}
+DYING = {"shaping": shaping.DYING, "fresh": fresh.DYING}
 HEALTHY = {
     "shaping": (*shaping.SHIFTS, *(run for one in GUARD_SETS.values() for run in one.healthy)),
+    "fresh": fresh.SHIFTS,
 }
 
 

@@ -86,10 +86,10 @@ void bind_rewind(py::module_& module) {
              return as_tuple(rewinder.inspect_at_halt(first_skip, next_step));
            })
       .def("after_inspection",
-           [](Rewinder& rewinder, bool bad_weights, bool bad_snapshot, bool dead_units,
-              bool edited) {
+           [](Rewinder& rewinder, bool bad_weights, bool bad_snapshot, bool dead_units, bool edited,
+              bool rival) {
              return as_tuple(
-                 rewinder.after_inspection({bad_weights, bad_snapshot, dead_units, edited}));
+                 rewinder.after_inspection({bad_weights, bad_snapshot, dead_units, edited, rival}));
            })
       .def("undo", [](Rewinder& rewinder) { return as_tuple(rewinder.undo()); })
       .def_property_readonly("is_on_trial", &Rewinder::is_on_trial)

@@ -223,7 +223,9 @@ PM_HOST_DEVICE void follow_loss(Course& course, const Sample& sample) {
   if (rise.losses <= RecentLosses::kLength) rise.onset = course.recent.quantile(0.5, rise.losses);
   const bool blew_up =
       course.recent.quantile(0, 2) > fmax(course.times_untrained(2), course.record);
-  if (blew_up && !course.has_learned() && course.unit() > 0) course.since_blow_up = 1;
+  // A GAN's generator doubles its first loss too, but gently.
+  const bool is_steep = course.recent.quantile(1) > 1.5 * course.recent.quantile(0);
+  if (blew_up && is_steep && !course.has_learned() && course.unit() > 0) course.since_blow_up = 1;
   if (rise.losses > 2 && course.recent.quantile(1, 2) <= bar_over(course, rise.before)) {
     end_rise(course);
   }

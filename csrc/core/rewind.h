@@ -37,6 +37,7 @@ struct Inspection {
   bool has_bad_snapshot;  // the newer one
   bool has_dead_units;
   bool was_edited;  // the program itself changed the weights about when the trouble began
+  bool has_rival;   // another model is trained in turns with this one, and moves its loss
 };
 
 // The latest trouble, and what was done about it.
@@ -134,6 +135,10 @@ class Rewinder {
       course.rise.follows_edit = true;
       return {};
     }
+    if (found.has_rival && may_come_from_rival()) {
+      accept_level(course);
+      return {};
+    }
     const bool is_broken = found.has_bad_weights || trouble == Trouble::kSkips;
     const bool is_sudden = trouble == Trouble::kExplosion || is_about_data();
     episode.loss = is_broken ? HUGE_VAL : course.recent.quantile(0.5, is_sudden ? 3 : 8);
@@ -178,6 +183,13 @@ class Rewinder {
 
   bool is_about_data() const {
     return episode.alarm.trouble == Trouble::kBadShard || episode.alarm.trouble == Trouble::kDetour;
+  }
+
+  bool may_come_from_rival() const {
+    const Trouble trouble = episode.alarm.trouble;
+    const bool is_violent = trouble == Trouble::kExplosion || trouble == Trouble::kBadWeights ||
+                            trouble == Trouble::kSkips;
+    return !is_violent && !odd_data_.is_open && !divergence::has_rate_jumped(history.course, rate_);
   }
 
   bool ends_detour(const Sample& sample) {
@@ -312,10 +324,16 @@ class Rewinder {
     const Trouble trouble = episode.alarm.trouble;
     episode.to_step = target().step;
     episode.usual_loss = target().level(course);
-    snapshots_.candidate.is_held = false;
     // Untrained weights would lose a trial to dead ones, though only they can still learn.
     const bool can_win = episode.loss > episode.usual_loss + course.unit() / 20;
-    const bool is_hopeless = episode.alarm.is_sure && !target().course.has_learned() && !can_win;
+    const bool is_unfair = !target().course.has_learned() && !can_win;
+    if (is_unfair && !episode.alarm.is_sure && !is_about_data()) {
+      trial_ = {};
+      accept_level(history.course);
+      return {};
+    }
+    snapshots_.candidate.is_held = false;
+    const bool is_hopeless = episode.alarm.is_sure && is_unfair;
     if (trouble == Trouble::kBadWeights || trouble == Trouble::kDeadStart || is_hopeless) {
       return keep(Task::kRewind);
     }

@@ -6,6 +6,10 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
+from benchmarks.guards.harness import train
+from benchmarks.guards.ours import monitored
+from benchmarks.guards.peers import unguarded
+from benchmarks.guards.scenarios.generative import gan
 from pymonitor import Policy
 from pymonitor.guard.rewind import memory
 from tests.rewind.training import RAISE, REWIND, Training, adamw, make_model, sgd, spoil
@@ -148,3 +152,27 @@ def test_a_checkpoint_during_a_trial_is_warned_of_once(caplog):
     until_on_trial(run)
     watch.save(), watch.save()
     assert caplog.text.count("on trial") == 1
+
+
+@pytest.mark.parametrize(("seed", "are_wrapped"), [(2, (True, False)), (4, (False, True))])
+def test_a_gans_generator_or_critic_is_left_alone(seed, are_wrapped):
+    def guard_with(policy):
+        guards = iter(are_wrapped)
+        return lambda model, optimizer: (
+            monitored(model, optimizer, policy) if next(guards) else unguarded(model, optimizer)
+        )
+
+    assert train(gan, guard_with(REWIND), seed) == train(gan, guard_with(Policy()), seed)
+
+
+def test_two_wrappers_in_turns_are_rewound_only_for_a_violent_fault():
+    alone, first, second = Training(), Training(), Training()
+    for step in range(1, 161):
+        for run in (first, second):
+            run.until(step)
+        if step == 100:
+            first.model[-1].weight.data.neg_()
+            spoil(second.model[0].weight)
+    alone.until(100).model[-1].weight.data.neg_()
+    assert alone.until(160).found()
+    assert (first.found(), second.rewinds) == ([], 1)

@@ -15,6 +15,7 @@ from pymonitor.formats.messages import say
 from pymonitor.guard.halt import TrainingDiverged, diverged
 from pymonitor.guard.rewind import inspection, outcomes
 from pymonitor.guard.rewind.rates import highest_rate, scaled_rates
+from pymonitor.guard.rewind.rivals import Rivals
 from pymonitor.guard.rewind.store import SnapshotStore
 from pymonitor.guard.step import Guard, StepRecorder
 from pymonitor.records import Finding
@@ -43,7 +44,7 @@ class DivergenceWatch:
         self._is_active = guard.policy.on_divergence != "log"
         self._rewinder = _native.Rewinder(self._may_rewind)
         self._store: SnapshotStore | None = None
-        self._outcomes = outcomes.Outcomes()
+        self._outcomes, self._rivals = outcomes.Outcomes(), Rivals()
         self._versions: int | None = None
         self._edited_at = self._sudden_edit_at = -2
         self._bad_weight: str | None = None
@@ -79,6 +80,7 @@ class DivergenceWatch:
         self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: RewindRecorder
     ) -> tuple[Verdict, Any]:
         guard = self._guard
+        self._rivals.note_step()
         if not self._is_active:
             return guard.step(loss, scaling, recorder)
         is_first = self._prepare(loss is not None or guard.pending.loss is not None, recorder)
@@ -233,13 +235,16 @@ class DivergenceWatch:
             flags.append(any(inspection.are_wrecked(newer, earlier)))
             flags.append(self._sudden_edit_at >= max(began - _EDIT_REACH, 0))
             flags.append(any(map(math.isnan, earlier)) and any(map(math.isnan, newer)))
-            *are_bad, is_newer_bad, was_edited, is_hopeless = guard.ranks.on_any_rank(flags)
+            flags = guard.ranks.on_any_rank([*flags, self._rivals.are_present])
+            *are_bad, is_newer_bad, was_edited, is_hopeless, has_rival = flags
             is_dead = inspection.has_dead_units(weights, self._first_gradients, guard.ranks)
         bad = (weight for weight, is_bad in zip(weights, are_bad, strict=True) if is_bad)
         self._bad_weight = next(map(guard.model.parameters.name_of.get, bad), None)
         if is_hopeless and any(are_bad):
             raise diverged(began, "divergence", rewinds.why_hopeless(self._bad_weight))
-        return self._rewinder.after_inspection(any(are_bad), is_newer_bad, is_dead, was_edited)
+        return self._rewinder.after_inspection(
+            any(are_bad), is_newer_bad, is_dead, was_edited, has_rival
+        )
 
     def _announce(self, task: _Task, recorder: RewindRecorder) -> None:
         episode = Episode(*self._rewinder.episode, weight=self._bad_weight)
