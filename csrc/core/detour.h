@@ -24,10 +24,15 @@ class Detour {
   // Returns whether the earlier data may just have come back.
   bool add(const Course& course, int64_t step) {
     if (is_open() && step > deadline_) began = -1;
-    if (!is_open()) least_jump_ = course.has_learned() ? course.progress() / 4 : HUGE_VAL;
+    if (!is_open()) {
+      // Data that is sorted by class makes smaller jumps all the time.
+      const double jump = fmax(course.progress() / 2, 8 * course.best.noise);
+      least_jump_ = course.has_learned() ? jump : HUGE_VAL;
+    }
     if (is_spent || !has_jumped(course.recent)) return false;
     if (is_open()) return step >= began + 2 * RecentLosses::kLength;
     const int64_t longest = (step - calm_since_) / 3;
+    least_jump_ /= 2;  // the model may not have learned all of the shard
     began = calm_since_ = step + 1 - kRecent;
     deadline_ = step + (longest < kLongest ? longest : kLongest);
     return false;

@@ -193,10 +193,11 @@ class Rewinder {
   }
 
   bool ends_detour(const Sample& sample) {
-    // A schedule's restarts make such jumps too.
-    const bool may_be_restart = sample.rate == 0 || sample.step < leapt_at_ + RecentLosses::kLength;
-    if (may_be_restart) detour_.note_upheaval(sample.step);
-    const bool ends = !may_be_restart && detour_.add(history.course, sample.step);
+    // A schedule that restarts or climbs makes such jumps too.
+    const bool may_be_rate = sample.rate == 0 || sample.step < leapt_at_ + RecentLosses::kLength ||
+                             divergence::has_rate_grown(history.course, sample.rate);
+    if (may_be_rate) detour_.note_upheaval(sample.step);
+    const bool ends = !may_be_rate && detour_.add(history.course, sample.step);
     snapshots_.pinned_step = detour_.began;
     if (!detour_.is_open() && snapshots_.older.step == outgrown_step_) {
       snapshots_.older.is_held = false;

@@ -3,6 +3,10 @@
 import pytest
 import torch
 
+from benchmarks.guards.harness import train
+from benchmarks.guards.ours import default_policy
+from benchmarks.guards.scenarios.everyday import sorted_classes
+from benchmarks.rewind.rescue import rewinding
 from tests.rewind.training import Training
 
 
@@ -29,6 +33,10 @@ def test_a_task_that_comes_back_is_forgotten_only_once():
 
 def test_a_long_stretch_is_part_of_the_data():
     assert with_detour(Training(), 300, 450).until(480).rewinds == 0
+
+
+def test_data_that_is_sorted_by_class_is_left_alone():
+    assert train(sorted_classes, rewinding, 0) == train(sorted_classes, default_policy, 0)
 
 
 def test_a_third_task_is_no_return():
