@@ -1,5 +1,6 @@
 """Trains each run under each guard, and compares how it ends with how it should have."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,6 +24,10 @@ def rewinding(model: nn.Module, optimizer: Optimizer) -> Step:
     return monitored(model, optimizer, Policy(on_divergence="rewind"))
 
 
+def raising(model: nn.Module, optimizer: Optimizer) -> Step:
+    return monitored(model, optimizer, Policy(on_divergence="raise"))
+
+
 GUARDS: dict[str, Guard] = {
     "none": PEERS["none"],
     "clip+skip": PEERS["clip+skip"],
@@ -39,11 +44,11 @@ HEALTHY = {
 @dataclass(frozen=True)
 class Trials:
     results: Results
-    redo: bool  # the runs under the rewind
+    redo: bool  # the runs under on_divergence
 
     def of(self, name: str, scenario: Scenario, guard: str) -> list[Outcome]:
-        redo = self.redo and guard == "rewind"
-        self.results.complete(name, scenario, guard, GUARDS[guard], redo=redo)
+        redo = self.redo and guard in ("rewind", "raise")
+        self.results.complete(name, scenario, guard, GUARDS.get(guard, raising), redo=redo)
         return self.results.of(name, guard)
 
 
@@ -73,6 +78,12 @@ def healthy_table(trials: Trials, runs: list[Scenario]) -> Iterator[str]:
     total = [f"Over 5% worse than with no guard, of {len(runs)}", *map(str, worse.values())]
     yield markdown.table(["Healthy run", *GUARDS], [*rows, total])
     yield f"The other {len(runs) - len(rows)} are bit-identical to the default's on every seed."
+    ended = {
+        run.__name__: sum(math.isnan(seed.metric) for seed in trials.of(run.__name__, run, "raise"))
+        for run in runs
+    }
+    names = ", ".join(f"{name} on {seeds}" for name, seeds in ended.items() if seeds)
+    yield f'Seeds that on_divergence="raise" ended: {names or "none"}.'
 
 
 def _change(outcomes: list[Outcome], reference: float) -> float:
