@@ -22,6 +22,7 @@ pytest.register_assert_rewrite(
     "tests.device.script",
     "tests.support",
     "tests.tensor_cases",
+    "tests.watch.programs",
 )
 
 

@@ -2,8 +2,6 @@ import gc
 
 import pytest
 
-pytest.register_assert_rewrite("tests.watch.programs")
-
 
 @pytest.fixture(autouse=True)
 def _small_heap():
