@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 
+from pymonitor.diagnosis.detectors.loss_spike import with_known_causes
 from pymonitor.diagnosis.finding import FROM_BATCHES, ONLY_LIVE, in_order
 from pymonitor.diagnosis.listener import Listener
 from pymonitor.formats import findings as findings_file
@@ -64,7 +65,7 @@ class Ledger:
                 merged[key] = finding
             elif finding.code == "bad_samples":  # others than before the resume
                 merged[key, finding.step] = finding
-        return in_order(list(merged.values()))
+        return in_order(with_known_causes(list(merged.values())))
 
     def publish(self, spikes_before: float) -> None:
         findings = self.all()

@@ -10,6 +10,7 @@ import numpy as np
 from pymonitor import _rule
 from pymonitor.diagnosis import other_columns, reading
 from pymonitor.diagnosis.detectors import analyse
+from pymonitor.diagnosis.detectors.loss_spike import with_known_causes
 from pymonitor.diagnosis.finding import ONLY_LIVE, in_order
 from pymonitor.formats import findings as findings_file
 from pymonitor.formats import logs
@@ -85,7 +86,7 @@ def make_report(path: Path, keys: Keys) -> Report:
         fits.append(replace(fit, curve=curve))
         findings += [_naming(fit, finding) for finding in _analyse_fit(fit, curve)]
     curve = concatenate([fit.curve for fit in fits])
-    findings = _with_saved(findings, saved)
+    findings = with_known_causes(_with_saved(findings, saved))
     # "all" is no code. It spares a run the diagnosis, and whoever asks for a report wants one.
     muted = [finding for finding in findings if finding.code in log.muted]
     wanted = in_order([finding for finding in findings if finding.code not in log.muted])

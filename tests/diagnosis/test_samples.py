@@ -39,6 +39,16 @@ def named(optimizer, **arguments):
     return only(optimizer.findings(**arguments), "bad_samples")
 
 
+def test_a_spike_points_to_the_sample_that_made_it(tmp_path):
+    data = rows(800)
+    data[417] = 1e6
+    optimizer = train(DataLoader(data, 8), log_dir=tmp_path)
+    optimizer.close()
+    for findings in (optimizer.findings(), diagnose(tmp_path)):
+        assert "index 417 of" in only(findings, "bad_samples").message
+        assert "see the bad_samples finding" in only(findings, "loss_spike").message
+
+
 def test_subsets_and_concatenations_are_followed_down():
     data = rows(200)
     part = random_split(Subset(data, torch.arange(50, 200)), [96, 54])[0]

@@ -187,7 +187,8 @@ def _named(samples: list[Sample]) -> str:
         underlying = [sample.underlying for sample in part if sample.underlying]
         under = f" (that is, {_listed(underlying)})" if underlying else ""
         indices = _listed([sample.key[1] for sample in part])
-        phrases.append(f"indices {indices} of {owner} {part[0].dataset}{under}")
+        noun = "index" if len(part) == 1 else "indices"
+        phrases.append(f"{noun} {indices} of {owner} {part[0].dataset}{under}")
     return "; ".join(phrases)
 
 

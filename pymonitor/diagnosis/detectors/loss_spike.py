@@ -1,6 +1,7 @@
 """The loss jumped and came back."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -172,6 +173,17 @@ def _describe(
         recovery_steps=recovery,
         **(change.evidence() if change else {}),
     )
+
+
+def with_known_causes(findings: list[Finding]) -> list[Finding]:
+    """The batches are inspected apart from the curve, and may explain what it cannot."""
+    corrupt = [finding for finding in findings if finding.code == "bad_samples"]
+    steps = {step for f in corrupt for step, _ in (*f.evidence.get("positions", ()), (f.step, 0))}
+    cause = "Its batch looks corrupt: see the bad_samples finding."
+    return [
+        replace(f, message=f.message.replace(UNEXPLAINED, cause)) if f.step in steps else f
+        for f in findings
+    ]
 
 
 def _where_to_look(series: Series, spike: Excursion) -> str:
