@@ -53,7 +53,7 @@ def test_snippets_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
             with contextlib.redirect_stdout(printed := io.StringIO()):
                 for line in source.splitlines():
                     run_command(shlex.split(line, comments=True))
-        elif printed:
+        elif printed and language != "console":  # tests/cli/test_run.py runs those
             # A busy machine can add findings about time.
             assert wording_of(printed.getvalue()) >= wording_of(source)
 

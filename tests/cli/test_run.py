@@ -142,7 +142,9 @@ def test_manuals_example_prints_what_is_shown(tmp_path):
     write(tmp_path / "train.py", source)
     watched = python(tmp_path, "-m", *command.split()[1:])
     assert (watched.returncode, watched.stdout) == (0, "final loss nan\n")
-    for part in parts:
+    readme = (ROOT / "README.md").read_text()
+    (excerpt,) = re.findall(r"^```console\n(.*?)^```", readme, re.M | re.S)
+    for part in parts + excerpt.split("...\n")[1:]:
         assert " ".join(part.split()) in " ".join(watched.stderr.split())
 
 
