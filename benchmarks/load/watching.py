@@ -1,82 +1,54 @@
 """What `pymonitor run` adds to the demo's training step."""
 
 import contextlib
-import io
+import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
-
-import torch
-from torch.utils.data import DataLoader, TensorDataset
 
 from pymonitor.cli.bench_timing import Spread
-from pymonitor.cli.demo_task import Batch, Transformer, load, loss_on
-from pymonitor.watch.session import Options, Session
 
 # The first steps include the set-up, and the early ones are searched for empty sequences.
-_FIRST_STEPS, _EARLY_STEPS, _STEPS, _ROUNDS = 16, 256, 456, 11
-_MODES = {"pymonitor run": False, "pymonitor run --guard": True}
-
-
-class _Seconds(NamedTuple):
-    first: float
-    early: float
-    later: float
+_FIRST_STEPS, _STEPS_A_TURN, _EARLY_TURNS, _TURNS = 16, 40, 6, 86
+_MODES = {"pymonitor run": [], "pymonitor run --guard": ["--guard"]}
+_PROGRAM = ["-m", "benchmarks.load.demo_program"]
 
 
 def demo_step() -> Iterator[str]:
-    """Each sample is a whole run, with its background threads, since the patches are global."""
-    text = torch.cat([batch.text for batch in load(_STEPS)[0]])
-    loader = DataLoader(TensorDataset(text, torch.ones(len(text), text.size(1) - 1)), 24)
-    order, samples = ["bare", *_MODES], {name: [] for name in ("bare", *_MODES)}
-    for _ in range(_ROUNDS + 1):
-        for name in order:
-            with _watched(_MODES[name]) if name in _MODES else contextlib.nullcontext():
-                samples[name].append(_train(loader))
-        order.append(order.pop(0))
-    bare = samples["bare"][1:]  # the first round imports
-    step = Spread.of([times.later for times in bare]).median / (_STEPS - _EARLY_STEPS)
-    yield f"The demo's step, bare: {1e3 * step:.2f} ms"
+    """The patches are global, so each contender is a process. They take short turns."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        jobs = {"bare": stack.enter_context(_start())}
+        for name, flags in _MODES.items():
+            command = ["-m", "pymonitor", "run", f"--log-dir={folder}/{name}", *flags]
+            jobs[name] = stack.enter_context(_start(*command))
+        for job in jobs.values():
+            _seconds_for(job, 0)  # so that all have finished importing
+        first = {name: _seconds_for(job, _FIRST_STEPS) for name, job in jobs.items()}
+        order, turns = list(jobs), {name: [] for name in jobs}
+        for _ in range(_TURNS):
+            for name in order:
+                turns[name].append(_seconds_for(jobs[name], _STEPS_A_TURN))
+            order.append(order.pop(0))
+        for name in _MODES:
+            jobs[name].communicate()
+            recorded = Path(folder, name, "steps.jsonl").read_text().count('{"step"')
+            assert recorded == _FIRST_STEPS + _TURNS * _STEPS_A_TURN, f"{recorded} were recorded"
+    yield f"The demo's step, bare: {1e3 * Spread.of(turns['bare']).median / _STEPS_A_TURN:.2f} ms"
     for name in _MODES:
-        pairs = list(zip(samples[name][1:], bare, strict=True))
-        start = Spread.of([ours.first - theirs.first for ours, theirs in pairs])
-        yield f"  under {name}: {start.median:.2f} s more for the first {_FIRST_STEPS} steps"
-        for which, ratios in (
-            (f"up to step {_EARLY_STEPS}", [ours.early / theirs.early for ours, theirs in pairs]),
-            ("after that", [ours.later / theirs.later for ours, theirs in pairs]),
-        ):
-            ratio = Spread.of(ratios)
-            quartiles = f"quartiles {ratio.low:.3f} to {ratio.high:.3f}"
-            yield f"    {which}: {ratio.median:.3f}x ({quartiles})"
+        yield f"  under {name}: {first[name] - first['bare']:.2f} s more for {_FIRST_STEPS} steps"
+        ratios = [ours / bare for ours, bare in zip(turns[name], turns["bare"], strict=True)]
+        for which, part in (("early", ratios[:_EARLY_TURNS]), ("later", ratios[_EARLY_TURNS:])):
+            ratio = Spread.of(part)
+            yield f"    {which}: {ratio.median:.3f}x ({ratio.low:.3f} to {ratio.high:.3f})"
 
 
-@contextlib.contextmanager
-def _watched(guards: bool) -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        with contextlib.redirect_stderr(io.StringIO()):
-            session = Session(Options(Path(folder), guards))
-        session.begin()
-        try:
-            yield
-        finally:
-            session.end()
-        recorded = Path(folder, "steps.jsonl").read_text().count('{"step"')
-        assert recorded == _STEPS, f"{recorded} steps were recorded"
+def _start(*command: str) -> subprocess.Popen[str]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen([sys.executable, *command, *_PROGRAM], text=True, **pipes)
 
 
-def _train(loader: DataLoader) -> _Seconds:
-    torch.manual_seed(0)
-    began = time.perf_counter()
-    model = Transformer()
-    optimizer = torch.optim.AdamW(model.parameters(), 6e-3, fused=True)
-    for step, batch in enumerate(loader):
-        if step == _FIRST_STEPS:
-            settled = time.perf_counter()
-        elif step == _EARLY_STEPS:
-            steady = time.perf_counter()
-        loss_on(model, Batch(*batch)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return _Seconds(settled - began, steady - settled, time.perf_counter() - steady)
+def _seconds_for(job: subprocess.Popen[str], steps: int) -> float:
+    print(steps, file=job.stdin, flush=True)
+    return float(job.stdout.readline())
