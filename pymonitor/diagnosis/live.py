@@ -30,6 +30,8 @@ _REST_FACTOR = 200
 _MIN_REST_SECONDS = 2.0
 # A spike is logged once this many more steps have shown what it is.
 _HINDSIGHT = 60
+# Making columns has a fixed cost, so a few records wait for more.
+_ROWS_A_PART = 128
 _PATIENCE_SECONDS = 10.0  # with on_finding
 
 
@@ -51,6 +53,7 @@ class LiveDiagnosis:
         self._incidents: Incidents | None = None
         self._job_rank = 0
         self._parts: list[Curve] = []
+        self._loose: list[StepRecord] = []  # the rows after the last part
         self._rows = 0
         self._last_step: int | None = None
         self._is_stale = False
@@ -189,9 +192,17 @@ class LiveDiagnosis:
         if self._last_step is None or records[0].step <= self._last_step:
             self._resume_from(records[0].step)
         self._last_step = records[-1].step
-        self._parts.append(Curve.of_steps(list(map(step_fields, records))))
+        self._loose += records
         self._rows += len(records)
         self._is_stale = True
+        if len(self._loose) >= _ROWS_A_PART:
+            self._all_parts()
+
+    def _all_parts(self) -> list[Curve]:
+        if self._loose:
+            records, self._loose = self._loose, []
+            self._parts.append(Curve.of_steps(list(map(step_fields, records))))
+        return self._parts
 
     def _delivery_numbered(self, number: int) -> Delivery | None:
         """Those before it lost their records."""
@@ -216,7 +227,8 @@ class LiveDiagnosis:
                 self._incidents.save(record, trees, sum(copy.bytes for copy in copies))
 
     def _details_of(self, step: int) -> dict[str, Any]:
-        holder = next((part for part in self._parts if step in part.details), self._parts[-1])
+        parts = self._all_parts()
+        holder = next((part for part in parts if step in part.details), parts[-1])
         return holder.details.setdefault(step, {})
 
     def _resume_from(self, step: int) -> None:
@@ -225,14 +237,14 @@ class LiveDiagnosis:
             return
         self._revise()
         self._ledger.settle(before=math.inf, reopen_from=step)
-        curve = Curve.join(self._parts)
+        curve = Curve.join(self._all_parts())
         self._keep(curve.take(curve["step"] < step))
 
     def _revise(self) -> None:
         if not self._is_stale:
             return
         began = time.thread_time()
-        curve = Curve.join(self._parts)
+        curve = Curve.join(self._all_parts())
         self._ledger.revise(analyse(curve) + self._inspector.findings() + self._reported)
         if len(curve) > WINDOW:
             curve = curve.take(slice(-WINDOW // 4, None))
