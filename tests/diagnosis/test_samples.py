@@ -203,7 +203,7 @@ def test_marks_in_the_labels_are_not_blamed_for_a_nan_from_elsewhere(labels):
         run.step(loss=math.nan if step == 19 else 1.0)
     findings = run.optimizer.findings()
     assert "bad_samples" not in codes(findings)
-    assert "held nothing unusual" in only(findings, "nonfinite").message
+    assert "held no extreme value" in only(findings, "nonfinite").message
     assert "check the inputs" not in only(findings, "nonfinite").message
 
 

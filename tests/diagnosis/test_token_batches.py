@@ -56,7 +56,7 @@ def test_batch_with_no_labels_is_named_though_single_rows_did_no_harm(tmp_path, 
         assert "0/0" in named(optimizer).message
     message = only(diagnose(tmp_path), "nonfinite").message
     assert "ignored (-100) in batch['labels']" in message
-    assert "nothing unusual" not in message
+    assert "no extreme value" not in message
 
 
 @pytest.mark.parametrize("index", [1, 50])

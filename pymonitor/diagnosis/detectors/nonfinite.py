@@ -74,7 +74,7 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
     message = f"{what}{where}. It happened on {counted(len(rows), 'step')}"
     message += f", which the guard skipped. {advice}" if curve.is_guarded else f". {advice}"
     if detail.get("inputs_are_clean") and not trace:
-        message += " That step's batch held nothing unusual, so the value was made after loading."
+        message += " That step's batch held no extreme value, so this one was made after loading."
     if "empty_input" in detail:
         message += f" A sample of that step {detail['empty_input']}."
     if "edited_input" in detail:
