@@ -26,15 +26,24 @@ class Episode(NamedTuple):
     weight: str | None = None
 
 
-def describe(
-    episode: Episode, kept: bool, rate_factor: float, is_cut_short: bool = False
-) -> Finding:
+class HeldRates(NamedTuple):
+    factor: float
+    spares_groups: bool
+
+    def __str__(self) -> str:
+        held = f"held to {self.factor:.2g} times what the schedule gives"
+        if self.spares_groups:
+            return f"The learning rate that had risen is {held}, and the others keep their share."
+        return f"Its learning rates are {held}."
+
+
+def describe(episode: Episode, kept: bool, held: HeldRates, is_cut_short: bool = False) -> Finding:
     target = f"the weights and the optimizer's state from before step {episode.to_step}"
     has_score = math.isfinite(episode.trial_loss)
     scored = f", which scored {episode.trial_loss:.4g} on a new batch" if has_score else ""
     if kept:
         outcome = f"The run went back to {target}{scored}, and goes on with the next batches."
-        outcome += f" {rates(rate_factor)}" if rate_factor < 1 else ""
+        outcome += f" {held}" if held.factor < 1 else ""
     else:
         if is_cut_short:
             why = "The trial was cut short, by close() or a change of the parameters"
@@ -54,13 +63,19 @@ def describe(
         to_step=episode.to_step,
         kept=kept,
         cause=TROUBLES[episode.trouble],
-        lr_factor=rate_factor,
+        lr_factor=held.factor,
         **({"parameter": episode.weight} if episode.weight else {}),
     )
 
 
-def rates(factor: float) -> str:
-    return f"Its learning rates are held to {factor:.2g} times what the schedule gives."
+def resumed(held: HeldRates, may_rewind: bool) -> str:
+    if may_rewind:
+        return f"pymonitor resumes a run that was rewound. {held}"
+    return (
+        f"pymonitor resumes a run whose learning rate a rewind had held to {held.factor:.2g} times "
+        'the schedule. That limit applies only under Policy(on_divergence="rewind"), so set that '
+        "again or lower the rate yourself."
+    )
 
 
 def saved_on_trial(episode: Episode) -> str:

@@ -7,7 +7,7 @@ of torch.distributed.checkpoint.
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +73,7 @@ class Saved(NamedTuple):
     dropped: int
     epochs: int
     rewind_history: bytes | None = None  # a RewindHistory, if on_divergence has needed one
+    group_shares: Sequence[float] = ()  # of the highest learning rate, if a rewind spares some
 
 
 def encode(saved: Saved) -> str:
@@ -86,6 +87,8 @@ def encode(saved: Saved) -> str:
     }
     if saved.rewind_history:
         fields |= zip(_REWIND_FIELDS, _REWIND_LAYOUT.unpack(saved.rewind_history), strict=True)
+    if saved.group_shares:
+        fields["group_shares"] = list(saved.group_shares)
     return json.dumps(spell_nonfinite(fields), separators=(",", ":"))
 
 
@@ -99,7 +102,7 @@ def decode(text: object) -> Saved:
             for name, _, is_float in _native.SAVED_FIELDS
         }
         dropped, epochs = _count(fields, "dropped"), _count(fields, "epochs")
-        history = _rewind_history(fields)
+        history, shares = _rewind_history(fields), _group_shares(fields)
         if values["halted"] or values["streak.length"]:
             _require(0 < values["streak.reason"] <= REASONS.index("loss_spike"), "streak.reason")
         _require(not values["losses.squared_deviations"] < 0, "losses.squared_deviations")
@@ -109,7 +112,8 @@ def decode(text: object) -> Saved:
             f'To load the optimizer alone, first delete param_groups[0]["{KEY}"]'
         ) from None
     words = _LAYOUT.pack(*values.values()).ljust(8 * _native.GUARD_STATE_WORDS, b"\0")
-    return Saved(torch.frombuffer(bytearray(words), dtype=torch.int64), dropped, epochs, history)
+    state = torch.frombuffer(bytearray(words), dtype=torch.int64)
+    return Saved(state, dropped, epochs, history, shares)
 
 
 def attach(state_dict: Mapping[str, Any], text: str) -> dict[str, Any]:
@@ -147,6 +151,13 @@ def _rewind_history(fields: dict[str, Any]) -> bytes | None:
     )
 
 
+def _group_shares(fields: dict[str, Any]) -> list[float]:
+    shares: list[float] = fields.get("group_shares", [])
+    _require(isinstance(shares, list), "group_shares")
+    _require(all(isinstance(share, float) and 0 <= share <= 1 for share in shares), "group_shares")
+    return shares
+
+
 def _added_in_rule_2(fields: dict[str, Any]) -> dict[str, Any]:
     """Rule 1 kept levels but no records. These are generous, so that they limit no sound step."""
     mean, deviation = (_number(fields, f"baseline.log_norm.{n}") for n in ("mean", "deviation"))
@@ -172,6 +183,7 @@ _PARTS = (
     _Part("telemetry_version", is_required=False),  # dropped
     _Part("tracking_version", is_required=False),  # epochs
     _Part("rewind_version", is_required=False),  # rewind.*
+    _Part("groups_version", is_required=False),  # group_shares
 )
 
 

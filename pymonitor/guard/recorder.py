@@ -111,7 +111,8 @@ class Recorder:
 
     def save(self) -> str:
         state, history = self.guard.backend.read_state(), self.divergence.save()
-        saved = checkpoint.Saved(state, self.dropped, self.tracker.epochs, history)
+        shares = self.divergence.shares.kept
+        saved = checkpoint.Saved(state, self.dropped, self.tracker.epochs, history, shares)
         return checkpoint.encode(saved)
 
     def load(self, saved: checkpoint.Saved | None) -> None:
@@ -119,10 +120,10 @@ class Recorder:
         self.guard.model.running_stats.accept_current()
         # Accelerate loads the state that it has just saved.
         if not saved:
-            self.divergence.load(self.divergence.save())
+            self.divergence.load(self.divergence.save(), self.divergence.shares.kept)
         elif checkpoint.encode(saved) != self.save():
             self.guard.load_state(saved.state)
-            self.divergence.load(saved.rewind_history)
+            self.divergence.load(saved.rewind_history, saved.group_shares)
             self._dropped_earlier += saved.dropped - self.dropped
             self.tracker.epochs = saved.epochs
 

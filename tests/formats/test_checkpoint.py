@@ -118,6 +118,7 @@ def test_checkpoints_move_between_bare_and_wrapped():
         (lambda text: json.dumps({**json.loads(text), "baseline.steps": -1}), "baseline.steps"),
         (lambda text: json.dumps({**json.loads(text), "baseline.loss.mean": "NaN"}), "loss.mean"),
         (lambda text: json.dumps({**json.loads(text), "halted": 1}), "streak.reason"),
+        (lambda text: json.dumps({**json.loads(text), "group_shares": [2.0]}), "group_shares"),
     ],
 )
 def test_corrupt_or_newer_state_is_refused_before_anything_changes(damage, words):

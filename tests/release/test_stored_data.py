@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pymonitor import MonitoredOptimizer, diagnose, replay
-from tests.rewind.training import Training, sgd
+from tests.rewind.training import Training, sgd, sgd_in_two_groups
 from tests.support import ROOT, loss_on, make_batch, make_norm_model, only, read_steps, train_step
 
 FIXTURE = ROOT / "tests/fixtures/version_1"
@@ -78,6 +78,21 @@ def test_a_rewound_runs_state_is_kept_whole_and_holds_the_rate_down():
     assert run.until(20).is_well
     assert (run.inner.param_groups[0]["lr"], run.rate) == (3, pytest.approx(0.01, rel=0.1))
     assert run.rewinds == 1
+
+
+def test_a_group_that_a_rewind_spared_is_still_spared():
+    saved = torch.load(FIXTURE.parent / "groups_1/spared_checkpoint.pt", weights_only=True)
+    run = Training(sgd_in_two_groups)
+    run.model.load_state_dict(saved["model"])
+    run.optimizer.load_state_dict(saved["optimizer"])
+    before, after = (
+        json.loads(state["param_groups"][0]["pymonitor"])
+        for state in (saved["optimizer"], run.optimizer.state_dict())
+    )
+    assert (before["groups_version"], before["group_shares"]) == (1, [0.5, 1])
+    assert before.items() <= after.items()
+    assert run.until(20).is_well
+    assert run.rate == pytest.approx(0.005, rel=0.1)
 
 
 def test_run_folder_is_diagnosed():

@@ -44,8 +44,9 @@ def test_a_fault_soon_after_a_resume_goes_back_to_the_checkpoint():
     assert resumed.found()[0].evidence["to_step"] == 100
 
 
-def test_a_resume_without_the_setting_uses_the_schedules_own_rate():
+def test_a_resume_without_the_setting_uses_the_schedules_own_rate_and_says_so(caplog):
     resumed = resumed_from(rewound(), Policy())
+    assert "That limit applies only under" in caplog.text
     assert resumed.until(151).rate == 3.0
     assert resumed.rewinds == 1
 

@@ -32,6 +32,11 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
 
+def sgd_in_two_groups(model):
+    groups = [{"params": model[0].parameters(), "lr": 0.005}, {"params": model[3].parameters()}]
+    return torch.optim.SGD(groups, 0.01, momentum=0.9)
+
+
 def spoil(tensor, value=math.nan):
     """Through `.data`, so that, like a fault in memory, torch does not see an edit."""
     tensor.data.view(-1)[0] = value

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from pymonitor import _native, torch_internals
@@ -10,11 +11,11 @@ from pymonitor.backends import devices
 from pymonitor.backends.scalars import Scalar
 from pymonitor.backends.verdict import HostVerdict, Verdict
 from pymonitor.diagnosis import rewinds
-from pymonitor.diagnosis.rewinds import Episode
+from pymonitor.diagnosis.rewinds import Episode, HeldRates
 from pymonitor.formats.messages import say
 from pymonitor.guard.halt import TrainingDiverged, diverged
 from pymonitor.guard.rewind import inspection, outcomes
-from pymonitor.guard.rewind.rates import highest_rate, scaled_rates
+from pymonitor.guard.rewind.rates import GroupShares, scaled_rates, scheduled_rates
 from pymonitor.guard.rewind.rivals import Rivals
 from pymonitor.guard.rewind.store import SnapshotStore
 from pymonitor.guard.step import Guard, StepRecorder
@@ -44,6 +45,7 @@ class DivergenceWatch:
         self._is_active = guard.policy.on_divergence != "log"
         self._rewinder = _native.Rewinder(self._may_rewind)
         self._store: SnapshotStore | None = None
+        self.shares = GroupShares()
         self._outcomes, self._rivals = outcomes.Outcomes(), Rivals()
         self._versions: int | None = None
         self._edited_at = self._sudden_edit_at = -2
@@ -57,6 +59,10 @@ class DivergenceWatch:
     def rewinds(self) -> int:
         return self._rewinder.rewinds
 
+    @property
+    def _held(self) -> HeldRates:
+        return HeldRates(self._rewinder.held_to, bool(self.shares.kept))
+
     def save(self) -> bytes | None:
         # The trial cannot end here, since one rank may be saving alone.
         if self._rewinder.is_on_trial and self._guard.is_leader and not self._has_warned_of_trial:
@@ -64,17 +70,15 @@ class DivergenceWatch:
             say(rewinds.saved_on_trial(Episode(*self._rewinder.episode)))
         return self._rewinder.history if self._is_active or self.rewinds else None
 
-    def load(self, history: bytes | None) -> None:
+    def load(self, history: bytes | None, shares: Sequence[float]) -> None:
         """The snapshots are of other weights than those that came with the checkpoint."""
-        self._rewinder = _native.Rewinder(self._may_rewind)
+        self._rewinder, self.shares = _native.Rewinder(self._may_rewind), GroupShares(shares)
         if history is not None:
             self._rewinder.history = history
         if self._store:
             self._store.is_stale = True
-        if self._may_rewind and self._rewinder.held_to < 1 and self._guard.is_leader:
-            say(
-                f"pymonitor resumes a run that was rewound. {rewinds.rates(self._rewinder.held_to)}"
-            )
+        if self._rewinder.held_to < 1 and self._guard.is_leader:
+            say(rewinds.resumed(self._held, self._may_rewind))
 
     def step(
         self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: RewindRecorder
@@ -86,10 +90,11 @@ class DivergenceWatch:
         is_first = self._prepare(loss is not None or guard.pending.loss is not None, recorder)
         assert self._store is not None
         groups = guard.optimizer.param_groups
-        scheduled = highest_rate(groups)
-        factor = self._rewinder.rate_factor(scheduled)
+        rates = scheduled_rates(groups)
+        factor = self._rewinder.rate_factor(scheduled := max(rates, default=0.0))
+        factors = self.shares.factors(rates, factor)
         try:
-            with self._store.noting_own_keys(), scaled_rates(groups, factor):
+            with self._store.noting_own_keys(), scaled_rates(groups, factors):
                 result = guard.step(loss, scaling, recorder)
             if is_first and self._may_rewind:
                 self._reserve(self._store, after_step=True)
@@ -126,7 +131,7 @@ class DivergenceWatch:
         with self._waiting():
             self._store.restore(slot, ends_streak=False)
         self._versions = None
-        recorder.note_rewind(rewinds.describe(episode, False, self._rewinder.held_to, True))
+        recorder.note_rewind(rewinds.describe(episode, False, self._held, True))
 
     def _prepare(self, has_loss: bool, recorder: RewindRecorder) -> bool:
         """Returns whether the snapshots begin, or begin again, with this step."""
@@ -165,8 +170,13 @@ class DivergenceWatch:
             self._peaks = [] if self._may_rewind else inspection.peaks_of(self._store.weights)
         if self._may_rewind:
             self._reserve(self._store, after_step=False)
-            self._store.take(slot)
+            self._take_snapshot(self._store, slot)
         return True
+
+    def _take_snapshot(self, store: SnapshotStore, slot: int) -> None:
+        store.take(slot)
+        rates = scheduled_rates(self._guard.optimizer.param_groups)
+        self.shares.note_snapshot(slot, rates, self._rewinder.held_to)
 
     def _reserve(self, store: SnapshotStore, after_step: bool) -> None:
         store.is_stale = True  # so that a program which catches the error gets it again
@@ -207,7 +217,7 @@ class DivergenceWatch:
         assert self._store is not None
         if task == _Task.SNAPSHOT:
             if self._may_rewind:
-                self._store.take(slot)
+                self._take_snapshot(self._store, slot)
             return
         if task == _Task.INSPECT:
             self._obey(self._inspect(self._store, slot, spare), recorder)
@@ -218,6 +228,8 @@ class DivergenceWatch:
         if task not in (_Task.RAISE, _Task.KEEP):
             with self._waiting():
                 self._store.restore(slot, ends_streak=task in (_Task.REWIND, _Task.GIVE_UP))
+        if task in (_Task.KEEP, _Task.REWIND) and self._rewinder.held_to < 1:
+            self.shares.go_back_to(slot, scheduled_rates(self._guard.optimizer.param_groups))
         self._outcomes.clear()  # they are of weights that have gone
         if task not in (_Task.TRY, _Task.TRY_NEXT):
             self._announce(_Task(task), recorder)
@@ -253,7 +265,7 @@ class DivergenceWatch:
         if task == _Task.GIVE_UP:
             message = rewinds.why_given_up(episode, _native.MAX_REWINDS)
             raise diverged(episode.began, "divergence", message)
-        recorder.note_rewind(rewinds.describe(episode, task != _Task.UNDO, self._rewinder.held_to))
+        recorder.note_rewind(rewinds.describe(episode, task != _Task.UNDO, self._held))
 
     def _add_up_versions(self) -> int:
         return sum(map(torch_internals.version_of, self._guard.model.parameters.tensors))
