@@ -176,6 +176,7 @@ class Rewinder {
     int64_t passed;
     int64_t tries;  // this and the limit take effect if it is kept
     RateLimit limit;
+    bool is_newer_sound = false;  // it was passed over only because the trouble came back
   };
 
   const Snapshot& best() const { return snapshots_.best(history.course); }
@@ -294,6 +295,7 @@ class Rewinder {
         snapshots_.older.is_held && (has_failed || found.has_bad_snapshot || is_stalled ||
                                      (wants_best && &best() == &snapshots_.older));
 
+    trial_.is_newer_sound = has_failed && !found.has_bad_snapshot && !is_data;
     if (trouble == Trouble::kDetour) trial_.is_older = snapshots_.is_older_pinned();
 
     RateLimit& limit = trial_.limit;
@@ -353,6 +355,7 @@ class Rewinder {
     if (trial_.is_older || !snapshots_.older.is_held || !episode.alarm.is_sure) return undo();
     // The newer snapshot may already hold the fault.
     trial_.is_older = true;
+    trial_.is_newer_sound = false;
     trial_.passed = 0;
     episode.to_step = target().step;
     episode.usual_loss = target().level(history.course);
@@ -361,7 +364,7 @@ class Rewinder {
 
   Order keep(Task task) {
     const bool gives_up = trial_.tries > kMaxTries;
-    const Snapshot kept = gives_up ? best() : target();
+    const Snapshot kept = gives_up ? snapshots_.best_to_end_on(history.course) : target();
     const int64_t has_negative_loss = history.course.has_negative_loss;
     history.course = kept.course;
     history.course.has_negative_loss = has_negative_loss;
@@ -373,7 +376,7 @@ class Rewinder {
     if (!gives_up) history.limit = trial_.limit;
     history.rewinds += !gives_up;
     episode.to_step = kept.step;
-    snapshots_.go_back_to(kept.slot, next_step_);
+    snapshots_.go_back_to(kept.slot, next_step_, trial_.is_newer_sound);
     if (task == Task::kKeep && follow_odd_data(episode.trial_loss)) {
       settle_at(history.course, episode.trial_loss);
     }

@@ -27,6 +27,8 @@ struct Snapshots {
   Snapshot candidate{2, 0, false, {}};
   int64_t calm_steps = 0;  // since the candidate was taken
   int64_t due = 0;
+  // `older` is not held, but still has later weights that were sound in themselves.
+  bool has_leftover = false;
   int64_t pinned_step = -1;  // the latest snapshot from before this step is kept
 
   PM_HOST_DEVICE static int64_t interval(int64_t step) {
@@ -35,7 +37,7 @@ struct Snapshots {
 
   // The first weights are trusted at once, since there is nothing better.
   PM_HOST_DEVICE int64_t begin(int64_t step, const Course& course) {
-    older.is_held = candidate.is_held = false;
+    older.is_held = candidate.is_held = has_leftover = false;
     newer = {newer.slot, step, true, course};
     due = step + interval(step);
     return newer.slot;
@@ -64,10 +66,16 @@ struct Snapshots {
     return is_older_better(course, 0) ? older : newer;
   }
 
+  // For a run that ends here, so it does not matter that training on from them has failed.
+  PM_HOST_DEVICE const Snapshot& best_to_end_on(const Course& course) const {
+    return has_leftover && older.level(course) < newer.level(course) ? older : best(course);
+  }
+
   // What came after the weights that the run has gone back to is forgotten.
-  PM_HOST_DEVICE void go_back_to(int64_t slot, int64_t step) {
+  PM_HOST_DEVICE void go_back_to(int64_t slot, int64_t step, bool is_newer_sound) {
     if (slot == older.slot) {
       exchange(older, newer);
+      has_leftover = older.is_held && is_newer_sound;
       older.is_held = false;
     }
     candidate.is_held = false;
@@ -89,7 +97,7 @@ struct Snapshots {
     const bool is_newer_pinned = newer.step <= pinned_step && candidate.step > pinned_step;
     if (is_newer_pinned || (is_older_spent && !is_older_pinned())) exchange(older, newer);
     exchange(newer, candidate);
-    candidate.is_held = false;
+    candidate.is_held = has_leftover = false;
   }
 };
 

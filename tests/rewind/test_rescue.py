@@ -101,6 +101,17 @@ def test_trouble_that_keeps_coming_back_raises_with_the_best_weights_in_place():
     assert run.loss_at(500) < 0.3
 
 
+def test_giving_up_restores_the_best_weights_though_older_ones_were_tried_later():
+    run = Training(lambda model: AdamW(model.parameters(), 0.002)).until(100)
+    run.optimizer.register_step_pre_hook(lambda *_: spoil(run.model[0].weight))
+    with pytest.raises(TrainingDiverged, match="from before step 75, are in place"):
+        run.until(200)
+    first, *later = (finding.evidence["to_step"] for finding in run.found())
+    assert first == 75 > max(later)
+    twin = Training(lambda model: AdamW(model.parameters(), 0.002)).until(75)
+    assert run.loss_at(500) == twin.loss_at(500)
+
+
 def test_one_rewind_covers_several_optimizers():
     def make(model):
         matrices, rest = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
