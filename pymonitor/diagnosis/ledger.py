@@ -9,6 +9,7 @@ from pathlib import Path
 from pymonitor.diagnosis.detectors.loss_spike import with_known_causes
 from pymonitor.diagnosis.finding import FROM_BATCHES, ONLY_LIVE, in_order
 from pymonitor.diagnosis.listener import Listener
+from pymonitor.diagnosis.stopped import is_stop
 from pymonitor.formats import findings as findings_file
 from pymonitor.formats.messages import FINDINGS_LOGGER, say
 from pymonitor.records import Finding
@@ -37,10 +38,9 @@ class Ledger:
         if step and self.folder:
             with contextlib.suppress(ValueError, OSError):
                 self._saved = findings_file.load(self.folder)
-        self._settled = {
-            _key(f): f for f in self._saved or () if f.code not in self._listener.muted
-        }
-        self._logged.update((_key(f), f.severity) for f in self._saved or ())
+        earlier = [finding for finding in self._saved or () if not is_stop(finding)]
+        self._settled = {_key(f): f for f in earlier if f.code not in self._listener.muted}
+        self._logged.update((_key(f), f.severity) for f in earlier)
         self._open_from = step
 
     def revise(self, findings: list[Finding]) -> None:
@@ -53,7 +53,8 @@ class Ledger:
         """Keeps for good what began before a step, since the records behind it are going."""
         for key, finding in self._current.items():
             has_room = len(self._settled) < _MAX_SPIKES or finding.code != "loss_spike"
-            if finding.step < before and _is_from_curve(finding) and has_room:
+            is_lasting = _is_from_curve(finding) and not is_stop(finding)
+            if finding.step < before and is_lasting and has_room:
                 self._settled.setdefault(key, finding)
         self._open_from = reopen_from
 
@@ -123,6 +124,8 @@ def _key(finding: Finding) -> Hashable:
     evidence = finding.evidence
     if finding.code == "rewind" or (finding.code in _EVENTS and "count" not in evidence):
         return finding.code, finding.step
+    if is_stop(finding):
+        return finding.code, evidence["last_step"]
     if finding.code in ("throttled", "no_gradient"):
         return finding.code, str(evidence.get("kind")), str(evidence.get("reason"))
     return finding.code, str(evidence.get("origin")), str(evidence.get("position"))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pymonitor.diagnosis import stopped
 from pymonitor.diagnosis.batches import reread
 from pymonitor.diagnosis.batches.inspector import Inspector, blames_batch
 from pymonitor.diagnosis.detectors import analyse
@@ -50,6 +51,8 @@ class LiveDiagnosis:
         self._inspector = Inspector()
         self._reported: list[Finding] = []
         self._news: deque[tuple[Finding, bool]] = deque()  # and whether each stands
+        self.stop: Finding | None = None  # if the latest step raised TrainingDiverged
+        self._is_closed = False
         self._incidents: Incidents | None = None
         self._job_rank = 0
         self._parts: list[Curve] = []
@@ -111,6 +114,9 @@ class LiveDiagnosis:
     def close(self) -> None:
         try:
             with self._lock:
+                self._take_waiting(len(self._waiting))
+                self._is_closed = True
+                self._is_stale |= self.stop is not None
                 self._conclude()
                 self._ledger.log_counts()
         finally:
@@ -191,7 +197,7 @@ class LiveDiagnosis:
     def _add(self, records: Sequence[StepRecord]) -> None:
         if self._last_step is None or records[0].step <= self._last_step:
             self._resume_from(records[0].step)
-        self._last_step = records[-1].step
+        self._last_step, self._is_closed = records[-1].step, False
         self._loose += records
         self._rows += len(records)
         self._is_stale = True
@@ -245,7 +251,10 @@ class LiveDiagnosis:
             return
         began = time.thread_time()
         curve = Curve.join(self._all_parts())
-        self._ledger.revise(analyse(curve) + self._inspector.findings() + self._reported)
+        findings = analyse(curve) + self._inspector.findings() + self._reported
+        if self._is_closed and self._last_step is not None:
+            findings = stopped.account_for(findings, self.stop, self._last_step)
+        self._ledger.revise(findings)
         if len(curve) > WINDOW:
             curve = curve.take(slice(-WINDOW // 4, None))
             # With enough steps before it for a detector to know what is usual.

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pymonitor import _rule
-from pymonitor.diagnosis import other_columns, reading
+from pymonitor.diagnosis import other_columns, reading, stopped
 from pymonitor.diagnosis.detectors import analyse
 from pymonitor.diagnosis.detectors.loss_spike import with_known_causes
 from pymonitor.diagnosis.finding import ONLY_LIVE, in_order
@@ -87,6 +87,8 @@ def make_report(path: Path, keys: Keys) -> Report:
         findings += [_naming(fit, finding) for finding in _analyse_fit(fit, curve)]
     curve = concatenate([fit.curve for fit in fits])
     findings = with_known_causes(_with_saved(findings, saved))
+    if stop := next(filter(stopped.is_stop, saved), None):
+        findings = stopped.account_for(findings, stop, curve.step_at(-1) if len(curve) else -1)
     # "all" is no code. It spares a run the diagnosis, and whoever asks for a report wants one.
     muted = [finding for finding in findings if finding.code in log.muted]
     wanted = in_order([finding for finding in findings if finding.code not in log.muted])

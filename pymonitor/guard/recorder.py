@@ -76,6 +76,9 @@ class Recorder:
         self.diagnosis.report(finding)
         self._rewind = {key: finding.evidence[key] for key in ("from_step", "to_step", "kept")}
 
+    def note_stop(self, finding: Finding) -> None:
+        self.diagnosis.stop = finding
+
     def begin_step(self) -> tuple[RingReader, StepFacts | None]:
         writer, guard = self._writer or self._open(), self.guard
         if self._is_ending:  # SIGTERM has stopped the main thread, but this is another

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
+from pymonitor.diagnosis.stopped import is_stop
 from pymonitor.records import SEVERITIES, Finding
 from pymonitor.report import progress
 
@@ -111,6 +112,10 @@ def _describe(finding: Finding) -> tuple[str, str]:
             advice = "Find out why it diverged"
     elif finding.code == "dead_run" and evidence.get("kind") == "crashed":
         what, advice = f"the log ends in a crash at step {step}", "Fix that error"
+    elif is_stop(finding):
+        what, advice = f"pymonitor ended it for a fault at step {step}", "Read the dead_run finding"
+        if "parameter" in evidence:
+            advice = f"Find out what broke {evidence['parameter']}"
     elif finding.code == "dead_run" and evidence.get("kind") == "scores":
         what, advice = f"its scores are 0 from step {step} on", "Check the evaluation"
     elif finding.code == "dead_run" and (layer := evidence.get("last_dead_layer")):

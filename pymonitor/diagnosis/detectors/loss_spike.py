@@ -153,7 +153,7 @@ def _describe(
         f"The loss rose from {level:.4g} to {peak:.4g}.",
         "The log ends too soon to say whether it recovers."
         if recovery is None
-        else f"It was back after {counted(recovery, 'step')}.",
+        else f"The spike lasted {counted(recovery, 'step')}.",
     ]
     if curve.is_guarded:
         is_applied = curve.take(slice(top, top + 1)).where("action", "apply")[0]

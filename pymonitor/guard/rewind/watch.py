@@ -10,7 +10,7 @@ from pymonitor import _native, torch_internals
 from pymonitor.backends import devices
 from pymonitor.backends.scalars import Scalar
 from pymonitor.backends.verdict import HostVerdict, Verdict
-from pymonitor.diagnosis import rewinds
+from pymonitor.diagnosis import rewinds, stopped
 from pymonitor.diagnosis.rewinds import Episode, HeldRates
 from pymonitor.formats.messages import say
 from pymonitor.guard.halt import TrainingDiverged, diverged
@@ -37,6 +37,7 @@ _ANY_WEIGHT = 1e8
 
 class RewindRecorder(StepRecorder, Protocol):
     def note_rewind(self, finding: Finding) -> None: ...
+    def note_stop(self, finding: Finding) -> None: ...
 
 
 class DivergenceWatch:
@@ -83,10 +84,20 @@ class DivergenceWatch:
     def step(
         self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: RewindRecorder
     ) -> tuple[Verdict, Any]:
-        guard = self._guard
         self._rivals.note_step()
-        if not self._is_active:
-            return guard.step(loss, scaling, recorder)
+        step = self._watched_step if self._is_active else self._guard.step
+        try:
+            return step(loss, scaling, recorder)
+        except TrainingDiverged as halt:
+            weight = self._bad_weight if halt.reason == "divergence" else None
+            last_step = self._guard.steps - 1
+            recorder.note_stop(stopped.describe(halt.step or 0, last_step, str(halt), weight))
+            raise
+
+    def _watched_step(
+        self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: RewindRecorder
+    ) -> tuple[Verdict, Any]:
+        guard = self._guard
         is_first = self._prepare(loss is not None or guard.pending.loss is not None, recorder)
         assert self._store is not None
         groups = guard.optimizer.param_groups
