@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymonitor.diagnosis.excursions import block_medians
 from pymonitor.diagnosis.offline import Report
 from pymonitor.formats.curve import Floats
 from pymonitor.formats.logs.columns import Series
 from pymonitor.formats.logs.names import is_held_out_loss, without_split
 from pymonitor.formats.logs.table import Fit
+
+_BLOCK_ROWS = 8
 
 
 class Ends(NamedTuple):
@@ -38,11 +41,24 @@ def ends_of_loss(fit: Fit) -> Ends | None:
     tail = losses[-min(len(losses) // 20 + 1, 1000) :]
     finite = losses[np.isfinite(losses)]
     first, last = _middle(finite[: min(len(tail), 3)]), _middle(tail)
-    if len(finite) and 0 < 10 * finite[0] < first:  # it blew up at once
+    if len(finite) and 0 < 2 * finite[0] < first:  # it blew up at once
         first = float(finite[0])
     if not (np.isfinite(losses[-1]) or fit.curve.is_guarded):  # no guard undid that step
         last = float(losses[-1])
     return Ends(first, last, -np.inf < last < first - max(abs(first) / 50, 2 * _noise(finite)))
+
+
+def early_peak(fit: Fit, first: float) -> float | None:
+    """A level of over three times the first loss, held for a while before anything was learned.
+
+    It need not be a finding, since it can come and go gradually, as a GAN's does.
+    """
+    losses = fit.curve["loss"][np.isfinite(fit.curve["loss"])]
+    if first <= 0 or len(losses) < 2 * _BLOCK_ROWS:
+        return None
+    blocks = block_medians(losses, _BLOCK_ROWS)
+    peak = float(blocks[np.minimum.accumulate(blocks) > first / 2].max(initial=0))
+    return peak if peak > 3 * first else None
 
 
 def held_out_loss(fit: Fit) -> HeldOut | None:

@@ -190,6 +190,12 @@ def _without_faults(report: Report) -> Verdict:
         sentence = f"{opening} in training, but {name!r} has risen since step {step}."
         advice = f"That may be overfitting. Compare the checkpoint of step {step} with the last."
         return Verdict("unsure", sentence, advice)
+    if peak := progress.early_peak(fit, ends.first):
+        course = f"from {ends.first:.4g} to {peak:.4g}, and ended at {ends.last:.4g}"
+        advice = (
+            "Unless it is a GAN's or a policy's, try a lower learning rate or a longer warm-up."
+        )
+        return Verdict("unsure", f"{opening}, but the loss first rose {course}.", advice)
     if not ends.has_fallen:
         sentence = f"{opening}, but the loss has made no clear fall: it went {span}."
         advice = "If it should have fallen, check the learning rate, the labels and the loss."

@@ -92,6 +92,18 @@ def test_lost_run_is_an_error_with_or_without_norms(loss):
     assert codes(findings_for(loss * jitter(0)), at_least="error")
 
 
+@each_seed
+def test_policy_whose_rare_long_episodes_go_on_has_not_overshot(seed):
+    loss = np.where(STEPS < 600, fitted(0.1), 2.5)
+    loss[620::45] = 50
+    assert codes(with_norms(loss, seed), at_least="error") == []
+
+
+def test_loss_that_blew_up_at_once_and_never_got_back_to_its_start_is_a_warning():
+    loss = np.array([6, 60, 70, 110, *np.linspace(110, 160, 10), *np.geomspace(160, 9, 46)])
+    assert only(findings_for(loss, grad_norm=np.full(60, 30)), "divergence").severity == "warning"
+
+
 def test_rise_is_an_error_if_the_norm_outruns_the_loss():
     loss, norms = healthy() + 3 * ramp(600, 700), jitter(1)
     assert only(findings_for(loss, grad_norm=norms), "divergence").severity == "warning"

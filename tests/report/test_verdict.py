@@ -24,6 +24,14 @@ def log_of(losses, held_out=()):
 CASES = {
     "sound": (log_of(FALLING), "sound", "the loss fell from 4.629 to 1.01.", "Nothing"),
     "blown up at first": (log_of([5, 4e5, 9e5, *FALLING]), "warning", "fell from 5 to", "spike"),
+    "swelled first": (
+        log_of([4 + 20 * math.sin(n / 30) ** 2 for n in range(94)] + FALLING),
+        *("unsure", "first rose from 4.022 to 23.", "lower learning rate"),
+    ),
+    "never back at its start": (
+        log_of([5, 27] + [6 + 50 * 0.9**n for n in range(60)]),
+        *("unsure", "first rose from 5 to", "lower learning rate"),
+    ),
     "flat": (log_of([2, 2.01, 2.02] * 30), "unsure", "no clear fall", "check the learning rate"),
     "noise": (log_of([2.3, 2.2, 2.3] + [2, 1.8, 2.1, 2.3] * 30), "unsure", "no clear", "check"),
     "short": (log_of([3, 2, 1]), "unsure", "3 points cannot show much", "Train for longer"),

@@ -50,6 +50,8 @@ def detect(
             spikes.append(excursion)
         elif not is_covered:
             rise = Rise(series, excursion)
+            if rise.lost <= 0 and not ends_dead:  # only the noise of the level made it a rise
+                continue
             reading = _read(rise, ends_dead)
             if _is_graver(reading, findings):
                 findings.append(_describe(rise, reading))
@@ -126,6 +128,7 @@ def _read(rise: Rise, ends_dead: bool) -> _Reading:
         return _Reading("warning", _UNSURE)
     is_mild = rise.times_the_start(rise.final) < (_FAR_WORSE if rise.is_unstable is False else 2)
     is_rate_suspect = rise.rate_change is not None and rise.is_climbing
+    is_mild &= rise.times_the_start(float(rise.stages.max())) < _FAR_WORSE
     is_quiet = is_mild and not (rise.is_unstable or is_rate_suspect)
     return _Reading("info" if is_quiet else "warning", _NEVER_FELL)
 
@@ -188,6 +191,11 @@ def _has_overshot(rise: Rise) -> bool:
     peak = rise.excursion.peak
     if peak < 3 * rise.series.values[: rise.excursion.start].max():
         return False  # the run has had such batches before
+    if (
+        rise.after[2 * len(rise.after) // 3 :].max() - rise.excursion.level
+        > rise.excursion.height / 5
+    ):
+        return False  # it still has them, as a policy does whose episodes have grown
     return rise.times_the_start(peak) > _FAR_WORSE and rise.excursion.height > 10 * rise.lost
 
 

@@ -214,7 +214,7 @@ def _describe_routine(
             "Their inputs were checked and showed nothing. Unless the task has rare hard cases, "
             "try a lower learning rate."
         )
-    elif is_random:
+    elif is_random or len(steps) < 3:
         cause = (
             "The curve does not show why: rare but sound samples, corrupt ones and too high a "
             "learning rate can all do this."
