@@ -84,12 +84,26 @@ class OptimizerList(Optimizer):
                 f"the loaded state dict has parameter groups of sizes {sizes[0]}, but these "
                 f"optimizers have {sizes[1]}. List the same optimizers, in the same order"
             )
+        shares = self._split(groups)
+        for member, share in zip(self.members, shares, strict=True):
+            if (owner := self._likeliest_owner(share, member)) is not member:
+                raise ValueError(
+                    f"the loaded state dict has the settings of {type(owner).__name__} in place "
+                    f"of {type(member).__name__}'s. List the same optimizers, in the same order"
+                )
         extras = state_dict.get(_EXTRAS) or [{}] * len(self.members)
-        for member, share, extra in zip(self.members, self._split(groups), extras, strict=True):
+        for member, share, extra in zip(self.members, shares, extras, strict=True):
             own = {key: state[key] for group in share for key in group["params"] if key in state}
             member.load_state_dict(
                 {**extra, "state": own | extra.get("state", {}), "param_groups": share}
             )
+
+    def _likeliest_owner(self, groups: list[dict[str, Any]], expected: Optimizer) -> Optimizer:
+        """By the names of the settings, some of which an older checkpoint may lack."""
+        saved = {key for group in groups for key in group}
+        if saved.issuperset(expected.defaults):
+            return expected
+        return next((m for m in self.members if saved.issuperset(m.defaults)), expected)
 
     def _split(self, groups: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
         remaining = iter(groups)

@@ -165,6 +165,8 @@ def test_mistakes_are_refused_with_their_cause():
         wrapper.add_param_group({"params": [torch.zeros(1)]})
     with pytest.raises(ValueError, match=r"sizes \[4\], but these optimizers have \[2, 2\]"):
         wrapper.load_state_dict(SGD(model.parameters()).state_dict())
+    with pytest.raises(ValueError, match="settings of Muon in place of AdamW's"):
+        MonitoredOptimizer(members[::-1], model).load_state_dict(wrapper.state_dict())
     members[1].add_param_group({"params": [model[0].weight]})
     with pytest.raises(ValueError, match=r"0\.weight is in two"):
         wrapper.step()
