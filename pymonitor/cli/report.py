@@ -10,10 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pymonitor.diagnosis.offline import Report, choose_keys, make_report
+from pymonitor.formats.logs.names import Keys
+from pymonitor.formats.steps import FILE_NAME
 from pymonitor.records import SEVERITIES
 from pymonitor.report import comparison, text
+from pymonitor.report.verdict import judge
 
 INSTALL_EXTRA = "install the report extra, with pip install '.[report]' in pymonitor's folder"
+_OTHERS = f"optimizer[0-9]*/{FILE_NAME}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,8 +67,19 @@ def run(options: argparse.Namespace) -> int:
     if options.html:
         _write_page_of(runs, options.html)
         print(f"\nWrote {options.html}", file=sys.stderr)
+    for folder in _other_optimizers(options.paths):
+        reports.append(make_report(folder, Keys()))
+        print(text.printable(f"\nAlso in {folder}: {judge(reports[-1]).sentence}"), file=sys.stderr)
     failing = SEVERITIES[SEVERITIES.index(options.fail_on) :] if options.fail_on else ()
     return int(any(f.severity in failing for report in reports for f in report.findings))
+
+
+def _other_optimizers(paths: list[Path]) -> list[Path]:
+    """Those that `pymonitor run` has put inside the first one's folder."""
+    given = {path.expanduser().resolve() for path in paths}
+    runs = (path.expanduser() for path in paths)
+    logs = (log for run in runs if (run / FILE_NAME).is_file() for log in sorted(run.glob(_OTHERS)))
+    return [log.parent for log in logs if log.parent.resolve() not in given]
 
 
 def print_text(report: Report) -> None:

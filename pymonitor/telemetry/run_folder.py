@@ -67,7 +67,8 @@ def claim(folder: Path) -> AppendFile:
     if number:
         say(
             f"pymonitor: another run is writing to {folder}, so this one writes to "
-            f"{steps.path.parent}. Give each optimizer a name=, or close() the earlier one."
+            f"{steps.path.parent}. If both are wrappers of your own, give each a name=, or close() "
+            "the earlier one."
         )
     return steps
 

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from pymonitor.distributed.groups import find_ddp
 
 
+class Gathered(nn.ModuleDict):
+    """Modules that share an optimizer, and that the program has not put into one."""
+
+
 def find_model(params: Iterable[Tensor]) -> nn.Module | None:
     """The outermost module around them. Several are gathered under the names of their classes."""
     wanted = set(map(id, params))
@@ -24,7 +28,7 @@ def find_model(params: Iterable[Tensor]) -> nn.Module | None:
         return next(iter(chosen), None)
     places = {id(param): place for place, param in enumerate(params)}
     chosen.sort(key=lambda root: min(places.get(id(p), len(places)) for p in root.parameters()))
-    return nn.ModuleDict(zip(_names_of(chosen), chosen, strict=True))  # type: ignore[arg-type]
+    return Gathered(zip(_names_of(chosen), chosen, strict=True))  # type: ignore[arg-type]
 
 
 def _outermost(wanted: set[int]) -> list[nn.Module]:

@@ -22,7 +22,7 @@ from pymonitor.telemetry.destinations import Destinations
 from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
 from pymonitor.watch import ranks
-from pymonitor.watch.models import find_model
+from pymonitor.watch.models import Gathered, find_model
 from pymonitor.watch.recording import ProgramsGuard, ProgramsRecorder
 from pymonitor.watch.tracing import Tracing
 
@@ -174,6 +174,8 @@ def _describe(optimizer: Optimizer, model: Model | None) -> str:
     kind = type(optimizer).__name__
     if model is None:
         return kind
+    if isinstance(model, Gathered):
+        return f"{kind} on {', '.join(model)}"
     # An actor and a critic are parts of one module, as are the two networks of a Lightning GAN.
     held = {id(param) for group in optimizer.param_groups for param in group["params"]}
     parts = (name for name, part in named_modules(model) if set(map(id, part.parameters())) == held)

@@ -128,10 +128,9 @@ class Session:
         has_stepped = folders or (self._watcher and self._watcher.has_seen_training)
         would_know = self._could_watch and self._first_pid == os.getpid()
         if would_know and not (has_stepped or self._has_a_child_recorded()):
-            self.say(
-                "saw no step of a torch.optim.Optimizer, so there is nothing to report. If the "
-                "training is in a command that this one starts, put `pymonitor run` before that."
-            )
+            text = "saw no step of a torch.optim.Optimizer, so there is nothing to report."
+            hint = " If another command does the training, put `pymonitor run` before that."
+            self.say(text if ending else text + hint)
 
     def _describe(self, subjects: dict[Path, str]) -> None:
         try:

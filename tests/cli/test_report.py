@@ -1,6 +1,8 @@
 import json
 import math
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -103,3 +105,24 @@ def test_failures_are_one_line_and_overwrite_nothing(tmp_path, capsys, monkeypat
     assert path.read_text() == CSV
     monkeypatch.setattr(report, "can_write_pages", lambda: False)
     assert "report extra" in fails(path, "--html", tmp_path / "page.html")
+
+
+def test_a_programs_other_optimizers_count_though_only_its_folder_is_named(tmp_path, capsys):
+    Run(log_dir=tmp_path).settle(20).optimizer.close()
+    other = Run(log_dir=tmp_path / "optimizer1").settle(20)
+    for _ in range(15):
+        other.step(loss=math.nan)
+    other.optimizer.close()
+    assert main(["report", str(tmp_path), "--fail-on", "error"]) == 1
+    printed = capsys.readouterr()
+    assert "not its other optimizers (subfolder optimizer1)" in " ".join(printed.out.split())
+    assert "optimizer1: The run has failed" in printed.err
+    main(["report", str(tmp_path), str(tmp_path / "optimizer1")])
+    assert "Also in" not in capsys.readouterr().err
+
+
+def test_a_reader_that_stops_early_is_no_error(logs):
+    command = [sys.executable, "-u", "-m", "pymonitor", "report", logs["sound"]]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        job.stdout.close()
+        assert job.stderr.read() == b""

@@ -156,6 +156,16 @@ def test_optimizer_of_one_part_is_announced_with_that_part(tmp_path):
     assert said.count("cannot tell which loader") == 1
 
 
+def test_optimizer_of_two_models_is_announced_with_both(tmp_path):
+    def program():
+        first, second = nn.Linear(2, 2), nn.Linear(2, 1)
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()])
+        second(first(torch.ones(2))).sum().backward()
+        optimizer.step()
+
+    assert "watching SGD on Linear0, Linear1," in watch(program, tmp_path).said
+
+
 def test_findings_advise_no_call_on_a_wrapper_that_the_program_lacks(tmp_path):
     def collate(samples):
         return torch.utils.data.default_collate(samples[::-1])

@@ -126,6 +126,8 @@ def _describe(folder: Path) -> str:
         )
     if beside := [name for name in _runs_named(folder, "[0-9]*") if name.isdecimal()]:
         what += f", but not those that began while it was open (subfolder {', '.join(beside)})"
+    if others := _runs_named(folder, "optimizer[0-9]*"):
+        what += f", but not its other optimizers (subfolder {', '.join(others)})"
     return what
 
 
