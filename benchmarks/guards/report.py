@@ -49,12 +49,12 @@ class Report:
             if pairs:
                 met = _count([targets.meets_healthy_target(*pair) for pair in pairs])
                 same = _count([targets.is_bit_identical(*pair) for pair in pairs])
-                yield f"{guard}: healthy regimes met {met}, bit-identical on every seed {same}."
+                yield f"{guard}: healthy set-ups met {met}, bit-identical on every seed {same}."
             verdicts = [self._faulty_verdict(scenario, guard) for scenario in faults]
             if known := [verdict for verdict in verdicts if verdict is not None]:
                 yield f"{guard}: faulty runs met {_count(known)}."
         if harmed:
-            yield f"Healthy regimes harmed: {', '.join(harmed)}."
+            yield f"Healthy set-ups harmed: {', '.join(harmed)}."
         if survived:
             yield f"Faulty runs survived on every seed: {', '.join(survived)}."
 
