@@ -3,7 +3,7 @@
 // takes only a short stretch in a long calm for a shard, and only once.
 #pragma once
 
-#include "core/course.h"
+#include "core/divergence.h"
 
 namespace pymonitor {
 
@@ -27,7 +27,7 @@ class Detour {
     if (!is_open()) {
       // Data that is sorted by class makes smaller jumps all the time.
       const double jump = fmax(course.progress() / 2, 8 * course.best.noise);
-      least_jump_ = course.has_learned() ? jump : HUGE_VAL;
+      least_jump_ = course.has_learned() && !divergence::is_erratic(course) ? jump : HUGE_VAL;
     }
     if (is_spent || !has_jumped(course.recent)) return false;
     if (is_open()) return step >= began + 2 * RecentLosses::kLength;

@@ -53,10 +53,23 @@ PM_HOST_DEVICE bool stands_out(const Course& course, const Usual& usual) {
   return course.recent.quantile(0.25) > usual.level + 2 * usual.noise + course.rare_share;
 }
 
+// A policy gradient's loss swings around zero, or by about as much as its first value. It grows
+// with the episodes, so worse weights score lower and would win any trial.
+PM_HOST_DEVICE bool is_erratic(const Course& course) {
+  // The usual noise fades during a long rise, since it counts no loss above the record.
+  const Usual& usual = course.rise.losses > 0 ? course.rise.before : course.usual;
+  const double noise = fmax(usual.noise, course.best.noise);
+  const bool stays_negative = course.best.level < -3 * noise;
+  // The second term is for new data of a larger scale, whose noise is larger too.
+  const bool is_scattered = noise > fmax(course.first_loss / 2, course.untrained / 8);
+  return course.has_negative_loss ? !stays_negative : is_scattered;
+}
+
 PM_HOST_DEVICE Alarm check_explosion(const Course& course, double rate) {
   const double lowest = course.recent.quantile(0, 3);
   // A policy's loss can grow that much with its episodes, but not so fast.
-  const bool is_fast = course.has_learned() || course.rise.losses <= kWindow;
+  const bool is_fast =
+      (course.has_learned() && !is_erratic(course)) || course.rise.losses <= kWindow;
   if (course.rise.losses < 3 || !is_vast(course, lowest, is_fast ? 100 : 1e4)) return {};
   return {Trouble::kExplosion, has_rate_grown(course, rate) || is_vast(course, lowest, 1e4)};
 }
@@ -133,13 +146,14 @@ PM_HOST_DEVICE Alarm watch_loss(Course& course, const Sample& sample) {
   Rise& rise = course.rise;
   Alarm alarm = check_explosion(course, sample.rate);
   if (alarm.trouble != Trouble::kNone) return alarm;
+  const bool counts = !is_erratic(course) || has_rate_grown(course, sample.rate);
   if (rise.losses == 0) {
-    if (course.losses % kWindow != 0) return {};
+    if (!counts || course.losses % kWindow != 0) return {};
     alarm = check_creep(course, sample.rate, course.usual.norm);
     return alarm.trouble != Trouble::kNone ? alarm : check_dead_start(course);
   }
   if (rise.losses % kWindow != 0) return {};
-  if (rise.losses > kWindow) alarm = check_rise(course, sample);
+  if (counts && rise.losses > kWindow) alarm = check_rise(course, sample);
   rise.earlier = course.recent.median();
   return alarm;
 }

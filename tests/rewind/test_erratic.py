@@ -1,0 +1,59 @@
+"""A policy gradient's loss grows with its episodes, so a rise in it is no cause for a trial."""
+
+import random
+
+import pytest
+import torch
+
+from pymonitor import MonitoredOptimizer
+from tests.rewind.training import REWIND
+
+
+def causes(loss_at, rate_at=lambda step: 0.01):
+    """Of the trials in a run whose losses are given."""
+    model, noise = torch.nn.Linear(1, 1), random.Random(0)
+    optimizer = MonitoredOptimizer(torch.optim.SGD(model.parameters()), model, policy=REWIND)
+    for step in range(300):
+        optimizer.param_groups[0]["lr"] = rate_at(step)
+        optimizer.zero_grad()
+        model(torch.ones(1)).sum().backward()
+        optimizer.step(loss=loss_at(step, noise))
+    return {found.evidence["cause"] for found in optimizer.findings() if found.code == "rewind"}
+
+
+def falling_then_high(settles_at, until=300, height=40):
+    def loss_at(step, noise):
+        level = height if 200 <= step < until else settles_at + 6 * 0.9**step
+        return level + noise.uniform(-0.2, 0.2)
+
+    return loss_at
+
+
+def growing(scatter):
+    def loss_at(step, noise):
+        level = 3000 if step >= 200 else 100
+        return level * (1 + scatter * noise.uniform(-1, 1) * (step > 0))
+
+    return loss_at
+
+
+@pytest.mark.parametrize("settles_at", [1, -3])
+def test_a_rise_is_tried_if_the_loss_had_kept_to_one_side_of_zero(settles_at):
+    assert "rise" in causes(falling_then_high(settles_at))
+
+
+def test_a_rise_is_left_alone_if_the_loss_swings_around_zero():
+    assert not causes(falling_then_high(0))
+
+
+def test_it_is_still_tried_if_the_rate_has_jumped():
+    assert "rise" in causes(falling_then_high(0), lambda step: 0.01 if step < 200 else 1)
+
+
+def test_it_is_still_tried_if_it_is_an_explosion():
+    assert "explosion" in causes(falling_then_high(0, height=1e4))
+
+
+def test_a_rise_is_left_alone_only_if_the_loss_is_as_noisy_as_it_is_large():
+    assert "rise" in causes(growing(scatter=0.05))
+    assert not causes(growing(scatter=0.99))
