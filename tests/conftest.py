@@ -1,6 +1,7 @@
 import importlib.util
 import logging
 import os
+import signal
 import sys
 
 import pytest
@@ -32,6 +33,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the other cores have workers of their own
     if path := config.getoption("--extension"):
