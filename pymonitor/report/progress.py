@@ -41,7 +41,7 @@ def ends_of_loss(fit: Fit) -> Ends | None:
     tail = losses[-min(len(losses) // 20 + 1, 1000) :]
     finite = losses[np.isfinite(losses)]
     first, last = _middle(finite[: min(len(tail), 3)]), _middle(tail)
-    if len(finite) and 0 < 2 * finite[0] < first:  # it blew up at once
+    if len(finite) and 0 < finite[0] < first / 2:  # it blew up at once
         first = float(finite[0])
     if not (np.isfinite(losses[-1]) or fit.curve.is_guarded):  # no guard undid that step
         last = float(losses[-1])
@@ -56,7 +56,8 @@ def early_peak(fit: Fit, first: float) -> float | None:
     losses = fit.curve["loss"][np.isfinite(fit.curve["loss"])]
     if first <= 0 or len(losses) < 2 * _BLOCK_ROWS:
         return None
-    blocks = block_medians(losses, _BLOCK_ROWS)
+    with np.errstate(over="ignore"):
+        blocks = block_medians(losses, _BLOCK_ROWS)
     peak = float(blocks[np.minimum.accumulate(blocks) > first / 2].max(initial=0))
     return peak if peak > 3 * first else None
 

@@ -107,3 +107,9 @@ def test_text_gives_the_rate_the_held_out_loss_and_other_metrics(tmp_path):
         "The held-out 'val_loss' ended at 60, and its lowest was 1, at step 40.",
         "Last values: acc 99.",
     ]
+
+
+@pytest.mark.parametrize("rest", [FALLING, [1.7e308] * 100, [-1.7e308] * 100])
+def test_losses_near_the_largest_float_are_reported_with_no_warning_from_numpy(tmp_path, rest):
+    report = make_report(write(tmp_path, log_of([1.7e308] * 20 + rest)), Keys())
+    assert "1.7e+308" in text.as_text(replace(report, findings=[]))
