@@ -87,6 +87,8 @@ def intercepted(function: Callable[..., Any], handler: Callable[..., Any]) -> Ca
             return uncompiled(functools.partial(_compile, compiler, function), *args, **kwargs)
         return handler(function, *args, **kwargs)
 
+    # `wraps` copies this from a compiled or disabled function. torch 2.10 follows it past `call`.
+    vars(call).pop("_torchdynamo_orig_callable", None)
     replacement = _disable_dynamo(call, recursive=False)
     _intercepted[replacement] = function
     return replacement

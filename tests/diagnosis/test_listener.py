@@ -6,15 +6,16 @@ import random
 import re
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 
-from pymonitor import Finding, diagnose, track
+from pymonitor import Finding, diagnose, diagnosis, track
 from pymonitor.diagnosis.finding import CODES
 from pymonitor.diagnosis.ledger import Ledger
 from pymonitor.diagnosis.listener import Listener
-from tests.support import ROOT, Run, codes
+from tests.support import Run, codes
 
 
 def troubled(**arguments):
@@ -120,5 +121,5 @@ def test_bad_arguments(arguments, error, words):
 
 
 def test_every_code_can_be_muted():
-    source = "".join(path.read_text() for path in ROOT.glob("pymonitor/diagnosis/**/*.py"))
+    source = "".join(path.read_text() for path in Path(diagnosis.__file__).parent.rglob("*.py"))
     assert set(re.findall(r'found\(\s*"(\w+)"', source)) == set(CODES)

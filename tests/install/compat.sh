@@ -18,7 +18,7 @@ for version in "$@"; do
   "$venv/bin/pip" install --quiet "torch==$version" -r requirements-test.txt scikit-learn \
     "$(echo "$work"/dist/*.whl)[report]"
   "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$work"/dist/*.whl
-  # Those left out build the sources, or read the manual.
+  # Those left out build or read the sources, or read the manual.
   (cd "$work/tree" && "$venv/bin/pytest" -q -m "not slow" --ignore tests/install --ignore tests/simt \
-    --ignore tests/native/test_machine_code.py --ignore tests/test_docs.py)
+    --ignore tests/mutants --ignore tests/native/test_machine_code.py --ignore tests/test_docs.py)
 done

@@ -224,6 +224,16 @@ def test_nan_that_the_program_removes_after_clipping_is_not_recorded(tmp_path):
     assert watch(program, tmp_path).column("grad_norm") == [2]
 
 
+def test_step_that_is_kept_from_the_compiler_is_seen(tmp_path):
+    class Uncompiled(torch.optim.SGD):
+        @torch.compiler.disable
+        def step(self):
+            super().step()
+
+    run = watch_unchanged(lambda: plain(optimizer=Uncompiled), tmp_path)
+    assert run.column("loss") == run.result["losses"]
+
+
 class Extrapolating(torch.optim.SGD):
     def step(self, closure):
         for param in self.param_groups[0]["params"]:
