@@ -224,12 +224,13 @@ def test_nan_that_the_program_removes_after_clipping_is_not_recorded(tmp_path):
     assert watch(program, tmp_path).column("grad_norm") == [2]
 
 
-def test_step_that_is_kept_from_the_compiler_is_seen(tmp_path):
-    class Uncompiled(torch.optim.SGD):
-        @torch.compiler.disable
-        def step(self):
-            super().step()
+class Uncompiled(torch.optim.SGD):
+    @torch.compiler.disable
+    def step(self):
+        super().step()
 
+
+def test_step_that_is_kept_from_the_compiler_is_seen(tmp_path):
     run = watch_unchanged(lambda: plain(optimizer=Uncompiled), tmp_path)
     assert run.column("loss") == run.result["losses"]
 
