@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PYTHON_VERSION ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
 VENV := .venv
@@ -10,7 +11,7 @@ WORKERS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo bench bench-load compare test test-full test-mutants test-gpu gpu-wheels
-.PHONY: test-horovod test-compat lint format clean
+.PHONY: wheel test-wheel test-horovod test-compat lint format clean
 
 demo: build
 	$(BIN)/pymonitor demo
@@ -45,6 +46,13 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest .wheels -r tests/gpu/requirements.txt \
 		--only-binary :all: --python-version $(WHEELS_PYTHON) \
 		$(foreach tag,2014 _2_17 _2_27 _2_28,--platform manylinux$(tag)_$(WHEELS_MACHINE))
+
+wheel:
+	tools/build_wheel.sh $(PYTHON_VERSION)
+
+test-wheel: build
+	$(MAKE) wheel PYTHON=$(BIN)/python
+	$(BIN)/pytest -rP tests/install/check_wheel.py
 
 test-horovod:
 	tests/horovod/run.sh $(PYTHON)

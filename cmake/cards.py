@@ -1,12 +1,6 @@
-"""Asks the NVIDIA driver about this machine, and says when a CUDA toolkit does not suit it.
-
-setup.py loads this. cuda.cmake runs `cards.py [RELEASE ARCHITECTURE...]`, which prints JSON about
-that toolkit, or else about PyPI's.
-"""
+"""Asks the NVIDIA driver about this machine, and says how well a CUDA toolkit suits it."""
 
 import ctypes
-import json
-import sys
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -14,17 +8,13 @@ Release = tuple[int, int]
 
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 _OLDEST_CARD = 70
-_OLDEST_TOOLKIT = (11, 8)
+OLDEST_TOOLKIT = (11, 8)  # for cudaLaunchKernelEx
 _LAST_TOOLKIT_FOR_VOLTA = (12, 9)
 
 
 class Toolkit(NamedTuple):
     release: Release
     architectures: Collection[int]
-
-
-# PyPI has no other: its wheels of CUDA 12 hold ptxas but not nvcc.
-PYPI_TOOLKIT = Toolkit((13, 0), (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121))
 
 
 class Machine(NamedTuple):
@@ -54,55 +44,65 @@ def probe() -> Machine:
     return Machine((version // 1000, version % 1000 // 10), sorted(cards - {0}))
 
 
+def why_cards_are_too_old(machine: Machine) -> str | None:
+    if machine.cards and not _new_enough(machine.cards):
+        return f"the kernels need a card of sm_{_OLDEST_CARD} or newer, not sm_{machine.cards[-1]}"
+    return None
+
+
+def fit(machine: Machine, toolkit: Toolkit) -> int:
+    """Zero if what the toolkit builds would not run here. Each card with machine code adds one."""
+    if _is_too_new(toolkit, machine):
+        return 0
+    # A card that is newer than the toolkit runs its PTX.
+    if machine.cards and machine.cards[-1] < min(_new_enough(toolkit.architectures), default=0):
+        return 0
+    return 1 + sum(_has_code_for(card, toolkit) for card in _new_enough(machine.cards))
+
+
+def builds_all(architectures: Collection[int], toolkit: Toolkit) -> bool:
+    return set(_new_enough(architectures)) <= set(toolkit.architectures)
+
+
 def mismatch(machine: Machine, toolkit: Toolkit) -> str | None:
-    """Why the toolkit does not suit the machine, and which one to install."""
-    if machine.driver is None:
-        return None
-    cards = [card for card in machine.cards if card >= _OLDEST_CARD]
-    if machine.cards and not cards:
-        return f"the kernels need a card of sm_{_OLDEST_CARD} or newer, not sm_{machine.cards[-1]}."
-    # A driver runs what any toolkit of its own major release builds.
-    if toolkit.release[0] > machine.driver[0]:
-        fault = f"is too new for this driver, which runs CUDA {_dotted(machine.driver)}"
-    elif lacking := [card for card in cards if not _has_code_for(card, toolkit)]:
-        fault = f"has no machine code for this sm_{lacking[0]} card"
-    else:
-        return None
-    return f"CUDA {_dotted(toolkit.release)} {fault}. {_cure(machine.driver, cards)}."
+    name = f"CUDA {dotted(toolkit.release)}"
+    if machine.driver and _is_too_new(toolkit, machine):
+        return f"{name} is too new for this driver, which runs CUDA {dotted(machine.driver)}"
+    for card in _new_enough(machine.cards):
+        if not _has_code_for(card, toolkit):
+            return f"{name} has no machine code for this sm_{card} card"
+    return None
+
+
+def toolkit_to_install(machine: Machine) -> str:
+    # The driver's own release knows every card that the driver does, unless it has dropped one.
+    driver = machine.driver or _LAST_TOOLKIT_FOR_VOLTA
+    release = (12, 6) if driver == (12, 7) else max(driver, OLDEST_TOOLKIT)  # 12.7 has no toolkit
+    if min(_new_enough(machine.cards), default=75) < 75:
+        release = min(release, _LAST_TOOLKIT_FOR_VOLTA)
+    first = "Update the driver, install" if release[0] > driver[0] else "Install"
+    # This one brings a C++ compiler and C headers that it accepts, however new the system's are.
+    conda = f"`conda create -n nvcc -c conda-forge cuda-nvcc={dotted(release)}`"
+    how = f" (as with {conda})" if release >= (12, 0) else ""
+    return f"{first} the CUDA {dotted(release)} toolkit{how} and set CUDACXX to its nvcc"
+
+
+def dotted(release: Release) -> str:
+    return "{}.{}".format(*release)
+
+
+def _is_too_new(toolkit: Toolkit, machine: Machine) -> bool:
+    """A driver runs the machine code of any toolkit of its own major release."""
+    return machine.driver is not None and toolkit.release[0] > machine.driver[0]
 
 
 def _has_code_for(card: int, toolkit: Toolkit) -> bool:
     return any(built // 10 == card // 10 and built <= card for built in toolkit.architectures)
 
 
-def is_worth_fetching(machine: Machine) -> bool:
-    """Whether what PyPI's nvcc builds would run here, if only through its PTX."""
-    if machine.driver and machine.driver[0] < PYPI_TOOLKIT.release[0]:
-        return False
-    return not machine.cards or machine.cards[-1] >= min(PYPI_TOOLKIT.architectures)
-
-
-def _cure(driver: Release, cards: list[int]) -> str:
-    # The driver's own release knows every card that the driver does, unless it has dropped one.
-    release = max(driver, _OLDEST_TOOLKIT)
-    if cards and cards[0] < 75:
-        release = min(release, _LAST_TOOLKIT_FOR_VOLTA)
-    first = "Update the driver, install" if release[0] > driver[0] else "Install"
-    return f"{first} the CUDA {_dotted(release)} toolkit, set CUDACXX to its nvcc, and build again"
-
-
-def _dotted(release: Release) -> str:
-    return "{}.{}".format(*release)
-
-
-def _main(arguments: list[str]) -> None:
-    machine, toolkit = probe(), PYPI_TOOLKIT
-    if arguments:
-        major, minor = map(int, arguments[0].split("."))
-        toolkit = Toolkit((major, minor), list(map(int, arguments[1:])))
-    cards = ";".join(map(str, machine.cards))  # a list, to CMake
-    print(json.dumps({"cards": cards, "mismatch": mismatch(machine, toolkit) or ""}))
+def _new_enough(architectures: Collection[int]) -> list[int]:
+    return [number for number in architectures if number >= _OLDEST_CARD]
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1:])
+    print(probe())

@@ -6,6 +6,7 @@ import platform
 import torch
 
 from pymonitor import __version__, _native
+from pymonitor.backends.reinstall import build_problem
 from pymonitor.backends.self_check import kernel_obstacle
 
 
@@ -37,7 +38,7 @@ def describe_machine() -> dict[str, str]:
         "cuda build": (
             f"CUDA {_native.CUDA_VERSION} for {_native.CUDA_ARCHITECTURES}"
             if _native.CUDA_VERSION
-            else "none: nvcc was not found when it was installed, or PYMONITOR_CUDA was 0"
+            else f"none: {build_problem()}"
         ),
     }
 

@@ -13,7 +13,7 @@ from tests.gpu.parts import TITLES, checks_of
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="a, b or c (default: all three)")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="a to d (default: all)")
     parser.add_argument("--rehearse", action="store_true", help="use the emulator and the CPU")
     parser.add_argument("--patience", type=float, default=1, help="multiplies each time limit")
     parser.add_argument("--logs", type=Path, help="default: logs, in the workspace")
@@ -39,8 +39,8 @@ def main() -> int:
         outcomes = list(run_checks(checks, logs / part, folder, env, options.patience))
         print(table(f"Part {part}, {TITLES[part]}: {place}", outcomes), flush=True)
         has_failed |= any(outcome.status != "ok" for outcome in outcomes)
-        if outcomes[-1].status == "not run":
-            break  # every part has the same prerequisites
+        if any(o.name in ("card", "build") and o.status != "ok" for o in outcomes):
+            break  # every part needs those
     return int(has_failed)
 
 

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 _SECONDS_TO_EXIT = 4
@@ -24,6 +24,7 @@ class Check:
     env: Mapping[str, str] = field(default_factory=dict)
     is_prerequisite: bool = False  # it may take all the time, since nothing runs without it
     is_shown: bool = False
+    excuse: str = ""  # for a check of the machine, whose failure says nothing about pymonitor
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def run_checks(
             is_blocked = check.is_prerequisite
         elif check.is_shown:
             print(*lines, sep="\n", flush=True)
-        yield outcome
+        is_excused = check.excuse and outcome.status != "ok"
+        yield replace(outcome, status="UNUSABLE", detail=check.excuse) if is_excused else outcome
 
 
 def table(title: str, outcomes: Sequence[Outcome]) -> str:

@@ -11,6 +11,10 @@ from pathlib import Path
 from tests.gpu.workspace import EXTENSION, PACKAGES, WHEELS
 
 _PIP = (sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+_BUILD_SETTINGS = (
+    *("PYMONITOR_CUDA", "CMAKE_ARGS", "CXX"),
+    *("CUDACXX", "CUDAHOSTCXX", "CUDAFLAGS", "CUDA_HOME", "CUDA_PATH"),
+)
 
 
 def add_missing_packages() -> None:
@@ -44,7 +48,7 @@ def _install(target: Path, *arguments: str) -> None:
 def _fingerprint() -> str:
     """Of the native sources and the machine. The Python sources are run from the checkout."""
     digest = hashlib.sha256(subprocess.check_output([sys.executable, "cmake/cards.py"]))
-    for name in ("PYMONITOR_CUDA", "CMAKE_ARGS", "CUDACXX", "CUDA_HOME", "CXX"):
+    for name in _BUILD_SETTINGS:
         digest.update(f"{name}={os.environ.get(name)}".encode())
     files = [Path("CMakeLists.txt"), *Path("cmake").glob("*.*"), *Path("csrc").rglob("*.*")]
     for path in sorted(files):

@@ -6,11 +6,26 @@ import sys
 from tests.distributed import launch
 from tests.gpu.checks import Check
 
-TITLES = {"a": "the kernels and the step", "b": "real stacks", "c": "the sanitizers"}
+TITLES = {
+    "a": "the kernels and the step",
+    "b": "every feature",
+    "c": "real stacks",
+    "d": "the sanitizers",
+}
 
 _PYMONITOR = (sys.executable, "-m", "pymonitor")
 _PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _STACKS, _GRAPHS = "tests/device/test_stacks.py", "tests/device/test_graphs.py"
+# The rest of tests/device is about the kernels and the step.
+_FEATURES = {
+    "pymonitor run": "tests/device/test_run.py",
+    "track": "tests/device/test_batches.py",
+    "rewind": "tests/device/test_rewind.py",
+    "several optimizers": "tests/device/test_optimizers.py",
+    "checks of the loop": "tests/device/test_loop.py",
+}
+_TRACING = ("tests/diagnosis/test_tracing.py", "tests/diagnosis/test_tracing_threads.py")
+_USE_CARD = "import torch; print('sum', torch.ones(2, device='cuda').sum().item())"
 _FIND_CARD = """
 import sys, torch
 if not torch.cuda.is_available():
@@ -31,7 +46,9 @@ def checks_of(part: str, is_rehearsal: bool) -> list[Check]:
     card = Check(
         "card", 30, [sys.executable, "-c", _FIND_CARD], "^found (.*)", is_prerequisite=True
     )
-    rest = {"a": _kernels_and_step, "b": _stacks, "c": _sanitizers}[part](is_rehearsal)
+    rest = {"a": _kernels_and_step, "b": _features, "c": _stacks, "d": _sanitizers}[part](
+        is_rehearsal
+    )
     return [build, *rest] if is_rehearsal else [card, build, *rest]
 
 
@@ -43,19 +60,36 @@ def _kernels_and_step(is_rehearsal: bool) -> list[Check]:
     else:
         backend, verdicts = r"^cuda:0 .*: (native kernels, checked)", r"(\S+  (?:met|missed))$"
         cases = ["--case=gpt2-fp32", "--case=gpt2-bf16", "--case=mlp"]
-    own_tests = ["tests/device", f"--ignore={_STACKS}", f"--ignore={_GRAPHS}"]
+    own_tests = [
+        "tests/device",
+        *(f"--ignore={f}" for f in (_STACKS, _GRAPHS, *_FEATURES.values())),
+    ]
     demo = [*_PYMONITOR, "demo", "--device", device, *(["--steps=100"] if is_rehearsal else [])]
     bench = [*_PYMONITOR, "bench", "--device", device, *cases]
     return [
         Check("self-check", 25, [*_PYMONITOR, "info"], backend, is_shown=True),
-        Check("kernels and step", 130, [*_device_tests(is_rehearsal), *own_tests]),
+        Check("kernels and step", 110, [*_device_tests(is_rehearsal), *own_tests]),
+        Check(
+            "fused optimizers",
+            20,
+            [sys.executable, *_on_device(is_rehearsal), "tests/updaters/test_kernels.py"],
+        ),
         Check("demo", 45, demo, r"^  (guarded +[0-2]\.\d+)$"),
         Check("benchmark and targets", 120, bench, verdicts, is_shown=True),
     ]
 
 
+def _features(is_rehearsal: bool) -> list[Check]:
+    pytest = [sys.executable, *_on_device(is_rehearsal)]
+    return [
+        Check("whole programs", 90, [*pytest, "tests/test_programs.py"]),
+        Check("tracing", 55, [*pytest, *_TRACING]),
+        *(Check(name, 35, [*_device_tests(is_rehearsal), f]) for name, f in _FEATURES.items()),
+    ]
+
+
 def _stacks(is_rehearsal: bool) -> list[Check]:
-    on_device = [*_PYTEST, "-m", "on_device", *([] if is_rehearsal else ["--gpu"])]
+    on_device = _on_device(is_rehearsal)
     pytest = [sys.executable, *on_device]
     two_ranks = launch.command(2, *on_device, "tests/distributed/on_each_rank.py")
     # Given several cards, the Trainer would spread each batch over them.
@@ -80,10 +114,18 @@ def _sanitizers(is_rehearsal: bool) -> list[Check]:
     # initcheck has to see torch's kernels too, since they write what ours read.
     only_ours = ["--kernel-name", "kns=pymonitor"]
     tools = {"memcheck": [], "racecheck": only_ours, "synccheck": only_ours, "initcheck": []}
-    return [
+    can_run = Check(
+        "compute-sanitizer",
+        40,
+        ["compute-sanitizer", "--error-exitcode", "1", sys.executable, "-c", _USE_CARD],
+        expects=r"^(sum 2\.0)$",
+        is_prerequisite=True,
+        excuse="it cannot run even torch on this card, as in some sandboxes",
+    )
+    return [can_run] + [
         Check(
             tool,
-            80,
+            70,
             [
                 *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *options),
                 *(*_device_tests(is_rehearsal), *selection),
@@ -93,6 +135,10 @@ def _sanitizers(is_rehearsal: bool) -> list[Check]:
         )
         for tool, options in tools.items()
     ]
+
+
+def _on_device(is_rehearsal: bool) -> list[str]:
+    return [*_PYTEST, "-m", "on_device", *([] if is_rehearsal else ["--gpu"])]
 
 
 def _device_tests(is_rehearsal: bool) -> list[str]:

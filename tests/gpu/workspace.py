@@ -11,7 +11,7 @@ from tests.builds import ROOT
 PACKAGES, EXTENSION, WHEELS = Path("build/packages"), Path("build/installed"), Path(".wheels")
 
 _COPIED = (
-    *("cmake", "csrc", "pymonitor", "tests"),
+    *("benchmarks", "cmake", "csrc", "pymonitor", "tests"),
     *("CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml", "requirements-test.txt"),
     "setup.py",
 )

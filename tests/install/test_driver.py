@@ -6,15 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.builds import ROOT, run
+from tests.builds import run
+from tests.install.stand_ins import SETTINGS, run_cuda_cmake, stand_in_nvcc
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the mock is an ELF library")
 
-TOOLKITS = {"11.8": "60 70 75 80 86 89 90", "13.0": "75 80 86 87 88 89 90 100 110 103 120 121"}
 ANYWHERE = "75-real;80-real;90-real;100-real;120-real;75-virtual"
 SETUP = """
-import runpy, shutil, setuptools
-shutil.which = lambda place: None
+import runpy, setuptools
 setuptools.setup = lambda setup_requires, **others: print("fetches:", *setup_requires)
 runpy.run_path("setup.py")
 """
@@ -28,33 +27,16 @@ def machine(tmp_path_factory):
     run([os.environ.get("CXX", "c++"), "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"])
     search_path = f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
     return lambda driver, cards, **settings: {
-        **dict.fromkeys(("PYMONITOR_CUDA", "TORCH_CUDA_ARCH_LIST", "CUDACXX"), ""),
+        **SETTINGS,
+        "CXX": "",
         **{"LD_LIBRARY_PATH": search_path, "MOCK_DRIVER": driver, "MOCK_CARDS": cards},
         **settings,
     }
 
 
 def configure(folder, toolkit, environment):
-    """Runs cuda.cmake up to where it would need a real nvcc."""
-    nvcc = folder / "nvcc"
-    if toolkit:
-        nvcc.write_text(f"""#!/bin/sh
-            case $1 in
-              --version) echo "Cuda compilation tools, release {toolkit}, V{toolkit}.88";;
-              --list-gpu-code) printf 'sm_%s\\n' {TOOLKITS[toolkit]};;
-            esac""")
-        nvcc.chmod(0o755)
-    (script := folder / "configure.cmake").write_text(f"""
-        cmake_minimum_required(VERSION 3.24)
-        set(Python_EXECUTABLE "{sys.executable}")
-        macro(enable_language)
-          message("builds ${{architectures}}")
-          return()
-        endmacro()
-        include({ROOT}/cmake/cuda.cmake)
-    """)
-    result = run(["cmake", "-P", script], {**environment, "CUDACXX": nvcc}, folder, check=False)
-    return result.returncode, " ".join(result.stdout.split())
+    nvcc = stand_in_nvcc(folder, toolkit)
+    return run_cuda_cmake(folder, {**environment, "CUDACXX": nvcc}, "${architectures}")
 
 
 @pytest.mark.parametrize(
@@ -79,6 +61,7 @@ def test_toolkit_that_suits_builds_quietly(
     [
         (12040, "80", "13.0", "too new for this driver", "Install the CUDA 12.4 toolkit"),
         (11040, "80", "13.0", "which runs CUDA 11.4", "Install the CUDA 11.8 toolkit"),
+        (12070, "80", "13.0", "which runs CUDA 12.7", "Install the CUDA 12.6 toolkit"),
         (10020, "75", "11.8", "too new", "Update the driver, install the CUDA 11.8 toolkit"),
         (13000, "70 80", "13.0", "for this sm_70 card", "Install the CUDA 12.9 toolkit"),
         (12080, "120", "11.8", "for this sm_120 card", "Install the CUDA 12.8 toolkit"),
@@ -96,7 +79,8 @@ def test_toolkit_that_does_not_suit_gets_one_warning_with_the_cure(
 
 @pytest.mark.parametrize(("choice", "expected_status"), [("", 0), ("1", 1)])
 def test_old_driver_with_no_nvcc_is_told_which_toolkit(tmp_path, machine, choice, expected_status):
-    status, output = configure(tmp_path, None, machine(12020, "80", PYMONITOR_CUDA=choice))
+    environment = machine(12020, "80", PYMONITOR_CUDA=choice, PATH=tmp_path)
+    status, output = run_cuda_cmake(tmp_path, environment, "")
     assert status == expected_status
     assert "Install the CUDA 12.2 toolkit" in output
 
@@ -114,6 +98,21 @@ def test_old_driver_with_no_nvcc_is_told_which_toolkit(tmp_path, machine, choice
         (0, "", {"PYMONITOR_CUDA": "1"}, True),
     ],
 )
-def test_nvcc_is_fetched_only_if_its_code_can_run(machine, driver, cards, settings, is_fetched):
-    output = run([sys.executable, "-c", SETUP], machine(driver, cards, **settings)).stdout
-    assert ("fetches: cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.*" in output) == is_fetched
+@pytest.mark.parametrize("installed", [None, "11.5"])
+def test_nvcc_is_fetched_only_if_its_code_can_run(
+    tmp_path, machine, installed, driver, cards, settings, is_fetched
+):
+    if installed:
+        stand_in_nvcc(tmp_path, installed)
+    # With no compiler on the path, no toolkit of this machine's own can work.
+    environment = machine(driver, cards, PATH=tmp_path, **settings)
+    output = run([sys.executable, "-c", SETUP], environment).stdout
+    assert ("fetches: cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.4.*" in output) == is_fetched
+
+
+def test_setup_tries_the_host_compiler_that_cmake_is_given(tmp_path, machine):
+    stand_in_nvcc(tmp_path, "13.0", accepts="my-g++")
+    for arguments, is_fetched in (("", True), ("-DCMAKE_CUDA_HOST_COMPILER=my-g++", False)):
+        environment = machine(13000, "90", PATH=tmp_path, CMAKE_ARGS=arguments)
+        output = run([sys.executable, "-c", SETUP], environment).stdout
+        assert ("cuda-toolkit" in output) == is_fetched
