@@ -2,20 +2,28 @@
 
 from dataclasses import dataclass
 
+from benchmarks.guards import held_out
 from benchmarks.guards.harness import Scenario
 from benchmarks.guards.scenarios import (
+    assorted,
     domains,
     everyday,
     faults,
     generative,
+    instabilities,
+    mishaps,
     objectives,
     optimizers,
+    ordinary,
+    outliers,
     phases,
     rare_events,
     reinforcement,
+    shards,
+    tails,
     units,
+    upheavals,
 )
-from benchmarks.guards.scenarios.fresh import mishaps, ordinary, tails, upheavals
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class ScenarioSet:
 
 
 SETS = {
+    # These were written after the rule was finished, by a model that had not seen it.
+    "held_out": ScenarioSet(held_out.HEALTHY, held_out.FAULTY),
     # The rule was developed on these, so they flatter it.
     "shaping": ScenarioSet(
         healthy=(
@@ -45,13 +55,19 @@ SETS = {
             *objectives.HEALTHY,
             *domains.HEALTHY,
             *units.HEALTHY,
+            *tails.HEALTHY,
+            *upheavals.HEALTHY,
+            *ordinary.HEALTHY,
+            *shards.HEALTHY,
+            *outliers.HEALTHY,
+            *assorted.HEALTHY,
         ),
-        faulty=faults.FAULTY,
-    ),
-    # Written after the rule was fixed. One that leads to a change of the rule moves to "shaping".
-    "fresh": ScenarioSet(
-        healthy=(*tails.HEALTHY, *upheavals.HEALTHY, *ordinary.HEALTHY),
-        faulty=mishaps.FAULTY,
+        faulty=faults.FAULTY
+        | mishaps.FAULTY
+        | shards.FAULTY
+        | outliers.FAULTY
+        | instabilities.FAULTY
+        | assorted.FAULTY,
     ),
 }
 

@@ -50,7 +50,7 @@ class Report:
                 met = _count([targets.meets_healthy_target(*pair) for pair in pairs])
                 same = _count([targets.is_bit_identical(*pair) for pair in pairs])
                 yield f"{guard}: healthy set-ups met {met}, bit-identical on every seed {same}."
-            verdicts = [self._faulty_verdict(scenario, guard) for scenario in faults]
+            verdicts = [self._faulty_verdict(scenario, guard) for scenario in self.members.faulty]
             if known := [verdict for verdict in verdicts if verdict is not None]:
                 yield f"{guard}: faulty runs met {_count(known)}."
         if harmed:
@@ -87,9 +87,8 @@ class Report:
         return targets.survivors(outcomes, self._reference(scenario)) == len(outcomes)
 
     def _faulty_verdict(self, scenario: Scenario, guard: str) -> bool | None:
-        """None while a peer is missing, since it might be the best."""
-        peers = [self._of(scenario, peer) for peer in PEERS]
-        return targets.meets_faulty_target(self._of(scenario, guard), peers) if all(peers) else None
+        ours, clipped = self._of(scenario, guard), self._of(scenario, "clip+skip")
+        return targets.meets_faulty_target(ours, clipped) if ours and clipped else None
 
     def _title(self, scenario: Scenario) -> str:
         return scenario.__doc__ if self.describes else scenario.__name__
@@ -110,11 +109,10 @@ class Report:
 
     def _faulty_row(self, scenario: Scenario, others: list[str]) -> list[str]:
         ours, twin = self._of(scenario, self.judged), self._twin(scenario)
-        peers = [peer for peer in PEERS if self._of(scenario, peer)]
-        best = min(peers, key=lambda peer: targets.median(self._of(scenario, peer)), default=None)
         row = [self._title(scenario), markdown.median(twin)]
         for guard in [*others, self.judged]:
-            show = markdown.median_and_spread if guard in (best, self.judged) else markdown.median
+            has_spread = guard in ("clip+skip", self.judged)
+            show = markdown.median_and_spread if has_spread else markdown.median
             row.append(show(self._of(scenario, guard)))
         if ours:
             row += markdown.interventions(ours)

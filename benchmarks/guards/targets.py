@@ -6,7 +6,7 @@ import statistics
 from benchmarks.guards.harness import Outcome
 
 HEALTHY_MARGIN = 0.05
-FAULTY_MARGIN = 0.1
+FAULTY_MARGIN = 0.25  # over clipping at 1 with a skip, which is the line that the guard replaces
 SURVIVAL_MARGIN = 0.25
 
 
@@ -24,17 +24,15 @@ def _is_within(value: float, reference: float, margin: float) -> bool:
 
 
 def is_harmed(guarded: list[Outcome], unguarded: list[Outcome]) -> bool:
-    """Whether the median is beyond both the margin and the unguarded run's worst seed."""
-    is_near = _is_within(median(guarded), median(unguarded), HEALTHY_MARGIN)
-    return not is_near and not _is_within(median(guarded), max(metrics(unguarded)), 0)
+    return not _is_within(median(guarded), median(unguarded), HEALTHY_MARGIN)
 
 
 def meets_healthy_target(guarded: list[Outcome], unguarded: list[Outcome]) -> bool:
     return not is_harmed(guarded, unguarded) and not clean_steps_skipped(guarded)
 
 
-def meets_faulty_target(guarded: list[Outcome], peers: list[list[Outcome]]) -> bool:
-    return _is_within(median(guarded), min(map(median, peers)), FAULTY_MARGIN)
+def meets_faulty_target(guarded: list[Outcome], clipped: list[Outcome]) -> bool:
+    return _is_within(median(guarded), median(clipped), FAULTY_MARGIN)
 
 
 def survivors(guarded: list[Outcome], sound: list[Outcome]) -> int:

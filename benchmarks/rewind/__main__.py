@@ -33,15 +33,15 @@ def tables(arguments: argparse.Namespace) -> Iterator[str]:
         return arguments.scenarios is None or name in arguments.scenarios
 
     torch.set_num_threads(1)
-    trials = rescue.Trials(Results(arguments.results, arguments.seeds), arguments.redo)
+    trainings = rescue.Trainings(Results(arguments.results, arguments.seeds), arguments.redo)
     for members in arguments.sets:
         yield f"### The {members} set"
         if arguments.part == "dying":
             dying = {name: run for name, run in rescue.DYING[members].items() if is_chosen(name)}
-            yield from rescue.dying_table(trials, dying)
+            yield from rescue.dying_table(trainings, dying)
         else:
             healthy = [run for run in rescue.HEALTHY[members] if is_chosen(run.__name__)]
-            yield from rescue.healthy_table(trials, healthy)
+            yield from rescue.healthy_table(trainings, healthy)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from benchmarks.guards.harness import Guard, Outcome, Scenario, Step
 from benchmarks.guards.ours import default_policy, monitored
 from benchmarks.guards.peers import PEERS
 from benchmarks.guards.results import Results
-from benchmarks.rewind import fresh, shaping
+from benchmarks.rewind import held_out, shaping
 from benchmarks.rewind.mishaps import Dying
 from pymonitor import Policy
 
@@ -34,15 +34,15 @@ GUARDS: dict[str, Guard] = {
     "default": default_policy,
     "rewind": rewinding,
 }
-DYING = {"shaping": shaping.DYING, "fresh": fresh.DYING}
+DYING = {"shaping": shaping.DYING, "held_out": held_out.DYING}
 HEALTHY = {
     "shaping": (*shaping.SHIFTS, *(run for one in GUARD_SETS.values() for run in one.healthy)),
-    "fresh": fresh.SHIFTS,
+    "held_out": held_out.SHIFTS,
 }
 
 
 @dataclass(frozen=True)
-class Trials:
+class Trainings:
     results: Results
     redo: bool  # the runs under on_divergence
 
@@ -52,12 +52,12 @@ class Trials:
         return self.results.of(name, guard)
 
 
-def dying_table(trials: Trials, runs: dict[str, Dying]) -> Iterator[str]:
+def dying_table(trainings: Trainings, runs: dict[str, Dying]) -> Iterator[str]:
     """Each cell is a median over that of the healthy twin."""
     rows, saved = [], dict.fromkeys(GUARDS, 0)
     for name, run in runs.items():
-        twin = targets.median(trials.of(f"{name} twin", run.twin, "none"))
-        ratios = {g: targets.median(trials.of(name, run.train, g)) / twin for g in GUARDS}
+        twin = targets.median(trainings.of(f"{name} twin", run.twin, "none"))
+        ratios = {g: targets.median(trainings.of(name, run.train, g)) / twin for g in GUARDS}
         for guard, ratio in ratios.items():
             saved[guard] += ratio <= SAVED_WITHIN
         rows.append([run.description, *map(markdown.figure, ratios.values())])
@@ -65,11 +65,11 @@ def dying_table(trials: Trials, runs: dict[str, Dying]) -> Iterator[str]:
     yield markdown.table(["Dying run", *GUARDS], [*rows, total])
 
 
-def healthy_table(trials: Trials, runs: list[Scenario]) -> Iterator[str]:
+def healthy_table(trainings: Trainings, runs: list[Scenario]) -> Iterator[str]:
     """Only the runs that the rewind changed get a row."""
     rows, worse = [], dict.fromkeys(GUARDS, 0)
     for run in runs:
-        outcomes = {guard: trials.of(run.__name__, run, guard) for guard in GUARDS}
+        outcomes = {guard: trainings.of(run.__name__, run, guard) for guard in GUARDS}
         unguarded = targets.median(outcomes["none"])
         for guard in GUARDS:
             worse[guard] += _change(outcomes[guard], unguarded) > targets.HEALTHY_MARGIN
@@ -79,7 +79,9 @@ def healthy_table(trials: Trials, runs: list[Scenario]) -> Iterator[str]:
     yield markdown.table(["Healthy run", *GUARDS], [*rows, total])
     yield f"The other {len(runs) - len(rows)} are bit-identical to the default's on every seed."
     ended = {
-        run.__name__: sum(math.isnan(seed.metric) for seed in trials.of(run.__name__, run, "raise"))
+        run.__name__: sum(
+            math.isnan(seed.metric) for seed in trainings.of(run.__name__, run, "raise")
+        )
         for run in runs
     }
     names = ", ".join(f"{name} on {seeds}" for name, seeds in ended.items() if seeds)

@@ -1,5 +1,7 @@
 """Small networks of several families."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -60,15 +62,18 @@ def character_lstm() -> Recurrent:
 
 
 class Encoder(nn.Module):
-    """A post-norm transformer that classifies a digit from its eight rows of pixels."""
+    """A transformer that classifies a digit from its eight rows of pixels."""
 
-    def __init__(self, width: int = 24) -> None:
+    def __init__(self, layers: int = 1, norm_first: bool = False, width: int = 24) -> None:
         super().__init__()
         self.embedding = nn.Linear(8, width)
         self.position = nn.Parameter(torch.randn(8, width) / 2)
-        self.layer = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0, batch_first=True)
+        layer = partial(
+            nn.TransformerEncoderLayer, dropout=0, batch_first=True, norm_first=norm_first
+        )
+        self.layers = nn.Sequential(*(layer(width, 2, 2 * width) for _ in range(layers)))
         self.head = nn.Linear(width, 10)
 
     def forward(self, pixels: Tensor) -> Tensor:
         tokens = self.embedding(pixels.unflatten(1, (8, 8))) + self.position
-        return self.head(self.layer(tokens).mean(dim=1))
+        return self.head(self.layers(tokens).mean(dim=1))

@@ -1,25 +1,16 @@
 """Faulty runs, each with the same run less the fault as its twin."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks.guards import tasks
+from benchmarks.guards.damage import damaged
 from benchmarks.guards.harness import Run, Scenario
 from benchmarks.guards.loops import adamw, evaluate, fit, sgd
 from benchmarks.guards.recipes import Recipe
 from benchmarks.guards.tasks import Rows, perceptron
-
-
-def _damaged(recipe: Recipe, span: range, field: str, damage: Callable[[Tensor], Tensor]) -> Recipe:
-    batches = list(recipe.batches)
-    for index in span:
-        rows = batches[index]
-        changed = {field: damage(getattr(rows, field))}
-        batches[index] = replace(rows, is_corrupt=torch.ones_like(rows.is_corrupt), **changed)
-    return replace(recipe, batches=batches)
 
 
 def _digits(norm: bool = False) -> Recipe:
@@ -88,7 +79,7 @@ def schedule_glitch(run: Run) -> float:
 
 def shifted_labels(run: Run) -> float:
     """The labels of 8 batches near the end are off by one class"""
-    return _damaged(_digits(), range(284, 292), "targets", lambda t: (t + 1) % 10).train(run)
+    return damaged(_digits(), range(284, 292), "targets", lambda t: (t + 1) % 10).train(run)
 
 
 def sensor_outage(run: Run) -> float:
@@ -97,12 +88,12 @@ def sensor_outage(run: Run) -> float:
     def blank(inputs: Tensor) -> Tensor:
         return inputs.index_fill(1, torch.tensor([20]), -999)
 
-    return _damaged(_digits(norm=True), range(265, 275), "inputs", blank).train(run)
+    return damaged(_digits(norm=True), range(265, 275), "inputs", blank).train(run)
 
 
 def sales_in_cents(run: Run) -> float:
     """Under AdamW, a shard of 6 batches has its prices in cents"""
-    return _damaged(_sales(), range(200, 206), "targets", lambda t: 100 * t).train(run)
+    return damaged(_sales(), range(200, 206), "targets", lambda t: 100 * t).train(run)
 
 
 def free_sample(run: Run) -> float:
@@ -112,7 +103,7 @@ def free_sample(run: Run) -> float:
         return prices.index_fill(0, torch.tensor([0]), 0)
 
     recipe = replace(_sales(), loss=_log_error)
-    return _damaged(recipe, range(45, 300, 70), "targets", give_away).train(run)
+    return damaged(recipe, range(45, 300, 70), "targets", give_away).train(run)
 
 
 FAULTY: dict[Scenario, Scenario | None] = {

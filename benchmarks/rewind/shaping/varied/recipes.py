@@ -8,9 +8,9 @@ from benchmarks.guards import tasks
 from benchmarks.guards.loops import adamw, plain_sgd, sgd
 from benchmarks.guards.recipes import Recipe
 from benchmarks.guards.tasks import perceptron, squared_error
-from benchmarks.rewind.fresh import data, models
-from benchmarks.rewind.fresh.schedules import inverse_root, linear, staircase, trapezoid
 from benchmarks.rewind.shaping.recipes import smoothed_entropy
+from benchmarks.rewind.shaping.varied import data, models
+from benchmarks.rewind.shaping.varied.schedules import inverse_root, linear, staircase, trapezoid
 
 
 def _nadam(model: nn.Module, rate: float) -> Optimizer:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from benchmarks.guards.loops import Schedule
 from benchmarks.guards.tasks import Rows
-from benchmarks.rewind.fresh import recipes
 from benchmarks.rewind.mishaps import Dying, Mishap, batches_changed, flip_bit, struck
+from benchmarks.rewind.shaping.varied import recipes
 
 
 def _rate_scaled(factor: Schedule) -> Mishap:

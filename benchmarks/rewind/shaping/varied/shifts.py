@@ -11,8 +11,8 @@ from benchmarks.guards.harness import Run, Scenario
 from benchmarks.guards.loops import adamw
 from benchmarks.guards.recipes import Recipe
 from benchmarks.guards.tasks import Rows, perceptron, squared_error
-from benchmarks.rewind.fresh import data, models, recipes
 from benchmarks.rewind.mishaps import struck
+from benchmarks.rewind.shaping.varied import data, models, recipes
 
 
 def _in_turns(sources: list[Rows], lengths: tuple[int, ...], size: int) -> list[Rows]:

@@ -1,1 +1,0 @@
-"""Scenarios written without sight of the rule, and sized on unguarded runs alone."""
