@@ -76,7 +76,8 @@ pybind11_add_module(_native NO_EXTRAS ${binding_sources}
   csrc/cpu/instruction_set.cpp
   csrc/cpu/measure.cpp
   csrc/cpu/sketch.cpp
-  csrc/cpu/sum_squares_portable.cpp)
+  csrc/cpu/sum_squares_portable.cpp
+  csrc/cpu/threads.cpp)
 # Most of a binding's compile time goes to pybind11's own code, so they share one translation unit.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${binding_sources} csrc/bindings/device.cpp
@@ -91,13 +92,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 find_package(Threads REQUIRED)
-target_link_libraries(_native PRIVATE Threads::Threads)
-
-# torch is imported first, so the module shares its OpenMP runtime and threads.
-find_package(OpenMP COMPONENTS CXX)
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
-endif()
+# And no OpenMP runtime: see Note [torch's threads].
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc/cuda" csrc/cuda/*.cu)
 if(PYMONITOR_EMULATE)
@@ -105,3 +101,7 @@ if(PYMONITOR_EMULATE)
 else()
   include(cmake/cuda.cmake)
 endif()
+
+# pip hides what a build prints, so the module itself says what kept the kernels from this machine.
+file(CONFIGURE OUTPUT generated/cuda_problem.inc CONTENT [[R"reason(@cuda_problem@)reason"]] @ONLY)
+target_include_directories(_native PRIVATE "${PROJECT_BINARY_DIR}/generated")

@@ -7,6 +7,7 @@ from pymonitor.backends.measurement import Measurement
 from pymonitor.backends.weight_check import WeightCheck
 
 ABSENT: int
+VAST_BUFFER_GROWTH: float
 GUARD_STATE_WORDS: int
 LOSS_STATS_WORDS: int
 RECORD_WORDS: int
@@ -19,6 +20,7 @@ RANKS_PER_WORD: int
 WEIGHT_STATS_WORDS: int
 HAS_OPENMP: bool
 CUDA_VERSION: str | None
+CUDA_PROBLEM: str  # why the build has no kernels, or why they may not run; or empty
 
 class TensorList:
     def __init__(
@@ -69,32 +71,26 @@ class GuardState:
     halted: int
     streak: Streak
     losses: LossStats
-    verdict: tuple[bool, float, bool, bool, bool]
+    verdict: tuple[bool, float, bool, bool, bool, int]
     latest_context_id: int
     latest: bytes
 
 class Rewinder:
-    """An order is a task, a slot and a spare slot."""
+    """An order is a task, a slot, and for an inspection the newer snapshot's slot."""
 
     def __init__(self, may_rewind: bool, /) -> None: ...
     def begin(self, step: int, /) -> int: ...
     def rate_factor(self, scheduled: float, /) -> float: ...
-    def advance(self, state: Tensor, rate: float, next_step: int, /) -> tuple[int, int, int]: ...
-    def inspect_at_halt(self, first_skip: int, next_step: int, /) -> tuple[int, int, int]: ...
-    def after_inspection(
-        self,
-        bad_weights: bool,
-        bad_snapshot: bool,
-        dead_units: bool,
-        was_edited: bool,
-        has_rival: bool,
-        /,
+    def advance(
+        self, state: Tensor, rate: float, slope: float | None, next_step: int, /
     ) -> tuple[int, int, int]: ...
-    def undo(self) -> tuple[int, int, int]: ...
-    is_on_trial: bool
+    def inspect_at_halt(self, first_skip: int, next_step: int, /) -> tuple[int, int, int]: ...
+    def after_inspection(self, found: object, /) -> tuple[int, int, int]: ...
+    checked_slot: int
+    may_be_wiped: bool
     rewinds: int
     held_to: float
-    episode: tuple[int, int, int, int, float, float, float]
+    episode: tuple[int, int, int, int, float, float]
     history: bytes
 
 class FusedFit:
@@ -139,7 +135,7 @@ def count_step_on_host(counters: list[Any], /) -> None: ...
 def pack_on_host(state: Tensor, measured: Measurement, /) -> None: ...
 def decide_on_host(
     state: Tensor, measured: Measurement, ring: Ring, /
-) -> tuple[bool, float, bool, bool, bool]: ...
+) -> tuple[bool, float, bool, bool, bool, int]: ...
 def is_sampled(step: int, /) -> bool: ...
 def scratch_words(weights: TensorList, /) -> int: ...
 def first_tiles(weights: TensorList, /) -> list[int]: ...
@@ -189,5 +185,18 @@ def scale_on_device(
 ) -> None: ...
 def add_loss_on_device(state: Tensor, loss: Tensor | float, stream: tuple[int, int], /) -> None: ...
 def settle_on_device(
-    live: list[Tensor], saved: list[Tensor], verdict: Tensor, stream: tuple[int, int], /
+    live: list[Tensor],
+    saved: list[Tensor],
+    earlier: list[Tensor],
+    verdict: Tensor,
+    stream: tuple[int, int],
+    /,
+) -> None: ...
+def repair_on_device(
+    live: TensorList,
+    saved: TensorList,
+    due: list[bool],
+    verdict: Tensor,
+    stream: tuple[int, int],
+    /,
 ) -> None: ...

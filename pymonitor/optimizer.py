@@ -14,17 +14,18 @@ from pymonitor.diagnosis.listener import Listener
 from pymonitor.distributed.groups import GroupChoice, portable_choice, restore_choice
 from pymonitor.formats import checkpoint
 from pymonitor.guard.arguments import Evaluated, inner_arguments, takes_closure_first
-from pymonitor.guard.delegate import SCALER_ATTRIBUTES, DelegatingOptimizer
+from pymonitor.guard.delegate import SCALER_ATTRIBUTES, DelegatingOptimizer, SupportsScaling
 from pymonitor.guard.eligibility import as_one_optimizer, check_wrappable
 from pymonitor.guard.outline import Outline
 from pymonitor.guard.recorder import Recorder
+from pymonitor.guard.settings import Settings
 from pymonitor.guard.step import Guard
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.ops import summarize_losses
 from pymonitor.policy import Policy
 from pymonitor.records import Finding, StepRecord
+from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT
 from pymonitor.telemetry.destinations import Destinations
-from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
 from pymonitor.torch_internals import (
     delegates_hooks,
     is_initializing_state,
@@ -40,7 +41,8 @@ class MonitoredOptimizer(DelegatingOptimizer):
     Args:
         optimizer: Any `torch.optim.Optimizer` that takes one gradient a step, or a list of them
             over different parameters, which then share each verdict.
-        model: Gives the parameters their names, and has its running statistics protected.
+        model: Gives the parameters their names, and has its buffers protected. Without it, the
+            modules that hold the parameters are searched for, and their buffers are protected.
         policy: What to do about bad steps.
         log_dir: The folder for TensorBoard events and `steps.jsonl`. Without it nothing is
             written to disk.
@@ -53,7 +55,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
     """
 
     # Makes a GradScaler leave its scale and its flag here and always call `step`, with no wait.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = SupportsScaling()
 
     def __init__(
         self,
@@ -74,6 +76,9 @@ class MonitoredOptimizer(DelegatingOptimizer):
             raise TypeError(f"policy must be a pymonitor.Policy, not {type(policy).__name__}")
         destinations = Destinations.from_arguments(log_dir, name, sinks)
         listener = Listener(on_finding, mute)
+        self._settings = Settings(
+            policy, log_dir, name, destinations.sinks, process_group, on_finding, listener.muted
+        )
         # All mutable state is in these two, as Lightning's proxy keeps attribute writes to itself.
         self._guard = Guard(optimizer, model, policy, process_group)
         self._recorder = Recorder(self._guard, destinations, listener)
@@ -170,7 +175,11 @@ class MonitoredOptimizer(DelegatingOptimizer):
         return self._recorder.flush(timeout)
 
     def close(self, timeout: float | None = 10) -> bool:
-        """Flushes, then lets go of the files and threads. A later step opens them again."""
+        """Flushes, then lets go of the files and threads. A later step opens them again.
+
+        It waits for as long as the files and sinks go on taking records, and returns false once
+        none has taken one for `timeout` seconds.
+        """
         return self._recorder.close(timeout)
 
     def __enter__(self) -> "MonitoredOptimizer":
@@ -195,13 +204,16 @@ class MonitoredOptimizer(DelegatingOptimizer):
         super().load_state_dict(state_dict)
         self._reserve_checkpoint_key()
         self._recorder.load(saved)
+        if saved:
+            self._recorder.take_over_folder()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the history and `log_dir`, but not the sinks or `on_finding`."""
         guard, model = self._guard, self._guard.model
+        layers = [] if model.module is None else model.running_stats.named_layers()
         return {
             "optimizer": members if len(members := members_of(self._inner)) > 1 else self._inner,
-            "model": Outline(model.parameters.named_now(), model.running_stats.named_layers()),
+            "model": Outline(model.parameters.named_now(), layers),
             "policy": guard.policy,
             "folder": self._recorder.destinations.folder,
             "name": self._recorder.destinations.name,
@@ -219,6 +231,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         # Not started, so that a copy that never steps does not compete for the folder.
         self._recorder = Recorder(self._guard, destinations, Listener(None, state.get("mute", ())))
         self._recorder.load(saved)
+        self._settings = Settings(state["policy"], state["folder"], mute=state.get("mute", ()))
         super().__init__(optimizer)
 
     @never_compiled

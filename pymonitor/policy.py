@@ -14,8 +14,8 @@ class Policy:
         max_norm: A fixed ceiling on the gradient norm, as in `clip_grad_norm_`, or `"auto"` for
             an everyday ceiling that follows the run. Either applies whatever `on_spike` says.
         on_nonfinite: `"skip"`, or `"raise"` to skip and then raise `TrainingDiverged`.
-        on_spike: What becomes of a step that would do damage: `"clip"`, `"skip"`, or `"log"` to
-            let it through.
+        on_spike: `"clip"` limits a step that would do damage, `"skip"` skips every spike, and
+            `"log"` lets them all through.
         max_consecutive_skips: After this many skips in a row `step` raises `TrainingDiverged`.
             `None` means never.
         on_divergence: What happens when the weights have gone bad: `"log"` gives a finding,

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args
 
+from pymonitor.sharing import shareable
+
 # In the order of Action and Reason in csrc/core/verdict.h.
 ACTIONS = ("apply", "clip", "skip")
 REASONS = (
@@ -26,6 +28,16 @@ _NOTABLE = ("running_stats", "grad_spike", "loss_spike", "nonfinite_loss", "nonf
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+FROM_LOOP = (
+    *("stale_gradients", "not_in_optimizer", "no_gradient", "eval_mode", "wrong_loss_input"),
+    *("loss_broadcast", "lr_schedule"),
+)
+CODES = (
+    *("already_clipped", "anomaly_mode", "bad_samples", "data_stall", "dead_run", "divergence"),
+    *("epoch_boundary", "flaky_loader", "hook_leak", "loss_spike", "loss_tracks_length"),
+    *("memory_growth", "nonfinite", "slowdown", "throttled", "unnormalized_input"),
+    *("uncertain_reading", "rewind", *FROM_LOOP, "lost_updates", "repeated_data", "replica_drift"),
+)
 _SHOWN_IN_A_NOTEBOOK = 8
 
 _Value = TypeVar("_Value")
@@ -255,17 +267,26 @@ class Finding:
     def _repr_html_(self) -> str:
         """For notebooks. Its colours suit a dark theme too, and MathJax leaves a `$` alone."""
         colour = {"error": "#d32f2f", "warning": "#e69f00"}.get(self.severity, "#4a88c0")
+        shown = as_shared(self)
         title, message, evidence = (
-            html.escape(str(text))
-            for text in (f"{self.severity.capitalize()}: {self.code}", self.message, self.evidence)
+            html.escape(str(text).encode(errors="replace").decode())
+            for text in (
+                f"{self.severity.capitalize()}: {self.code}",
+                shown.message,
+                shown.evidence,
+            )
         )
         details = f"<details><summary>Evidence</summary><code>{evidence}</code></details>"
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" style="border-left:4px solid {colour};'
             f'background:{colour}1a;margin:6px 0;padding:6px 12px;overflow-wrap:anywhere">'
             f"<strong>{title}</strong> at step {self.step:d}<div>{message}</div>"
-            f"{details if self.evidence else ''}</div>"
+            f"{details if shown.evidence else ''}</div>"
         )
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """A notebook's file keeps the plain form beside the one that it shows."""
+        return {"text/html": self._repr_html_(), "text/plain": repr(as_shared(self))}
 
 
 class Findings(list[Finding]):
@@ -281,6 +302,19 @@ class Findings(list[Finding]):
         rest = cards[_SHOWN_IN_A_NOTEBOOK:]
         more = f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"
         return "".join(cards[:_SHOWN_IN_A_NOTEBOOK]) + more * bool(rest) or "<p>No findings.</p>"
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str] | None:
+        if (cards := self._repr_html_()) is None:
+            return None
+        return {"text/html": cards, "text/plain": repr(list(map(as_shared, self)))}
+
+
+def as_shared(finding: Finding) -> Finding:
+    """See Note [What is shared]. One with a code of the program's own says what that chose."""
+    if finding.code not in CODES:
+        return finding
+    message, evidence = shareable(finding.code, finding.message, finding.evidence)
+    return dataclasses.replace(finding, message=message, evidence=evidence)
 
 
 def by_severity(findings: Sequence[Finding]) -> list[Finding]:

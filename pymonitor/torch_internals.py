@@ -4,6 +4,8 @@ import contextlib
 import functools
 import inspect
 import sys
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -230,6 +232,13 @@ def is_unscaling(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name == "_unscale_grads_"
 
 
+def is_lightning_asking(frame: FrameType | None) -> bool:
+    """Whether this is where it looks for an optimizer that unscales, perhaps through its proxy."""
+    while frame and frame.f_code.co_name == "__getattr__":
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "_optimizer_handles_unscaling"
+
+
 def tell_accelerate_of_overflow(step: object) -> None:
     """It learns of an overflow from the scaler not calling `step`, which it patches to see."""
     if inspect.isfunction(step) and step.__module__ == "accelerate.optimizer":
@@ -275,8 +284,14 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 MODULE_CALL = nn.Module._call_impl.__code__
+START_OF_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 # Where `backward` makes the gradient of the loss, with `ones_like`.
 SEEDING_OF_BACKWARD = torch.autograd._make_grads.__code__
+
+
+def is_in_backward() -> bool:
+    """On whichever thread runs the pass: in a node, a hook, or a callback at its end."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def latest_node_number() -> int:
@@ -302,7 +317,7 @@ def roots_of_backward(frame: FrameType | None) -> list[torch.Tensor]:
     """What the outermost `backward()` above this frame was called on."""
     roots: Iterable[object] = ()
     while frame:
-        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
+        if frame.f_code is START_OF_BACKWARD:
             roots = frame.f_locals["t_outputs"]
         frame = frame.f_back
     return [root for root in roots if isinstance(root, torch.Tensor)]
@@ -355,9 +370,87 @@ def buffers_of(layer: nn.Module) -> Any:
     return layer._buffers
 
 
-def load_hooks_of(layer: nn.Module) -> dict[int, Any]:
+def buffer_in(buffers: Any, name: str) -> Any:
+    """`None` if the program has removed it. A scripted module's table has no `get`."""
+    return buffers[name] if name in buffers else None  # noqa: SIM401
+
+
+def load_hooks_of(layer: nn.Module) -> dict[Any, Any]:
     """Scripted modules run these hooks, but refuse the public way of adding one."""
     return layer._load_state_dict_post_hooks
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor with memory of its own, and no stand-in of a tracer or a transform."""
+    return (
+        type(value) is torch.Tensor
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_nested)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def mark_of_gradient(layer: nn.Module) -> object:
+    """It changes with each backward pass through the layer's weight. `None` if there is none."""
+    weight = layer._parameters.get("weight")
+    gradient = weight.grad if weight is not None and weight.is_leaf else None
+    return None if gradient is None else (id(gradient), version_of(gradient))
+
+
+def has_borrowed_buffers(layer: nn.Module) -> bool:
+    """As a replica of `DataParallel` has, and any module inside `functional_call`."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_functional_call":
+        frame = frame.f_back
+    return frame is not None or "_is_replica" in vars(layer)
+
+
+class UnlistedHook:
+    """A module's hook that is left out of its copies, its pickles and its TorchScript."""
+
+
+def unlist_hooks(module: nn.Module) -> None:
+    """A call reads each table's `items`. All of those others go through these two methods."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        reference = weakref.ref(table)
+        vars(table)["values"] = functools.partial(_listed_values, reference)
+        vars(table)["__reduce_ex__"] = functools.partial(_reduce_to_listed, reference)
+
+
+def _listed(table: Callable[[], Any]) -> list[tuple[Any, Any]]:
+    return [(key, hook) for key, hook in table().items() if not isinstance(hook, UnlistedHook)]
+
+
+def _listed_values(table: Callable[[], Any]) -> list[Any]:
+    return [hook for _, hook in _listed(table)]
+
+
+def _reduce_to_listed(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter(_listed(table))
+
+
+# The same in every layer, since compiled code checks the keys. torch's own are never negative.
+_STANDING_KEY = -1
+
+
+def add_standing_hook(layer: nn.Module, hook: UnlistedHook) -> bool:
+    """The one forward pre-hook of ours that stays from step to step. True if it was added."""
+    table: Any = layer._forward_pre_hooks
+    if _STANDING_KEY in table or isinstance(layer, torch.jit.ScriptModule):
+        return False
+    unlist_hooks(layer)
+    table[_STANDING_KEY] = hook
+    return True
+
+
+def remove_standing_hook(layer: nn.Module) -> None:
+    if not are_hooks_fixed(layer):
+        layer._forward_pre_hooks.pop(_STANDING_KEY, None)
+
+
+def are_hooks_fixed(layer: nn.Module) -> bool:
+    """Code that was compiled with a hook on a layer is compiled again when its hooks change."""
+    return _STANDING_KEY in layer._forward_pre_hooks and has_compiled()
 
 
 def is_fsdp1_shard(param: torch.Tensor) -> bool:
@@ -402,7 +495,10 @@ def count_hooks(params: Iterable[Any], modules: Iterable[nn.Module]) -> list[int
     return [
         *(len(p._backward_hooks or ()) + len(p._post_accumulate_grad_hooks or ()) for p in params),
         *(
-            len(m._forward_hooks) + len(m._forward_pre_hooks) + len(m._backward_hooks)
+            len(m._forward_hooks)
+            + len(m._forward_pre_hooks)
+            + len(m._backward_hooks)
+            - (_STANDING_KEY in m._forward_pre_hooks)
             for m in modules
         ),
     ]

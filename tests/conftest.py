@@ -30,6 +30,9 @@ pytest.register_assert_rewrite(
 def pytest_addoption(parser):
     parser.addoption("--extension", help="another build of pymonitor._native to test")
     parser.addoption("--gpu", action="store_true", help="run tests/device and `device` on a card")
+    parser.addoption(
+        "--autograd-thread", action="store_true", help="run every backward pass as a GPU's runs"
+    )
 
 
 def pytest_configure(config):
@@ -85,6 +88,28 @@ def device(request):
     card = torch.device("cuda", 0)
     assert kernel_obstacle(card) is None
     return card
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("on_both_threads"):
+        threads = ["autograd"] if _is_backward_moved(metafunc.config) else ["caller", "autograd"]
+        metafunc.parametrize("_backward_thread", threads, indirect=True)
+
+
+def _is_backward_moved(config):
+    return config.getoption("--autograd-thread") or config.getoption("--gpu")
+
+
+@pytest.fixture(autouse=True)
+def _backward_thread(request):
+    from tests.autograd_thread import backward_on_autograds_thread
+
+    is_asked_for = getattr(request, "param", None) == "autograd"
+    moves = is_asked_for or request.config.getoption("--autograd-thread")
+    # A card's pass moves by itself.
+    is_on_card = request.config.getoption("--gpu") and {"device", "card"} & {*request.fixturenames}
+    with backward_on_autograds_thread(moves and not is_on_card):
+        yield
 
 
 @pytest.fixture(autouse=True)

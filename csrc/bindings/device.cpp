@@ -9,6 +9,7 @@
 #include "bindings/weights.h"
 #include "cuda/judge.h"
 #include "cuda/measure.h"
+#include "cuda/repair.h"
 #include "cuda/scale.h"
 #include "cuda/settle.h"
 #include "cuda/sketch.h"
@@ -132,19 +133,41 @@ std::pair<void*, int64_t> block_of(py::handle tensor, DLDevice device) {
   return {data_of(view), elements * (view.dtype.bits / 8)};
 }
 
-void settle_on_device(const py::list& live, const py::list& saved, py::handle verdict_tensor,
-                      StreamId stream) {
+void settle_on_device(const py::list& live, const py::list& saved, const py::list& earlier,
+                      py::handle verdict_tensor, StreamId stream) {
   const DLDevice device = device_of(stream);
   std::vector<cuda::Saved> pairs;
   for (size_t index = 0; index < live.size(); ++index) {
     const auto [data, bytes] = block_of(live[index], device);
     const auto [copy, copy_bytes] = block_of(saved[index], device);
-    if (bytes != copy_bytes) throw py::value_error("a running statistic differs from its copy");
-    pairs.push_back({data, copy, bytes});
+    const auto [older, older_bytes] = block_of(earlier[index], device);
+    if (bytes != copy_bytes || bytes != older_bytes) {
+      throw py::value_error("a running statistic differs from its copy");
+    }
+    pairs.push_back({data, copy, older, bytes});
   }
   const auto* verdict = device_verdict_in(verdict_tensor, device);
   const py::gil_scoped_release unlocked;
   cuda::settle(pairs, verdict, stream_of(stream));
+}
+
+void repair_on_device(const TensorList& live, const TensorList& saved, const py::list& due,
+                      py::handle verdict_tensor, StreamId stream) {
+  const DLDevice device = device_of(stream);
+  bool fits = live.is_all_on(device) && saved.is_all_on(device) && live.size() == saved.size();
+  std::vector<cuda::SavedBuffer> buffers;
+  for (size_t index = 0; fits && index < live.spans().size(); ++index) {
+    const TensorSpan &own = live.spans()[index], &copy = saved.spans()[index];
+    const bool is_alike = !copy.layout && own.scalar == copy.scalar && own.bytes() == copy.bytes();
+    fits = !own.layout && (is_alike || !copy.data);
+    buffers.push_back({const_cast<void*>(own.data), const_cast<void*>(copy.data),
+                       own.elements * own.scalars_per_element(), own.scalar,
+                       due[index].cast<bool>()});
+  }
+  if (!fits) throw py::value_error("a buffer must be dense, like its copy, and on that device");
+  const auto* verdict = device_verdict_in(verdict_tensor, device);
+  const py::gil_scoped_release unlocked;
+  cuda::repair(buffers, verdict, stream_of(stream));
 }
 
 void add_loss_on_device(py::handle state, py::handle loss, StreamId stream) {
@@ -176,6 +199,7 @@ void bind_device(py::module_& module) {
   module.def("publish_on_device", &publish_on_device);
   module.def("scale_on_device", &scale_on_device);
   module.def("settle_on_device", &settle_on_device);
+  module.def("repair_on_device", &repair_on_device);
   module.def("add_loss_on_device", &add_loss_on_device);
 }
 

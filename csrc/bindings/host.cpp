@@ -12,6 +12,7 @@
 #include "cpu/instruction_set.h"
 #include "cpu/measure.h"
 #include "cpu/sketch.h"
+#include "cpu/threads.h"
 
 namespace pymonitor::bindings {
 namespace {
@@ -90,11 +91,7 @@ void bind_host(py::module_& module) {
   module.def("instruction_sets", &instruction_set_names);
   module.def("active_instruction_set", [] { return cpu::active_instruction_set().name; });
   module.def("use_instruction_set", &cpu::use_instruction_set);
-#ifdef _OPENMP
-  module.attr("HAS_OPENMP") = true;
-#else
-  module.attr("HAS_OPENMP") = false;
-#endif
+  module.attr("HAS_OPENMP") = cpu::find_torch_openmp();
 }
 
 }  // namespace pymonitor::bindings

@@ -22,6 +22,9 @@ PYBIND11_MODULE(_native, module) {
   bind_sigterm(module);
   bind_weights(module);
   bind_host(module);
+  module.attr("CUDA_PROBLEM") =
+#include "cuda_problem.inc"
+      ;
 #ifdef PYMONITOR_CUDA_ARCHITECTURES
   bind_device(module);
 #else

@@ -60,7 +60,7 @@ py::list history_fields() {
 }
 
 py::tuple as_tuple(const Order& order) {
-  return py::make_tuple(static_cast<Word>(order.task), order.slot, order.spare);
+  return py::make_tuple(static_cast<Word>(order.task), order.slot, order.newer);
 }
 
 }  // namespace
@@ -75,32 +75,36 @@ void bind_rewind(py::module_& module) {
       .def("begin", &Rewinder::begin)
       .def("rate_factor", &Rewinder::rate_factor)
       .def("advance",
-           [](Rewinder& rewinder, py::handle tensor, double rate, int64_t next_step) {
+           [](Rewinder& rewinder, py::handle tensor, double rate, py::object slope,
+              int64_t next_step) {
              const Buffer state(tensor, "state", kHost, kWordsIn<GuardState>);
              const int64_t losses = rewinder.history.course.losses;
              const Sample sample = latest_sample(*state.as<GuardState>(), rate, losses);
-             return as_tuple(rewinder.advance(sample, next_step));
+             const double value = slope.is_none() ? 0 : slope.cast<double>();
+             return as_tuple(
+                 rewinder.advance(sample, slope.is_none() ? nullptr : &value, next_step));
            })
       .def("inspect_at_halt",
            [](Rewinder& rewinder, int64_t first_skip, int64_t next_step) {
              return as_tuple(rewinder.inspect_at_halt(first_skip, next_step));
            })
       .def("after_inspection",
-           [](Rewinder& rewinder, bool bad_weights, bool bad_snapshot, bool dead_units, bool edited,
-              bool rival) {
-             return as_tuple(
-                 rewinder.after_inspection({bad_weights, bad_snapshot, dead_units, edited, rival}));
+           [](Rewinder& rewinder, py::handle found) {
+             const auto flag = [&](const char* name) { return found.attr(name).cast<bool>(); };
+             return as_tuple(rewinder.after_inspection(
+                 {flag("has_bad_weights"), flag("has_bad_snapshot"), flag("has_dead_units"),
+                  flag("was_edited"), flag("has_rival"), flag("has_grown_weights"),
+                  flag("has_doubled_matrices"), flag("has_wiped_layer"), flag("has_wiped_head")}));
            })
-      .def("undo", [](Rewinder& rewinder) { return as_tuple(rewinder.undo()); })
-      .def_property_readonly("is_on_trial", &Rewinder::is_on_trial)
+      .def_property_readonly("checked_slot", &Rewinder::checked_slot)
+      .def_property_readonly("may_be_wiped", &Rewinder::may_be_wiped)
       .def_property_readonly("rewinds", [](const Rewinder& r) { return r.history.rewinds; })
       .def_property_readonly("held_to", [](const Rewinder& r) { return r.history.limit.factor(); })
       .def_property_readonly("episode",
                              [](const Rewinder& rewinder) {
                                const Episode& e = rewinder.episode;
                                return py::make_tuple(static_cast<Word>(e.alarm.trouble), e.began,
-                                                     e.from_step, e.to_step, e.usual_loss, e.loss,
-                                                     e.trial_loss);
+                                                     e.from_step, e.to_step, e.usual_loss, e.loss);
                              })
       .def_property(
           "history",

@@ -37,7 +37,7 @@ PyObject* replay(PyObject*, PyObject* arguments) {
     const LoggedStep& step = static_cast<const LoggedStep*>(steps.buf)[index];
     Measurement now{};
     now.grad_norm = fabs(step.grad_norm);
-    now.loss = step.loss;
+    now.loss = step.has_loss != 0 ? step.loss : 0;
     now.has_loss = step.has_loss != 0;
     const Verdict verdict = decide(usual, policy, now);
     static_cast<LoggedVerdict*>(verdicts.buf)[index] = {static_cast<double>(verdict.action),
@@ -56,7 +56,7 @@ struct LoggedLoss {
 };
 
 // For each row, the Trouble that on_divergence would have acted on. After each, the new level is
-// accepted, as when a trial fails.
+// accepted, as when a check clears the weights.
 PyObject* replay_alarms(PyObject*, PyObject* arguments) {
   Py_buffer steps, troubles;
   if (!PyArg_ParseTuple(arguments, "y*w*", &steps, &troubles)) return nullptr;

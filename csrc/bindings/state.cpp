@@ -15,9 +15,10 @@ State& state_in(py::handle tensor) {
 py::list saved_fields() {
   py::list fields;
   const GuardState state{};
-#define FIELD(name)                                                              \
-  fields.append(py::make_tuple(#name, offsetof(GuardState, name) / sizeof(Word), \
+#define SAVED_AS(key, name)                                                    \
+  fields.append(py::make_tuple(key, offsetof(GuardState, name) / sizeof(Word), \
                                std::is_floating_point_v<decltype(state.name)>))
+#define FIELD(name) SAVED_AS(#name, name)
   FIELD(applied);
   FIELD(clipped);
   FIELD(skipped);
@@ -47,16 +48,27 @@ py::list saved_fields() {
   FIELD(baseline.spikes);
   FIELD(baseline.high_norms);
   FIELD(baseline.statistic_jumps);
-  FIELD(baseline.absurd_steps);
-  FIELD(baseline.norm_record);
+  FIELD(baseline.low_losses);
+  SAVED_AS("baseline.norm_record", baseline.peak.norm);
+  SAVED_AS("baseline.loss_record", baseline.peak.loss);
   FIELD(baseline.widening);
-  FIELD(baseline.loss_record);
-  FIELD(baseline.has_negative_loss);
+  FIELD(baseline.lowest_loss);
+  FIELD(baseline.is_trivial);
+  FIELD(baseline.has_halved);
+  FIELD(baseline.gradients);
+  FIELD(baseline.outliers.was_odd);
+  FIELD(baseline.outliers.lone.norm);
+  FIELD(baseline.outliers.lone.loss);
+  FIELD(baseline.outliers.burst);
+  FIELD(baseline.outliers.credit);
+  FIELD(baseline.outliers.vast_loss);
+  FIELD(baseline.outliers.similar_losses);
   FIELD(baseline.capped_steps);
   FIELD(baseline.first_weight_norm);
   FIELD(baseline.peak_rate);
   FIELD(baseline.is_uncapped);
 #undef FIELD
+#undef SAVED_AS
   if (fields.size() != offsetof(GuardState, latest) / sizeof(Word)) {
     throw std::logic_error("a field of GuardState is missing from saved_fields()");
   }
@@ -67,6 +79,7 @@ py::list saved_fields() {
 
 void bind_state(py::module_& module) {
   module.attr("ABSENT") = kAbsent;
+  module.attr("VAST_BUFFER_GROWTH") = kVastBufferGrowth;
   module.attr("GUARD_STATE_WORDS") = kWordsIn<GuardState>;
   module.attr("LOSS_STATS_WORDS") = kWordsIn<LossStats>;
   module.attr("RECORD_WORDS") = kWordsIn<Record>;

@@ -48,6 +48,11 @@ void read_scalars(py::handle inputs, DLDevice device, StepInputs& step) {
   const py::object loss = ATTRIBUTE(inputs, loss);
   step.has_loss = !loss.is_none();
   if (step.has_loss) step.loss = operand_from(loss, "loss", device);
+  if (const py::object others = ATTRIBUTE(inputs, other_stages); !others.is_none()) {
+    step.other_stages = {operand_from(ATTRIBUTE(others, loss), "the stages' loss", device),
+                         operand_from(ATTRIBUTE(others, grad_norm), "the stages' norm", device),
+                         operand_from(ATTRIBUTE(others, statistics), "their statistics", device)};
+  }
 
   const py::object lowest_rate = ATTRIBUTE(inputs, lowest_rate);
   step.is_sgd = !lowest_rate.is_none();

@@ -24,9 +24,13 @@ inline GuardState* guard_state_in(py::handle tensor, DLDevice device) {
 }
 
 // A `HostVerdict` of pymonitor/backends/verdict.py, on the latest step.
-inline std::tuple<bool, double, bool, bool, bool> verdict_in(const GuardState& state) {
-  return {state.latest.action == Action::kSkip, state.divisor, state.restores_statistics,
-          state.halted, state.latest.is_notable()};
+inline std::tuple<bool, double, bool, bool, bool, Word> verdict_in(const GuardState& state) {
+  return {state.latest.action == Action::kSkip,
+          state.divisor,
+          state.restores_statistics,
+          state.halted,
+          state.latest.is_notable(),
+          static_cast<Word>(state.jump_action)};
 }
 
 }  // namespace pymonitor::bindings

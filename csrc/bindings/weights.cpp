@@ -24,8 +24,9 @@ SketchArguments::SketchArguments(py::handle check, DLDevice device)
     : schedule(check.attr("schedule").cast<WeightSchedule>()),
       phase(check.attr("is_after_update").cast<bool>() ? Phase::kAfterUpdate
                                                        : Phase::kBeforeUpdate) {
-  const auto& listed = check.attr("weights").cast<const TensorList&>();
-  const auto& gradients = check.attr("gradients").cast<const TensorList&>();
+  const py::object weight_list = check.attr("weights"), gradient_list = check.attr("gradients");
+  const auto& listed = weight_list.cast<const TensorList&>();
+  const auto& gradients = gradient_list.cast<const TensorList&>();
   const auto first_tiles = check.attr("first_tiles").cast<py::list>();
   if (!listed.is_all_on(device) || !gradients.is_all_on(device) ||
       gradients.size() != listed.size()) {

@@ -12,6 +12,21 @@ struct Level {
   double deviation;
 };
 
+struct Peak {
+  double norm;  // 0 before there is one
+  double loss;  // a magnitude
+};
+
+// What core/outliers.h has seen of late.
+struct Outliers {
+  int64_t was_odd;   // the latest step
+  Peak lone;         // of that step, for the peak, if it turns out to have stood alone
+  int64_t burst;     // its length so far
+  int64_t credit;    // vast steps add to it and others use it up. They are held while it lasts
+  double vast_loss;  // the latest
+  int64_t similar_losses;  // a count for has_lasted()
+};
+
 // What the rule has learned. See Note [State is plain words]. It is saved in checkpoints, so a
 // change to it or to its meaning needs a migration in pymonitor/formats/checkpoint.py.
 struct Baseline {
@@ -24,16 +39,19 @@ struct Baseline {
   int64_t spikes;
   int64_t high_norms;
   int64_t statistic_jumps;
-  int64_t absurd_steps;
-  // For core/damage.h.
-  double norm_record;  // the largest norm of late, or 0 before there is one
-  double widening;     // what the latest spike multiplied it by, fading too
-  double loss_record;  // the largest magnitude of an ordinary step's loss
-  int64_t has_negative_loss;
-  int64_t capped_steps;  // how many more are held after an overshoot
+  int64_t low_losses;
+  // For core/outliers.h and core/instability.h.
+  Peak peak;        // of the steps that were accepted. Its norm fades
+  double widening;  // what the latest spike multiplied that norm by, fading too
+  double lowest_loss;
+  int64_t is_trivial;
+  int64_t has_halved;
+  int64_t gradients;  // the most tensors that have had one
+  Outliers outliers;
+  int64_t capped_steps;  // how many more are held after a sign of instability
   // For core/ceiling.h.
   double first_weight_norm;
-  double peak_rate;
+  double peak_rate;  // core/instability.h reads it too
   int64_t is_uncapped;
 };
 

@@ -73,13 +73,13 @@ struct Course {
   int64_t losses;
   RecentLosses recent;
   double first_loss;
-  double untrained;    // the first loss, or a higher level that was accepted later
-  double first_level;  // the same from the first few, which one odd batch cannot move
-  double record;       // the largest magnitude of late, outside the present rise
-  double rare_peak;    // the largest loss that was far above both of its neighbours
-  double rare_share;   // what such batches add to the mean loss
-  int64_t has_negative_loss;
-  double proven_rate;  // the highest at which the run has been at its best
+  double untrained;           // the first loss, or a higher level that was accepted later
+  double first_level;         // the same from the first few, which one odd batch cannot move
+  double record;              // the largest magnitude of late, outside the present rise
+  double rare_peak;           // the largest loss that was far above both of its neighbours
+  double rare_share;          // what such batches add to the mean loss
+  int64_t has_negative_loss;  // or one that began at zero, and so can go either way
+  double proven_rate;         // the highest at which the run has been at its best
   Usual usual;
   Usual best;
   Rise rise;
@@ -103,11 +103,17 @@ namespace course {
 
 constexpr int64_t kFirstLosses = 4;
 constexpr int64_t kYoungRun = 100;
+// Up to here, starting again costs a run next to nothing.
+constexpr int64_t kEarlyRun = 200;
 constexpr int64_t kLongestRise = 64;
 constexpr double kRecordFading = 0.998;
 constexpr double kRateCatchUp = 1.05;
 // Sums and differences of such losses stay finite.
 constexpr double kLargestLoss = 1e300;
+// A loss under this share of its gradient's norm is a sum of terms that cancel, as a policy's is.
+// The terms themselves are about kTermsPerNorm times that norm, or more.
+constexpr double kCancelled = 1e-3;
+constexpr double kTermsPerNorm = 0.1;
 
 PM_HOST_DEVICE void approach(double& average, double value, double pace, int64_t count) {
   average += fmax(pace, 1 / static_cast<double>(count)) * (value - average);
@@ -194,7 +200,11 @@ PM_HOST_DEVICE void follow_loss(Course& course, const Sample& sample) {
   if (course.losses++ == 0) begin(course, sample, loss);
   const double previous = course.recent.count > 0 ? course.recent.values[0] : loss;
   course.recent.add(loss);
-  course.has_negative_loss |= loss < 0;
+  const bool cancels = is_finite(sample.grad_norm) && fabs(loss) <= kCancelled * sample.grad_norm;
+  course.has_negative_loss |= loss < 0 || (cancels && course.losses <= RecentLosses::kLength);
+  if (cancels && course.has_negative_loss) {
+    course.record = fmax(course.record, kTermsPerNorm * sample.grad_norm);
+  }
   course.since_blow_up += course.since_blow_up > 0;
   if (course.losses == kFirstLosses && loss > 0) {
     // The first batch may have been a corrupt one.

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "core/ceiling.h"
-#include "core/damage.h"
+#include "core/instability.h"
+#include "core/jumps.h"
+#include "core/outliers.h"
 
 namespace pymonitor {
 namespace rule {
 
-constexpr int64_t kLastingJumps = 10;
 constexpr double kMaxNormEpsilon = 1e-6;  // as in clip_grad_norm_
 
 // What each part of the rule would multiply the gradients by.
@@ -23,6 +24,7 @@ PM_HOST_DEVICE Limits find_limits(Baseline& usual, const Measurement& now, doubl
   Limits limits;
   if (now.grad_norm == 0) return limits;
   const double log_norm = log(now.grad_norm);
+  note_gradients(usual, now);
   begin_levels(usual, now, log_norm);
   note_weights(usual, now);
   limits.spike = spike_in(usual, now, log_norm - usual.log_norm.mean);
@@ -32,19 +34,16 @@ PM_HOST_DEVICE Limits find_limits(Baseline& usual, const Measurement& now, doubl
 
   const bool is_spike = limits.spike != Reason::kNone;
   const SgdStep sgd(usual, now, max_norm);
-  limits.for_overshoot = fmin(1.0, overshoot_ceiling(usual, now, sgd) / now.grad_norm);
-  limits.for_spike = fmin(1.0, spike_ceiling(usual, now, sgd) / now.grad_norm);
+  note_loss(usual, now);
+  const double cap = instability_ceiling(usual, now, sgd);
+  const OutlierLimit outlier = limit_outlier(usual, now, sgd, cap);
+  limits.for_overshoot = fmin(1.0, cap / now.grad_norm);
+  limits.for_spike = fmin(1.0, outlier.ceiling / now.grad_norm);
   limits.for_everyday = fmin(1.0, everyday_ceiling(usual, now, is_spike) / now.grad_norm);
-  if (!is_spike) follow(usual, now, log_norm);
+  if (!is_spike && !outlier.is_held) follow(usual, now, log_norm);
   ++usual.steps;
   if (!is_spike && limits.for_spike < 1) limits.spike = Reason::kGradSpike;
   return limits;
-}
-
-PM_HOST_DEVICE bool distrusts_jump(Baseline& usual, const Policy& policy, const Measurement& now) {
-  const bool jumped = now.running_stats == Statistics::kJumped && policy.on_spike != OnSpike::kLog;
-  const int64_t weight = policy.has_everyday_ceiling ? 1 : kFrequent;
-  return !has_lasted(usual.statistic_jumps, jumped, kLastingJumps, weight) && jumped;
 }
 
 }  // namespace rule
@@ -54,19 +53,15 @@ PM_HOST_DEVICE Verdict skip_for(Reason reason) { return {Action::kSkip, reason, 
 PM_HOST_DEVICE Verdict decide(Baseline& usual, const Policy& policy, const Measurement& now) {
   if (now.has_loss && !is_finite(now.loss)) return skip_for(Reason::kNonfiniteLoss);
   if (now.running_stats == Statistics::kNonfinite) return skip_for(Reason::kRunningStats);
-  // The layer has normalised the batch, so its gradient is sound unless it shows otherwise.
-  const bool restores = rule::distrusts_jump(usual, policy, now);
-  const bool is_strict = policy.has_everyday_ceiling || policy.on_spike == OnSpike::kSkip;
-  if (restores && is_strict) return skip_for(Reason::kRunningStats);
+  if (policy.is_strict() && rule::distrusts_jump(usual, policy, now.running_stats)) {
+    return skip_for(Reason::kRunningStats);
+  }
   if (now.overflowed) return skip_for(Reason::kOverflow);
   if (!is_finite(now.grad_norm)) return skip_for(Reason::kNonfiniteGrad);
 
   const rule::Limits limits = rule::find_limits(usual, now, policy.max_norm);
   const bool is_spike = limits.spike != Reason::kNone;
-  if (policy.on_spike == OnSpike::kSkip && is_spike &&
-      (limits.for_spike < 1 || policy.has_everyday_ceiling)) {
-    return skip_for(limits.spike);
-  }
+  if (policy.on_spike == OnSpike::kSkip && is_spike) return skip_for(limits.spike);
 
   const bool acts = policy.on_spike != OnSpike::kLog;
   const double for_spike = acts ? limits.for_spike : 1;
@@ -74,13 +69,12 @@ PM_HOST_DEVICE Verdict decide(Baseline& usual, const Policy& policy, const Measu
   const double for_everyday = policy.has_everyday_ceiling ? limits.for_everyday : 1;
   const double fixed = fmin(1.0, policy.max_norm / (now.grad_norm + rule::kMaxNormEpsilon));
   const double coef = fmin(fmin(for_spike, for_overshoot), fmin(for_everyday, fixed));
-  const Reason reason = restores            ? Reason::kRunningStats
-                        : is_spike          ? limits.spike
+  const Reason reason = is_spike            ? limits.spike
                         : for_overshoot < 1 ? Reason::kOvershoot
                         : fixed < 1         ? Reason::kMaxNorm
                         : for_everyday < 1  ? Reason::kAdaptive
                                             : Reason::kNone;
-  return {coef < 1 ? Action::kClip : Action::kApply, reason, coef, restores};
+  return {coef < 1 ? Action::kClip : Action::kApply, reason, coef, false};
 }
 
 }  // namespace pymonitor

@@ -8,16 +8,27 @@ namespace pymonitor {
 // pymonitor/diagnosis/rewinds.py lists the names of these in the same order.
 enum class Trouble : Word {
   kNone,
-  kExplosion,   // far beyond what the untrained model scored
-  kRise,        // it came at once, and the run is not recovering
-  kCreep,       // it built up
-  kDeadStart,   // a blow-up, after which the run has learned nothing
-  kDeadUnits,   // most gradients have become exactly zero
-  kBadWeights,  // they are not finite, or vastly larger than they were
-  kSkips,       // a streak of non-finite steps, from sound weights
-  kBadShard,    // the data has changed again since a rewind was undone
-  kDetour,      // it has changed twice, and the model had learned what came between
+  kExplosion,     // far beyond what the untrained model scored
+  kRise,          // it came at once, and the run is not recovering
+  kCreep,         // it built up
+  kDeadStart,     // a blow-up, after which the run has learned nothing
+  kDeadUnits,     // most gradients have become exactly zero
+  kBadWeights,    // they are not finite, or vastly larger than they were
+  kSkips,         // a streak of non-finite steps, from sound weights
+  kBadShard,      // the data has changed again since it was found at fault
+  kDetour,        // it has changed twice, and the model had learned what came between
+  kWipedWeights,  // the loss has jumped, and a layer has lost what it had learned
+  kLargeUpdates,  // the first updates have doubled most matrices, and nothing has been learned
 };
+
+// The loss is the only sign of these.
+PM_HOST_DEVICE bool is_about_loss(Trouble trouble) {
+  return trouble == Trouble::kExplosion || trouble == Trouble::kRise || trouble == Trouble::kCreep;
+}
+
+PM_HOST_DEVICE bool is_about_data(Trouble trouble) {
+  return trouble == Trouble::kBadShard || trouble == Trouble::kDetour;
+}
 
 struct Alarm {
   Trouble trouble;
@@ -29,9 +40,16 @@ namespace divergence {
 constexpr int64_t kWindow = RecentLosses::kLength;
 constexpr int64_t kPatienceAfterEdit = 48;
 constexpr int64_t kPatienceAtStart = 32;
+// A constant guess scores over this share of an untrained model's loss.
+constexpr double kStillUntrained = 0.85;
 
 PM_HOST_DEVICE bool has_rate_grown(const Course& course, double rate) {
   return course.proven_rate > 0 && rate > 1.3 * course.proven_rate;
+}
+
+// So far that the rate is the likely cause of whatever came with it.
+PM_HOST_DEVICE bool has_rate_soared(const Course& course, double rate) {
+  return course.proven_rate > 0 && rate > 4 * course.proven_rate;
 }
 
 PM_HOST_DEVICE bool has_rate_jumped(const Course& course, double rate) {
@@ -54,7 +72,7 @@ PM_HOST_DEVICE bool stands_out(const Course& course, const Usual& usual) {
 }
 
 // A policy gradient's loss swings around zero, or by about as much as its first value. It grows
-// with the episodes, so worse weights score lower and would win any trial.
+// with the episodes, so a rise says nothing of the weights.
 PM_HOST_DEVICE bool is_erratic(const Course& course) {
   // The usual noise fades during a long rise, since it counts no loss above the record.
   const Usual& usual = course.rise.losses > 0 ? course.rise.before : course.usual;
@@ -84,12 +102,20 @@ PM_HOST_DEVICE Alarm check_early_rise(const Course& course, double rate) {
   return {Trouble::kRise, course.losses - course.rise.losses < kWindow};
 }
 
+// New data raises the gradient with the loss. A model that collapses to a constant guess loses it.
+PM_HOST_DEVICE bool has_lost_gradient(const Course& course, double rate) {
+  const bool may_be_rate = has_rate_grown(course, rate) || course.losses < course::kEarlyRun;
+  return may_be_rate && !course.has_negative_loss && course.usual.norm < course.best.norm / 3 &&
+         course.recent.quantile(0) > course::bar_over(course, {course.best.level, 0, 0, 0});
+}
+
 PM_HOST_DEVICE Alarm check_creep(const Course& course, double rate, double norm) {
+  if (has_lost_gradient(course, rate)) return {Trouble::kCreep, true};
   if (!course.has_learned() || !stands_out(course, course.best)) return {};
   const double low = course.recent.quantile(0.25);
   // Most of the progress can be the trivial fall of the first steps.
   const bool has_doubled = course.best.level > 0 && low > 2 * course.best.level;
-  const double share = has_doubled && rate > 4 * course.proven_rate ? 0.03 : 0.25;
+  const double share = has_doubled && has_rate_soared(course, rate) ? 0.03 : 0.25;
   if (has_rate_grown(course, rate) && low > course.having_lost(share))
     return {Trouble::kCreep, true};
   // Self-made targets and rewards raise a sound run's loss too, so it takes far more.
@@ -108,10 +134,12 @@ PM_HOST_DEVICE Alarm check_rise(const Course& course, const Sample& sample) {
   if (!stands_out(course, rise.before)) return {};
   if (!course.has_learned()) return check_early_rise(course, sample.rate);
   const double level = course.recent.median(), low = course.recent.quantile(0.25);
-  if (level - rise.before.level < 0.9 * (rise.earlier - rise.before.level)) return {};
-
   const bool jumped = has_rate_jumped(course, sample.rate);
   const bool blew_up = rise.peak > fmax(course.times_untrained(3), 3 * course.record);
+  // After a blow-up from a jump of the rate, the guard's cap alone makes the loss fall again.
+  const bool is_recovering = level - rise.before.level < 0.9 * (rise.earlier - rise.before.level);
+  if (is_recovering && !(jumped && blew_up)) return {};
+
   if (!(jumped || blew_up || is_abrupt(course))) {
     return check_creep(course, sample.rate, sample.grad_norm);
   }
@@ -129,7 +157,8 @@ PM_HOST_DEVICE Alarm check_rise(const Course& course, const Sample& sample) {
 
 PM_HOST_DEVICE Alarm check_dead_start(const Course& course) {
   const double low = course.recent.quantile(0), high = course.recent.quantile(1);
-  const bool is_stuck = low > 0.85 * course.untrained && high - low < course.untrained / 4;
+  const bool is_stuck =
+      low > kStillUntrained * course.untrained && high - low < course.untrained / 4;
   const bool is_due = course.since_blow_up > kPatienceAtStart && !course.has_learned();
   return {is_due && is_stuck && !course.has_negative_loss ? Trouble::kDeadStart : Trouble::kNone,
           true};

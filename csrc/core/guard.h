@@ -32,6 +32,8 @@ struct GuardState {
   Record latest;
   double divisor;  // of the gradients, to unscale and clip them
   int64_t restores_statistics;
+  JumpAction jump_action;
+  Jump jump;
 
   PM_HOST_DEVICE int64_t steps() const { return applied + clipped + skipped; }
 };
@@ -62,6 +64,7 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
                                     const Survey& survey) {
   Measurement now{};
   now.grad_norm = sqrt(survey.sum_squares);
+  now.gradients = survey.gradients;
   now.loss = step.loss.read();
   now.has_loss = step.has_loss;
   now.overflowed = step.overflowed.read() != 0;
@@ -73,8 +76,11 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
   now.highest_reach = step.highest_rate.read() * step.highest_gain;
   now.weight_norm = sqrt(survey.weight_squares);
   if (step.exchange.message) Message(step).read_totals(now);
-  const Verdict verdict =
+  step.other_stages.add_to(now);
+  Verdict verdict =
       state.halted ? skip_for(Reason::kHalted) : decide(state.baseline, step.policy, now);
+  state.jump_action =
+      follow_jump(state.jump, state.baseline, step.policy, survey.statistics, verdict);
   if (now.has_loss) add_loss(state.losses, now.loss);
 
   Record record{};
@@ -88,7 +94,7 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
   record.loss = now.loss;
   record.grad_norm = now.grad_norm;
   record.clip_coef = verdict.clip_coef;
-  record.layer = survey.statistics == Statistics::kSound ? -1 : survey.worst_layer;
+  record.layer = survey.statistics < Statistics::kJumped ? -1 : survey.worst_layer;
   record.metrics = step.metrics;
   if (record.is_notable() || record.step % kNormInterval == 0) record.tensors = step.tensors;
   if (step.weight_checks(record.step).any()) record.weights = step.tensors;

@@ -1,5 +1,7 @@
 // The one message of a step. Each rank fills its own, the ranks add them up element by element, and
 // every rank judges the same sum. Only sums are safe: a maximum may lose a NaN.
+//
+// No rank ever sends a NaN, since TORCH_NCCL_NAN_CHECK=1 would end the job at that collective.
 #pragma once
 
 #include "core/baseline.h"
@@ -35,7 +37,7 @@ class Message {
                            int worker, int workers) const {
     const double loss = step_.loss.read();
     const bool seen[kMasks] = {
-        !is_finite(loss) || local.statistics != Statistics::kSound,
+        !is_finite(loss) || local.statistics >= Statistics::kJumped,
         local.nonfinite_tensors > 0,
         step_.has_loss && rule::is_loss_spike(usual, loss),
     };
@@ -48,11 +50,12 @@ class Message {
       }
     }
     if (worker == 0) {
-      const double input = step_.input_fingerprint.read();
-      *totals_ = {loss,
+      const double input = without_nan(step_.input_fingerprint.read());
+      *totals_ = {without_nan(loss),
                   step_.has_loss ? 1.0 : 0.0,
-                  step_.overflowed.read(),
-                  local.weight_squares,
+                  loss != loss ? 1.0 : 0.0,
+                  step_.overflowed.read() != 0 ? 1.0 : 0.0,
+                  without_nan(local.weight_squares),
                   step_.exchange.rank == 0 ? input : 0,
                   input};
     }
@@ -61,42 +64,39 @@ class Message {
       const double norm = step_.norms[tensor];
       const int64_t count = step_.nonfinite[tensor];
       Parameter own{};
-      if (count != kAbsent) own = {norm * norm, static_cast<double>(count), 1, 0, 0};
+      if (count != kAbsent) own = {without_nan(norm * norm), static_cast<double>(count), 1, 0, 0};
       if (has_norms) add_weight(tensor, own);
       parameters_[tensor] = own;
     }
     for (int64_t layer = worker; layer < step_.layers; layer += workers) {
-      const Statistics found = step_.layer_norms[layer].condition();
-      layers_[layer] = found == Statistics::kNonfinite ? HUGE_VAL : found == Statistics::kJumped;
+      layers_[layer] = as_term(step_.layer_norms[layer].condition());
     }
   }
 
   // Like survey_share(), but of the sum, whose norms and counts take the place of this rank's.
   PM_HOST_DEVICE Survey survey_share(int worker, int workers) const {
     Survey survey{};
-    if (worker == 0) survey.weight_squares = totals_->weight_squares;
+    if (worker == 0) survey.weight_squares = squares_in(totals_->weight_squares);
     for (int64_t tensor = worker; tensor < step_.tensors; tensor += workers) {
       const Parameter& sum = parameters_[tensor];
       const double copies = copies_of(tensor, sum.gradient_holders());
-      const double norm = step_.norms[tensor] = sqrt(sum.squares / copies);
+      const double norm = step_.norms[tensor] = sqrt(squares_in(sum.squares) / copies);
       step_.nonfinite[tensor] = sum.gradient_holders() == 0
                                     ? kAbsent
                                     : static_cast<int64_t>(ceil(sum.nonfinite / copies));
-      survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
+      survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0,
+                    sum.gradient_holders() > 0});
       if (step_.weight_stats) read_weight(tensor);
     }
     for (int64_t layer = worker; layer < step_.layers; layer += workers) {
-      const Statistics found = layers_[layer] == 0         ? Statistics::kSound
-                               : is_finite(layers_[layer]) ? Statistics::kJumped
-                                                           : Statistics::kNonfinite;
-      survey.merge({0, 0, 0, 0, found, layer});
+      survey.merge({0, 0, 0, 0, worst_in(layers_[layer]), layer, 0});
     }
     return survey;
   }
 
   PM_HOST_DEVICE void read_totals(Measurement& now) const {
     now.has_loss = totals_->losses > 0;
-    now.loss = now.has_loss ? totals_->loss / totals_->losses : 0;
+    now.loss = totals_->nan_losses > 0 ? NAN : now.has_loss ? totals_->loss / totals_->losses : 0;
     now.overflowed = totals_->overflows != 0;
   }
 
@@ -110,6 +110,7 @@ class Message {
   struct Totals {
     double loss;
     double losses;
+    double nan_losses;
     double overflows;
     double weight_squares;
     double first_input;
@@ -130,6 +131,27 @@ class Message {
     }
   };
 
+  // Each condition outweighs the milder ones of all ranks together, so a sum shows the worst.
+  static constexpr double kMoreThanRanks = 1 << 26;
+  PM_HOST_DEVICE static double as_term(Statistics condition) {
+    double term = condition != Statistics::kSound;
+    for (Word level = 1; level < static_cast<Word>(condition); ++level) term *= kMoreThanRanks;
+    return term;
+  }
+  PM_HOST_DEVICE static Statistics worst_in(double sum) {
+    Word level = 0;
+    for (; sum >= 1 && level < static_cast<Word>(Statistics::kNonfinite); sum /= kMoreThanRanks) {
+      ++level;
+    }
+    return static_cast<Statistics>(level);
+  }
+
+  // Like a NaN, this leaves no sum finite, and no sum of squares can be taken for it.
+  PM_HOST_DEVICE static double without_nan(double value) {
+    return value == value ? value : -HUGE_VAL;
+  }
+  PM_HOST_DEVICE static double squares_in(double sum) { return sum < 0 ? NAN : sum; }
+
   PM_HOST_DEVICE double copies_of(int64_t tensor, double holders) const {
     const double share_present = holders / static_cast<double>(step_.exchange.ranks);
     return fmax(1.0, round(step_.exchange.replicas[tensor] * share_present));
@@ -139,16 +161,16 @@ class Message {
     const WeightStats& stats = step_.weight_stats[tensor];
     if (stats.squares == WeightStats::kNotRead) return;
     own.holders += Parameter::kWeightHolder;
-    own.weight_squares = stats.squares;
-    own.drift = stats.fingerprint * step_.exchange.contrasts[tensor];
+    own.weight_squares = without_nan(stats.squares);
+    own.drift = without_nan(stats.fingerprint * step_.exchange.contrasts[tensor]);
   }
 
   PM_HOST_DEVICE void read_weight(int64_t tensor) const {
     const Parameter& sum = parameters_[tensor];
     const double holders = sum.weight_holders();
     WeightStats& stats = step_.weight_stats[tensor];
-    stats.squares =
-        holders > 0 ? sum.weight_squares / copies_of(tensor, holders) : WeightStats::kNotRead;
+    stats.squares = holders > 0 ? squares_in(sum.weight_squares) / copies_of(tensor, holders)
+                                : WeightStats::kNotRead;
     stats.fingerprint = holders == static_cast<double>(step_.exchange.ranks) ? sum.drift : NAN;
   }
 

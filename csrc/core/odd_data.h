@@ -1,5 +1,5 @@
-// After a trial in which the old weights too did badly, the data has changed. That may be for good,
-// or a bad shard, which the old weights get the better of once it is over. This says when to look.
+// After a check that has cleared the weights, the data has changed. That may be for good, or a bad
+// shard, which the old weights get the better of once it is over. This says when to look again.
 #pragma once
 
 #include "core/course.h"
@@ -10,20 +10,26 @@ namespace pymonitor {
 class OddData {
  public:
   bool is_open = false;
-  int64_t anchor_step = 0;  // of the best snapshot from before
-  double halfway = 0;       // the loss at which half of that snapshot's progress is gone
-  RateLimit limit{};        // this and `tries` as they were before, for when the data is back
+  bool has_just_changed = false;  // which is why the latest check was due
+  int64_t opened_at = 0;
+  double halfway = 0;  // the loss at which half of the earlier progress is gone
+  RateLimit limit{};   // this and `tries` as they were before, for when the data is back
   int64_t tries = 0;
 
-  void note_trial(int64_t step, double loss) {
+  void note_remedy(const RateLimit& earlier_limit, int64_t earlier_tries) {
+    limit = earlier_limit;
+    tries = earlier_tries;
+  }
+
+  void note_check(int64_t step, double loss) {
     if (!is_open) {
-      opened_at_ = step;
-      pause_ = RecentLosses::kLength;
+      opened_at = step;
+      pause_ = 0;
     }
     is_open = true;
-    is_wanted_ = false;
-    tried_at_ = step;
-    tried_loss_ = level_ = loss;
+    has_just_changed = false;
+    checked_at_ = step;
+    level_ = loss;
     flat_steps_ = 0;
   }
 
@@ -32,16 +38,15 @@ class OddData {
     return course.recent.count >= 4 && course.recent.quantile(1, 4) < halfway;
   }
 
-  // A trial that fails costs a batch, so they get rarer.
-  bool is_trial_due(const Course& course, int64_t step) {
+  // A check reads a whole snapshot on each of its steps, so they get rarer.
+  bool is_check_due(const Course& course, int64_t step) {
     if (course.recent.count < RecentLosses::kLength) return false;
+    has_just_changed |= leaves_plateau(course) || has_stepped(course.recent);
     if (is_over(course)) return true;
-    const int64_t waited = step - tried_at_;
-    is_wanted_ |= leaves_plateau(course) || has_stepped(course.recent) ||
-                  (tried_loss_ > 0 && course.recent.median() < tried_loss_ / 4);
-    const bool is_overdue = waited >= kLongestPause && 2 * waited >= tried_at_ - opened_at_;
-    if (!(is_overdue || (is_wanted_ && waited >= pause_))) return false;
-    pause_ = pause_ < kLongestPause ? pause_ + RecentLosses::kLength : pause_;
+    const int64_t waited = step - checked_at_;
+    const bool is_overdue = waited >= kLongestPause && 2 * waited >= checked_at_ - opened_at;
+    if (!(is_overdue || (has_just_changed && waited >= pause_))) return false;
+    pause_ += pause_ < kLongestPause;
     return true;
   }
 
@@ -53,7 +58,7 @@ class OddData {
     const double low = recent.quantile(0, 4), high = recent.quantile(1, 4);
     const double old_low = recent.quantile(0, 4, 4), old_high = recent.quantile(1, 4, 4);
     const double gap = fmax(low - old_high, old_low - high);
-    return gap > fmax(high - low + old_high - old_low, fabs(old_low) / 10);
+    return gap > fmax(high - low + old_high - old_low, fmin(fabs(low), fabs(old_low)) / 2);
   }
 
   // A model that has unlearned all on noise shows no step when sound data is back.
@@ -69,9 +74,8 @@ class OddData {
     return was_flat;
   }
 
-  bool is_wanted_ = false;
-  int64_t opened_at_ = 0, tried_at_ = 0, pause_ = 0, flat_steps_ = 0;
-  double tried_loss_ = 0, level_ = 0;
+  int64_t checked_at_ = 0, pause_ = 0, flat_steps_ = 0;
+  double level_ = 0;
 };
 
 }  // namespace pymonitor

@@ -2,12 +2,11 @@
 // The host carries out its orders, which is why it has no part on the device.
 #pragma once
 
+#include <utility>
+
 #include "core/detour.h"
-#include "core/divergence.h"
-#include "core/doubts.h"
+#include "core/evidence.h"
 #include "core/odd_data.h"
-#include "core/rate_limit.h"
-#include "core/snapshots.h"
 
 namespace pymonitor {
 
@@ -15,49 +14,18 @@ namespace pymonitor {
 enum class Task : Word {
   kNothing,
   kSnapshot,  // fill `slot`
-  kInspect,   // compare the weights and `spare` with `slot`, and call after_inspection()
+  kInspect,   // compare the weights and `newer` with `slot`, and call after_inspection()
   kRaise,
-  kTry,      // put the present weights in `spare`, and restore `slot`
-  kTryNext,  // restore `slot`, since the first trial has failed
-  kKeep,
-  kUndo,    // restore `slot`
-  kRewind,  // restore `slot`, with no trial
-  kGiveUp,  // restore `slot`, and raise
+  kStay,     // say that the data is at fault, and not the weights
+  kRelease,  // say that the latest rewind has not helped, and that its limit is lifted
+  kRewind,   // restore `slot`
+  kGiveUp,   // restore `slot`, and raise
 };
 
 struct Order {
   Task task;
   int64_t slot;
-  int64_t spare;
-};
-
-// What the host has found in the model, on any rank.
-struct Inspection {
-  bool has_bad_weights;
-  bool has_bad_snapshot;  // the newer one
-  bool has_dead_units;
-  bool was_edited;  // the program itself changed the weights about when the trouble began
-  bool has_rival;   // another model is trained in turns with this one, and moves its loss
-};
-
-// The latest trouble, and what was done about it.
-struct Episode {
-  Alarm alarm;
-  int64_t began;
-  int64_t from_step;  // the last that was taken before going back
-  int64_t to_step;
-  double usual_loss;  // of the weights that were restored, in their time
-  double loss;        // of the abandoned weights; infinite if they gave none
-  double trial_loss;  // of the restored weights, on the latest batch
-};
-
-// What a checkpoint keeps. See Note [State is plain words].
-struct RewindHistory {
-  int64_t rewinds;  // those that were kept
-  int64_t tries;    // of those, how many came in a row with no long calm between
-  int64_t resumed_at;
-  RateLimit limit;
-  Course course;
+  int64_t newer;
 };
 
 class Rewinder {
@@ -71,7 +39,8 @@ class Rewinder {
 
   // Forgets all snapshots. The present weights go into the slot that this returns.
   int64_t begin(int64_t step) {
-    trial_ = {};
+    check_ = {};
+    review_ = {};
     doubts_ = {};
     dead_units_ = {};
     odd_data_ = {};
@@ -79,31 +48,40 @@ class Rewinder {
     return snapshots_.begin(step, history.course);
   }
 
-  bool is_on_trial() const { return trial_.is_open; }
+  // The snapshot towards which the host must measure the coming step's slope, or -1.
+  int64_t checked_slot() const { return check_.is_open ? target().slot : -1; }
+
+  // Whether an inspection must compare the weights with the newer snapshot's.
+  bool may_be_wiped() const { return may_be_wiped_; }
 
   // What to multiply the scheduled rates by on the coming step.
   double rate_factor(double scheduled) {
     if (!may_rewind_) return 1;
-    history.limit.follow(scheduled);
-    if (!trial_.is_open) return history.limit.factor();
-    // Nearly still, so that every batch of the trial tests the old weights themselves.
-    trial_.limit.follow(scheduled);
-    const double old_rate = target().course.usual.rate;
-    const double to_old_rate = old_rate > 0 && scheduled > 0 ? old_rate / scheduled : 1;
-    return fmin(trial_.limit.factor(), to_old_rate) / 100;
+    for (RateLimit* limit : {&history.limit, &remedy_.limit}) limit->follow(scheduled);
+    return history.limit.factor();
   }
 
-  // `next_step` is the host's, which on a device is some steps past the sample's.
-  Order advance(const Sample& sample, int64_t next_step) {
+  // `next_step` is the host's, which on a device is some steps past the sample's. So the first
+  // samples of a check can come with no `slope`.
+  Order advance(const Sample& sample, const double* slope, int64_t next_step) {
     next_step_ = next_step;
-    if (trial_.is_open) return judge_trial(sample);
+    if (review_.steps_left > 0) return review(sample);
     Course& course = history.course;
-    if (sample.rate > 2.5 * rate_ && course.losses > 2) leapt_at_ = sample.step;
-    rate_ = sample.rate;
+    trend_.add(sample, course);
     Alarm alarm = watch_loss(course, sample);
     may_be_dead_ = dead_units_.add(course, sample);
-    const bool is_doubtful = doubts_.add(course, sample) || may_be_dead_;
+    norms_.add(sample.is_nonfinite || sample.overflowed ? HUGE_VAL : sample.grad_norm);
+    // After an earlier jump, training itself may have replaced what the snapshot holds.
+    may_be_wiped_ = may_rewind_ && has_just_jumped(course) &&
+                    std::exchange(jumped_at_, sample.step) < snapshots_.newer.step;
+    may_be_stalled_ = may_rewind_ && sample.has_loss && has_stalled_at_start(course, sample.rate);
+    const bool is_doubtful =
+        doubts_.add(course, sample) || may_be_dead_ || may_be_wiped_ || may_be_stalled_;
     if (alarm.trouble == Trouble::kNone) alarm = other_alarm(sample);
+    // Only a check on a mere chance gives way to a new alarm.
+    if (check_.is_open && (alarm.trouble == Trouble::kNone || !is_check_routine())) {
+      return slope ? follow_check(sample, *slope) : Order{};
+    }
     const bool is_alarming = alarm.trouble != Trouble::kNone && (may_rewind_ || alarm.is_sure);
     if (is_alarming || is_doubtful) return inspect(is_alarming ? alarm : Alarm{}, sample.step);
     const bool is_calm = course.rise.losses == 0 && !sample.is_nonfinite && !sample.overflowed &&
@@ -115,20 +93,25 @@ class Rewinder {
   // For when a streak of skips is about to end the run.
   Order inspect_at_halt(int64_t first_skip, int64_t next_step) {
     next_step_ = next_step;
-    may_be_dead_ = false;
-    return trial_.is_open ? undo() : inspect({}, first_skip);
+    may_be_dead_ = may_be_wiped_ = may_be_stalled_ = false;
+    return inspect({}, first_skip);
   }
 
   Order after_inspection(const Inspection& found) {
     Course& course = history.course;
+    Alarm& alarm = episode.alarm;
     if (found.has_bad_weights) {
-      episode.alarm = {Trouble::kBadWeights, true};
+      alarm = {Trouble::kBadWeights, true};
+    } else if (may_be_wiped_ && is_wiped_by_accident(found)) {
+      alarm = {Trouble::kWipedWeights, found.has_wiped_layer};
     } else if (may_be_dead_ && found.has_dead_units && !odd_data_.is_open &&
-               episode.alarm.trouble == Trouble::kNone && dead_units_.confirm(next_step_)) {
-      episode.alarm = {Trouble::kDeadUnits, true};
+               alarm.trouble == Trouble::kNone && dead_units_.confirm(next_step_)) {
+      alarm = {Trouble::kDeadUnits, true};
       episode.began = dead_units_.began;
+    } else if (may_be_stalled_ && found.has_doubled_matrices && alarm.trouble == Trouble::kNone) {
+      alarm = {Trouble::kLargeUpdates, false};
     }
-    const Trouble trouble = episode.alarm.trouble;
+    const Trouble trouble = alarm.trouble;
     if (trouble == Trouble::kNone || (trouble == Trouble::kDetour && found.was_edited)) return {};
     const bool is_mild = trouble == Trouble::kRise || trouble == Trouble::kCreep;
     if (found.was_edited && is_mild && course.rise.losses > 0 && !course.rise.follows_edit) {
@@ -140,62 +123,56 @@ class Rewinder {
       return {};
     }
     const bool is_broken = found.has_bad_weights || trouble == Trouble::kSkips;
-    const bool is_sudden = trouble == Trouble::kExplosion || is_about_data();
+    const bool is_sudden = trouble == Trouble::kExplosion || trouble == Trouble::kWipedWeights ||
+                           is_about_data(trouble);
     episode.loss = is_broken ? HUGE_VAL : course.recent.quantile(0.5, is_sudden ? 3 : 8);
+    norm_ = norms_.quantile(0.5, is_sudden ? 3 : 8);
+    episode.usual_loss = course.rise.losses > 0 && trouble != Trouble::kCreep
+                             ? course.rise.before.level
+                             : course.best.level;
     episode.from_step = next_step_ - 1;
-    episode.trial_loss = NAN;
     if (!may_rewind_) {
-      episode.usual_loss = course.rise.losses > 0 ? course.rise.before.level : course.best.level;
       accept_level(course);
       return {Task::kRaise, 0, 0};
     }
-    return go_back(found);
-  }
-
-  Order undo() {
-    Course& course = history.course;
-    trial_.is_open = false;
-    doubts_.streak_due *= 4;
-    if (episode.alarm.trouble != Trouble::kSkips) {
-      follow_odd_data(episode.loss);
-      settle_at(course, episode.loss);
-    }
-    return {Task::kUndo, snapshots_.candidate.slot, 0};
+    remedy_ = choose_remedy(history, episode, found, snapshots_, dead_units_, trend_);
+    return weigh_evidence(found);
   }
 
  private:
-  static constexpr int64_t kTrialSteps = 3;
-  // Trouble within this many steps of a rewind is the same trouble again.
-  static constexpr int64_t kAgain = 1000;
-  // Less for a fault in memory, which a lower rate does not prevent.
-  static constexpr int64_t kAgainAfterFault = 100;
+  // The first losses after a rewind say whether it has helped.
+  struct Review {
+    static constexpr int64_t kSteps = 3;
 
-  struct Trial {
-    bool is_open;
-    bool is_older;
-    int64_t passed;
-    int64_t tries;  // this and the limit take effect if it is kept
-    RateLimit limit;
-    bool is_newer_sound = false;  // it was passed over only because the trouble came back
+    int64_t steps_left;
+    double bar;  // halfway between the loss of the restored weights and that of the abandoned
+    RecentLosses losses;
+    RateLimit limit;  // this and `tries` as they were before the rewind
+    int64_t tries;
   };
 
   const Snapshot& best() const { return snapshots_.best(history.course); }
-  const Snapshot& target() const { return trial_.is_older ? snapshots_.older : snapshots_.newer; }
+  const Snapshot& target() const { return remedy_.is_older ? snapshots_.older : snapshots_.newer; }
+  bool is_check_routine() const { return episode.alarm.trouble == Trouble::kBadShard; }
 
-  bool is_about_data() const {
-    return episode.alarm.trouble == Trouble::kBadShard || episode.alarm.trouble == Trouble::kDetour;
+  // A program that wipes a layer again after a rewind means it.
+  bool is_wiped_by_accident(const Inspection& found) const {
+    const bool is_again = history.tries > 0 && next_step_ - history.resumed_at < remedy::kAgain;
+    return (found.has_wiped_layer || found.has_wiped_head) && !(found.was_edited && is_again);
   }
 
   bool may_come_from_rival() const {
     const Trouble trouble = episode.alarm.trouble;
     const bool is_violent = trouble == Trouble::kExplosion || trouble == Trouble::kBadWeights ||
-                            trouble == Trouble::kSkips;
-    return !is_violent && !odd_data_.is_open && !divergence::has_rate_jumped(history.course, rate_);
+                            trouble == Trouble::kSkips || trouble == Trouble::kWipedWeights;
+    return !is_violent && !odd_data_.is_open &&
+           !divergence::has_rate_jumped(history.course, trend_.rate);
   }
 
   bool ends_detour(const Sample& sample) {
     // A schedule that restarts or climbs makes such jumps too.
-    const bool may_be_rate = sample.rate == 0 || sample.step < leapt_at_ + RecentLosses::kLength ||
+    const bool may_be_rate = sample.rate == 0 ||
+                             sample.step < trend_.leapt_at + RecentLosses::kLength ||
                              divergence::has_rate_grown(history.course, sample.rate);
     if (may_be_rate) detour_.note_upheaval(sample.step);
     const bool ends = !may_be_rate && detour_.add(history.course, sample.step);
@@ -208,48 +185,18 @@ class Rewinder {
 
   Alarm other_alarm(const Sample& sample) {
     if (doubts_.streak >= doubts_.streak_due) return {Trouble::kSkips, false};
+    if (check_.is_open && !is_check_routine()) return {};
     if (ends_detour(sample)) return {Trouble::kDetour, false};
-    if (best().step != odd_data_.anchor_step) odd_data_.is_open = false;
-    const bool is_due = odd_data_.is_open && odd_data_.is_trial_due(history.course, sample.step);
+    if (best().step > odd_data_.opened_at) odd_data_.is_open = false;
+    const bool is_due =
+        odd_data_.is_open && !check_.is_open && odd_data_.is_check_due(history.course, sample.step);
     return {is_due ? Trouble::kBadShard : Trouble::kNone, false};
-  }
-
-  // At the end of a trial, after which the run has this loss. Returns whether the data is odd.
-  bool follow_odd_data(double loss) {
-    const Snapshot& anchor = best();
-    const bool is_retrial = odd_data_.is_open && is_about_data();
-    if (is_retrial && episode.trial_loss < odd_data_.halfway) {
-      // The data is back, so it was not the rate.
-      odd_data_.limit.follow(history.limit.scheduled);
-      history.limit = odd_data_.limit;
-      history.tries = odd_data_.tries;
-      return odd_data_.is_open = false;
-    }
-    const double halfway = anchor.course.has_learned() ? anchor.course.having_lost(0.5) : HUGE_VAL;
-    if (!(loss > halfway)) {
-      // New data that the model has learned is sound, so a task that comes back is no cause.
-      if (is_retrial && snapshots_.older.is_held) outgrown_step_ = snapshots_.older.step;
-      return odd_data_.is_open = false;
-    }
-    if (!odd_data_.is_open) {
-      odd_data_.limit = limit_before_;
-      odd_data_.tries = trial_.tries - 1;
-    }
-    odd_data_.anchor_step = anchor.step;
-    odd_data_.halfway = halfway;
-    odd_data_.note_trial(next_step_, loss);
-    return true;
-  }
-
-  static void settle_at(Course& course, double loss) {
-    course.recent = {1, {loss}};
-    accept_level(course);
-    course.recent.count = 0;
   }
 
   Order inspect(Alarm alarm, int64_t step) {
     const Course& course = history.course;
     const bool has_doubts = alarm.trouble == Trouble::kNone || alarm.trouble == Trouble::kSkips;
+    check_.is_open = false;
     episode.alarm = alarm;
     episode.began = course.rise.losses > 0            ? course.rise.began
                     : has_doubts && doubts_.count > 0 ? doubts_.first_step
@@ -264,144 +211,155 @@ class Rewinder {
             snapshots_.newer.slot};
   }
 
-  // Chooses the snapshot and the rate.
-  Order go_back(const Inspection& found) {
-    using namespace divergence;
-    const bool was_edited = found.was_edited;
+  // Goes back at once if new data could not explain the trouble, and otherwise checks first.
+  Order weigh_evidence(const Inspection& found) {
     const Course& course = history.course;
-    const Trouble trouble = episode.alarm.trouble;
-    const bool is_fault = was_edited || (trouble == Trouble::kBadWeights && course.rise.losses < 3);
-    const int64_t lasted = episode.began - history.resumed_at;
-    const bool is_again = history.tries > 0 && lasted < (is_fault ? kAgainAfterFault : kAgain);
-    const bool is_data = is_about_data();
-    const bool is_stalled = trouble == Trouble::kDeadStart ||
-                            (trouble == Trouble::kDeadUnits && dead_units_.began == 0);
-    // Early trouble that builds up is too high a rate, where a later one may be bad luck.
-    const bool builds_up = course.rise.first < course.times_untrained(3) && !found.has_bad_weights;
-    const bool is_young = course.losses < course::kYoungRun;
-    const bool is_at_start =
-        !is_fault && is_young && (episode.began <= history.resumed_at + kWindow || builds_up);
-    limit_before_ = history.limit;
-
-    trial_ = {true, false, 0, is_again && !is_data ? history.tries + 1 : 1, history.limit};
-    // Weights from since the last rewind have not been through this trouble yet.
-    const bool has_failed = is_again && snapshots_.newer.step <= history.resumed_at;
-    // A warm-up triples the rate within a few steps too.
-    const bool has_jumped =
-        has_rate_jumped(course, rate_) && (!is_young || leapt_at_ > episode.began - kWindow);
-    const bool has_climbed = has_rate_grown(course, rate_) && !has_jumped;
-    const bool wants_best = trouble == Trouble::kCreep || has_climbed || is_data || is_again;
-    trial_.is_older =
-        snapshots_.older.is_held && (has_failed || found.has_bad_snapshot || is_stalled ||
-                                     (wants_best && &best() == &snapshots_.older));
-
-    trial_.is_newer_sound = has_failed && !found.has_bad_snapshot && !is_data;
-    if (trouble == Trouble::kDetour) trial_.is_older = snapshots_.is_older_pinned();
-
-    RateLimit& limit = trial_.limit;
-    if (is_data) return open_trial();
-    if (has_jumped && trouble != Trouble::kCreep) {
-      const double before = (course.rise.losses > 0 ? course.rise.before : course.usual).rate;
-      limit.jump = rate_ / before;
-      limit.hold_to(is_again ? before / 2 : before);
-    } else if (was_edited) {
-      if (is_again) limit.divide(2);
-    } else if (has_rate_grown(course, rate_) && !is_fault) {
-      // A young run was still learning at rates that would soon have killed it.
-      limit.hold_to(is_young ? rate_ / 25 : course.best.rate / 2);
-    } else if (trouble == Trouble::kDeadUnits && !dead_units_.had_learned) {
-      limit.divide(fmin(fmax(cbrt(dead_units_.jump), 10.0), 100.0));
-    } else if (is_at_start && !is_again) {
-      // As in a range test, a good rate is about a tenth of one that diverges.
-      limit.divide(10);
-    } else if (is_again || is_stalled) {
-      const bool is_violent = trouble != Trouble::kRise && trouble != Trouble::kCreep;
-      const bool is_prompt = is_at_start || lasted < 2 * kWindow;
-      limit.divide(is_prompt && is_violent ? 8 : is_prompt || lasted < 100 ? 4 : 2);
-    }
-    return open_trial();
-  }
-
-  Order open_trial() {
-    const Course& course = history.course;
-    const Trouble trouble = episode.alarm.trouble;
+    const Alarm alarm = episode.alarm;
+    const Trouble trouble = alarm.trouble;
+    const Usual old = {target().level(course), target().course.usual.noise, 0, 0};
     episode.to_step = target().step;
-    episode.usual_loss = target().level(course);
-    // Untrained weights would lose a trial to dead ones, though only they can still learn.
-    const bool can_win = episode.loss > episode.usual_loss + course.unit() / 20;
-    const bool is_unfair = !target().course.has_learned() && !can_win;
-    if (is_unfair && !episode.alarm.is_sure && !is_about_data()) {
-      trial_ = {};
+    if (trouble == Trouble::kSkips) {
+      // Steps that are not finite have no gradient to check. Bad batches come out of the blue.
+      const bool built_up = course.rise.losses > 0 || doubts_.began_before_streak();
+      return built_up || found.has_grown_weights ? go_back() : stay();
+    }
+    // Untrained weights score no better than dead ones, though only they can still learn.
+    const bool is_hopeless =
+        !target().course.has_learned() && !(episode.loss > old.level + course.unit() / 20);
+    if (is_hopeless && !alarm.is_sure && is_about_loss(trouble)) {
       accept_level(history.course);
       return {};
     }
     snapshots_.candidate.is_held = false;
-    const bool is_hopeless = episode.alarm.is_sure && is_unfair;
-    if (trouble == Trouble::kBadWeights || trouble == Trouble::kDeadStart || is_hopeless) {
-      return keep(Task::kRewind);
+    const bool is_plain = is_hopeless || needs_no_check(course, episode, trend_.rate, norm_);
+    if (remedy_.undoes_leap || (alarm.is_sure && is_plain)) return go_back();
+    check_.open(proof_needed(course, episode, found, trend_.rate, odd_data_.has_just_changed), old);
+    return {};
+  }
+
+  Order follow_check(const Sample& sample, double slope) {
+    const GradientCheck::Result result = check_.add(sample, slope);
+    if (result == GradientCheck::Result::kOpen) return {};
+    episode.from_step = next_step_ - 1;
+    return result == GradientCheck::Result::kBlamesWeights ? go_back() : stay();
+  }
+
+  Order stay() {
+    Course& course = history.course;
+    const bool is_news = !is_check_routine();
+    doubts_.streak_due *= 4;
+    if (episode.alarm.trouble == Trouble::kLargeUpdates) return {};
+    if (episode.alarm.trouble != Trouble::kSkips) {
+      if (!odd_data_.is_open) odd_data_.note_remedy(history.limit, history.tries);
+      follow_odd_data(course.recent.quantile(0.5, 3));
+      if (is_news) settle_at(course, episode.loss);
     }
-    return {Task::kTry, target().slot, snapshots_.candidate.slot};
+    return {is_news ? Task::kStay : Task::kNothing, 0, 0};
   }
 
-  Order judge_trial(const Sample& sample) {
-    // On a mix of the two kinds of data, the weights from before a detour get about halfway.
-    const double share = episode.alarm.trouble == Trouble::kDetour ? 0.2 : 0.5;
-    const double bar = (1 - share) * episode.usual_loss + share * episode.loss;
-    const bool is_after_skips = episode.alarm.trouble == Trouble::kSkips;
-    episode.trial_loss = sample.has_loss ? sample.loss : NAN;
-    const bool is_better = !sample.is_nonfinite && !(is_after_skips && sample.overflowed) &&
-                           (!sample.has_loss || sample.loss < fmin(bar, episode.loss));
-    if (is_better) return ++trial_.passed < kTrialSteps ? Order{} : keep(Task::kKeep);
-    if (trial_.is_older || !snapshots_.older.is_held || !episode.alarm.is_sure) return undo();
-    // The newer snapshot may already hold the fault.
-    trial_.is_older = true;
-    trial_.is_newer_sound = false;
-    trial_.passed = 0;
-    episode.to_step = target().step;
-    episode.usual_loss = target().level(history.course);
-    return {Task::kTryNext, target().slot, 0};
-  }
-
-  Order keep(Task task) {
-    const bool gives_up = trial_.tries > kMaxTries;
+  Order go_back() {
+    const bool gives_up = remedy_.tries > kMaxTries;
     const Snapshot kept = gives_up ? snapshots_.best_to_end_on(history.course) : target();
+    const double old_loss = kept.level(history.course);
+    const bool can_be_reviewed =
+        is_finite(episode.loss) && episode.loss > old_loss + history.course.unit() / 20 &&
+        episode.alarm.trouble != Trouble::kLargeUpdates &&
+        (kept.course.has_learned() || episode.loss > history.course.times_untrained(2));
+    review_ = {can_be_reviewed && !gives_up ? Review::kSteps : 0,
+               (old_loss + episode.loss) / 2,
+               {},
+               history.limit,
+               history.tries};
     const int64_t has_negative_loss = history.course.has_negative_loss;
     history.course = kept.course;
     history.course.has_negative_loss = has_negative_loss;
     history.course.recent.count = 0;
     history.course.rise = {};
     history.course.was_rewound = true;
-    history.tries = gives_up ? 0 : trial_.tries;
+    history.tries = gives_up ? 0 : remedy_.tries;
     history.resumed_at = next_step_;
-    if (!gives_up) history.limit = trial_.limit;
+    if (!gives_up) history.limit = remedy_.limit;
     history.rewinds += !gives_up;
     episode.to_step = kept.step;
-    snapshots_.go_back_to(kept.slot, next_step_, trial_.is_newer_sound);
-    if (task == Task::kKeep && follow_odd_data(episode.trial_loss)) {
-      settle_at(history.course, episode.trial_loss);
-    }
+    snapshots_.go_back_to(kept.slot, next_step_, remedy_.is_newer_sound);
     detour_.is_spent |= episode.alarm.trouble == Trouble::kDetour;
     detour_.note_upheaval(next_step_);
-    outgrown_step_ = -1;
-    trial_ = {};
+    outgrown_step_ = jumped_at_ = -1;
     doubts_ = {};
     dead_units_ = {};
-    return {gives_up ? Task::kGiveUp : task, kept.slot, 0};
+    return {gives_up ? Task::kGiveUp : Task::kRewind, kept.slot, 0};
+  }
+
+  Order review(const Sample& sample) {
+    if (sample.has_loss && is_finite(sample.loss)) review_.losses.add(sample.loss);
+    if (--review_.steps_left > 0 || review_.losses.count == 0) return {};
+    const double loss = review_.losses.quantile(0);
+    const bool is_data_back =
+        odd_data_.is_open && is_about_data(episode.alarm.trouble) && loss < odd_data_.halfway;
+    if (is_data_back) {
+      odd_data_.is_open = false;
+      restore_limit(odd_data_.limit, odd_data_.tries);
+      return {};
+    }
+    if (!odd_data_.is_open) odd_data_.note_remedy(review_.limit, review_.tries);
+    const bool has_helped = loss < review_.bar;
+    if (follow_odd_data(loss) || !has_helped) settle_at(history.course, loss);
+    // A shard that seemed to be over and was not is likely a new task, which must be left alone.
+    odd_data_.is_open &= has_helped || !is_about_data(episode.alarm.trouble);
+    const bool was_limited = history.limit.factor() < review_.limit.factor();
+    if (has_helped || !was_limited) return {};
+    restore_limit(review_.limit, review_.tries);
+    episode.from_step = next_step_ - 1;
+    episode.loss = loss;
+    return {Task::kRelease, 0, 0};
+  }
+
+  // For when the trouble has turned out to be the data, and not the rate.
+  void restore_limit(RateLimit limit, int64_t tries) {
+    limit.follow(history.limit.scheduled);
+    history.limit = limit;
+    history.tries = tries;
+  }
+
+  // For a run that goes on at this loss after a check. Returns whether the data is odd.
+  bool follow_odd_data(double loss) {
+    const Snapshot& anchor = best();
+    const double halfway = anchor.course.has_learned() ? anchor.course.having_lost(0.5) : HUGE_VAL;
+    if (!(loss > halfway)) {
+      // New data that the model has learned is sound, so a task that comes back is no cause.
+      const bool is_again = odd_data_.is_open && is_about_data(episode.alarm.trouble);
+      if (is_again && snapshots_.older.is_held) outgrown_step_ = snapshots_.older.step;
+      return odd_data_.is_open = false;
+    }
+    odd_data_.halfway = halfway;
+    odd_data_.note_check(next_step_, loss);
+    return true;
+  }
+
+  static void settle_at(Course& course, double loss) {
+    course.recent = {1, {loss}};
+    accept_level(course);
+    course.recent.count = 0;
   }
 
   bool may_rewind_;
   Snapshots snapshots_;
-  Trial trial_{};
+  Remedy remedy_{};
+  GradientCheck check_;
+  Review review_{};
   Doubts doubts_;
   DeadUnitWatch dead_units_;
   bool may_be_dead_ = false;
+  bool may_be_wiped_ = false;
+  bool may_be_stalled_ = false;
   OddData odd_data_;
   Detour detour_;
   int64_t outgrown_step_ = -1;  // of a snapshot to drop once no detour needs it
-  RateLimit limit_before_{};
   int64_t next_step_ = 0;
-  double rate_ = 0;
-  int64_t leapt_at_ = -RecentLosses::kLength;  // when the rate last rose steeply in one step
+  int64_t jumped_at_ = -1;
+  RecentLosses norms_{};
+  double norm_ = 0;  // on the steps that gave the episode its loss
+  RateTrend trend_;
 };
 
 }  // namespace pymonitor

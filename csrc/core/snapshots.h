@@ -23,16 +23,15 @@ struct Snapshots {
 
   Snapshot older{0, 0, false, {}};
   Snapshot newer{1, 0, false, {}};
-  // It is not trusted yet. During a trial its slot has the weights that were abandoned.
-  Snapshot candidate{2, 0, false, {}};
-  int64_t calm_steps = 0;  // since the candidate was taken
+  Snapshot candidate{2, 0, false, {}};  // it is not trusted yet
+  int64_t calm_steps = 0;               // since the candidate was taken
   int64_t due = 0;
   // `older` is not held, but still has later weights that were sound in themselves.
   bool has_leftover = false;
   int64_t pinned_step = -1;  // the latest snapshot from before this step is kept
 
   PM_HOST_DEVICE static int64_t interval(int64_t step) {
-    return step < 200 ? 25 : step > 2000 ? 250 : step / 8;
+    return step < course::kEarlyRun ? 25 : step > 2000 ? 250 : step / 8;
   }
 
   // The first weights are trusted at once, since there is nothing better.
@@ -57,6 +56,8 @@ struct Snapshots {
     const double progress = older.course.losses > 0 ? older.course.progress() : course.unit();
     return older.is_held && older.level(course) + share * progress < newer.level(course);
   }
+
+  PM_HOST_DEVICE bool is_older_first() const { return older.is_held && older.course.losses == 0; }
 
   PM_HOST_DEVICE bool is_older_pinned() const {
     return older.is_held && older.step <= pinned_step && newer.step > pinned_step;
@@ -91,7 +92,9 @@ struct Snapshots {
 
   PM_HOST_DEVICE void trust_candidate(int64_t step, const Course& course) {
     // On a slow climb, every recent snapshot is already on the slope.
-    const bool needs_first = older.is_held && older.course.losses == 0 && !course.has_learned();
+    const bool is_warming_up =
+        step < course::kEarlyRun && course.usual.rate > newer.course.usual.rate;
+    const bool needs_first = is_older_first() && (!course.has_learned() || is_warming_up);
     const bool is_older_spent =
         !(needs_first || is_older_better(course, 0.01)) || step - older.step > kOldest;
     const bool is_newer_pinned = newer.step <= pinned_step && candidate.step > pinned_step;

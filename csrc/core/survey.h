@@ -2,27 +2,42 @@
 #pragma once
 
 #include "core/operand.h"
+#include "core/tensor_span.h"
 #include "core/verdict.h"
 #include "core/weight_checks.h"
 
 namespace pymonitor {
 
-// The norms that are measured for a normalisation layer: of its statistics now, and as saved.
-struct LayerNorms {
+// The norms of a normalisation layer's running statistics.
+struct Moments {
   double mean;
   double variance;
-  double saved_mean;
-  double saved_variance;
+
+  PM_HOST_DEVICE double sum() const { return mean + variance; }
+  PM_HOST_DEVICE bool exceeds(const Moments& other, double factor) const {
+    return mean + 1 > factor * (other.mean + 1) || variance + 1 > factor * (other.variance + 1);
+  }
+  PM_HOST_DEVICE bool is_jump_from(const Moments& other) const {
+    // A layer that has seen no data yet moves to the data's scale in its first step.
+    return exceeds(other, other.mean == 0 ? 1e4 : 10);
+  }
+};
+
+// What is measured for a layer.
+struct LayerNorms {
+  Moments live;
+  Moments saved;    // at the last accepted step
+  Moments earlier;  // before the latest jump
 
   PM_HOST_DEVICE Statistics condition() const {
     // Restoring cannot mend what was broken when it was saved.
-    if (!is_finite(saved_mean + saved_variance)) return Statistics::kSound;
-    if (!is_finite(mean + variance)) return Statistics::kNonfinite;
-    // A layer that has seen no data yet moves to the data's scale in its first step.
-    const double limit = saved_mean == 0 ? 1e4 : 10;
-    const bool jumped =
-        mean + 1 > limit * (saved_mean + 1) || variance + 1 > limit * (saved_variance + 1);
-    return jumped ? Statistics::kJumped : Statistics::kSound;
+    if (!is_finite(saved.sum())) return Statistics::kSound;
+    if (!is_finite(live.sum())) return Statistics::kNonfinite;
+    if (live.exceeds(saved, kVastGrowth)) return Statistics::kVast;
+    if (live.is_jump_from(saved)) return Statistics::kJumped;
+    if (!saved.is_jump_from(earlier)) return Statistics::kSound;
+    if (live.sum() == saved.sum()) return Statistics::kUnchanged;
+    return live.sum() < saved.sum() ? Statistics::kFalling : Statistics::kRising;
   }
 };
 
@@ -35,6 +50,22 @@ struct Exchange {
   const double* contrasts;
   int64_t rank;
   int64_t ranks;
+};
+
+// What the other stages of a pipeline have found. Each is 0 unless it is not finite on one of them.
+struct OtherStages {
+  Operand loss;
+  Operand grad_norm;
+  Operand statistics;
+
+  PM_HOST_DEVICE void add_to(Measurement& now) const {
+    if (!is_finite(loss.read())) {
+      now.has_loss = true;
+      now.loss = loss.read();
+    }
+    now.grad_norm += grad_norm.read();
+    if (statistics.read() != 0) now.running_stats = Statistics::kNonfinite;
+  }
 };
 
 // What the host knows about a step before anything is measured.
@@ -54,6 +85,7 @@ struct StepInputs {
   Operand loss_scale;         // what the gradients are still multiplied by
   Operand input_fingerprint;  // NaN for none
   Exchange exchange;
+  OtherStages other_stages;
 
   int64_t tensors;
   double* norms;  // of the gradients
@@ -82,6 +114,7 @@ struct Survey {
   int64_t first_nonfinite;
   Statistics statistics;
   int64_t worst_layer;
+  int64_t gradients;  // those that are not absent
 
   PM_HOST_DEVICE void merge(const Survey& other) {
     sum_squares += other.sum_squares;
@@ -90,6 +123,7 @@ struct Survey {
         (nonfinite_tensors == 0 || other.first_nonfinite < first_nonfinite)) {
       first_nonfinite = other.first_nonfinite;
     }
+    gradients += other.gradients;
     nonfinite_tensors += other.nonfinite_tensors;
     if (other.statistics > statistics ||
         (other.statistics == statistics && other.worst_layer < worst_layer)) {
@@ -105,10 +139,11 @@ PM_HOST_DEVICE Survey survey_share(const StepInputs& step, int worker, int worke
   const double scale = step.loss_scale.read();
   for (int64_t tensor = worker; tensor < step.tensors; tensor += workers) {
     const double norm = step.norms[tensor] /= scale;
-    survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0});
+    survey.merge({norm * norm, 0, !is_finite(norm), tensor, Statistics::kSound, 0,
+                  step.nonfinite[tensor] != kAbsent});
   }
   for (int64_t layer = worker; layer < step.layers; layer += workers) {
-    survey.merge({0, 0, 0, 0, step.layer_norms[layer].condition(), layer});
+    survey.merge({0, 0, 0, 0, step.layer_norms[layer].condition(), layer, 0});
   }
   for (int64_t weight = worker; weight < step.weights; weight += workers) {
     const double norm = step.weight_norms[weight];

@@ -30,13 +30,27 @@ struct Policy {
   OnSpike on_spike;
   bool raise_on_nonfinite;
   int64_t max_consecutive_skips;  // 0 for no limit
+
+  PM_HOST_DEVICE bool is_strict() const {
+    return has_everyday_ceiling || on_spike == OnSpike::kSkip;
+  }
 };
 
-enum class Statistics : Word { kSound, kJumped, kNonfinite };
+// A layer's running statistics, against those of the last step. The three after the first are for a
+// layer that is still far above where it was before the latest jump.
+enum class Statistics : Word { kSound, kUnchanged, kFalling, kRising, kJumped, kVast, kNonfinite };
+
+// Inputs about 1,500 times as large multiply a running variance by this in one step. The usual
+// changes of unit, such as 255 and 1,000, stay below it.
+constexpr double kVastGrowth = 2e5;
+// The same for any other buffer. There the growth may be the program's own, as when it stores its
+// data's scale just before a loss scaler's overflow, so it must be beyond any change of unit.
+constexpr double kVastBufferGrowth = 1e15;
 
 struct Measurement {
   double grad_norm;
-  double loss;
+  int64_t gradients;  // how many tensors have one
+  double loss;        // 0 if there is none
   bool has_loss;
   bool overflowed;  // says the loss scaler
   Statistics running_stats;

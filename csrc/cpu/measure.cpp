@@ -4,6 +4,7 @@
 
 #include "cpu/formats.h"
 #include "cpu/instruction_set.h"
+#include "cpu/threads.h"
 
 namespace pymonitor::cpu {
 namespace {
@@ -107,16 +108,11 @@ void measure(const std::vector<TensorSpan>& tensors, int threads, double* norms,
   }
 
   const SumSquares sum_squares = active_instruction_set().sum_squares;
-  const int64_t count = static_cast<int64_t>(chunks.size());
-  if (threads > 1 && bytes >= kParallelBytes) {
-    // Guided: long runs for the prefetcher, yet a thread that is held up does not hold up all.
-#pragma omp parallel for num_threads(threads) schedule(guided)
-    for (int64_t index = 0; index < count; ++index) {
-      chunks[index].totals = measure_chunk(sum_squares, chunks[index]);
-    }
-  } else {
-    for (Chunk& chunk : chunks) chunk.totals = measure_chunk(sum_squares, chunk);
-  }
+  if (bytes < kParallelBytes) threads = 1;
+  // Guided: long runs for the prefetcher, yet a thread that is held up does not hold up all.
+  parallel_for(chunks.size(), threads, Schedule::kGuided, [&](int64_t index) {
+    chunks[index].totals = measure_chunk(sum_squares, chunks[index]);
+  });
 
   auto chunk = chunks.begin();
   for (const TensorSpan& tensor : tensors) {

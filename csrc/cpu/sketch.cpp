@@ -4,6 +4,7 @@
 
 #include "cpu/formats.h"
 #include "cpu/measure.h"
+#include "cpu/threads.h"
 
 namespace pymonitor::cpu {
 namespace {
@@ -69,9 +70,9 @@ void add_probes(const SketchedWeight& of, Phase phase, double* scratch, SketchTo
 }  // namespace
 
 void sketch(const std::vector<SketchedWeight>& weights, WeightChecks checks, Phase phase,
-            [[maybe_unused]] int threads, double* scratch, WeightStats* stats) {
+            int threads, double* scratch, WeightStats* stats) {
   std::vector<Strip> strips;
-  [[maybe_unused]] int64_t bytes = 0;
+  int64_t bytes = 0;
   for (const SketchedWeight& of : weights) {
     if (!reads_every_weight(checks, phase)) break;
     for (int first = 0; first < sketch_of(of.weight).buckets(); first += kStripBuckets) {
@@ -80,14 +81,13 @@ void sketch(const std::vector<SketchedWeight>& weights, WeightChecks checks, Pha
     bytes += of.weight.bytes();
   }
 
-  const int64_t count = static_cast<int64_t>(strips.size());
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (bytes >= kParallelBytes)
-  for (int64_t index = 0; index < count; ++index) {
+  if (bytes < kParallelBytes) threads = 1;
+  parallel_for(strips.size(), threads, Schedule::kDynamic, [&](int64_t index) {
     Strip& strip = strips[index];
     strip.totals = with_format(strip.of->weight.scalar, [&](auto format) {
       return sketch_strip<decltype(format)>(strip, phase, scratch);
     });
-  }
+  });
 
   auto strip = strips.begin();
   for (const SketchedWeight& of : weights) {

@@ -9,11 +9,11 @@ namespace {
 
 // Under a loss scaler every step divides, which the optimizer does with no pass of its own.
 __device__ DeviceVerdict verdict_for(const GuardState& state, const StepInputs& step) {
-  if (state.latest.action == Action::kSkip) return {1, 1, 1, 1};
+  if (state.latest.action == Action::kSkip) return {1, 1, 1, 1, JumpAction::kNone};
   if (step.loss_scale.address && state.divisor <= FLT_MAX) {
-    return {0, static_cast<float>(state.divisor), 1, state.restores_statistics};
+    return {0, static_cast<float>(state.divisor), 1, state.restores_statistics, state.jump_action};
   }
-  return {0, 1, 1 / state.divisor, state.restores_statistics};
+  return {0, 1, 1 / state.divisor, state.restores_statistics, state.jump_action};
 }
 
 // Only one block ever runs. Saying so keeps the compiler from spilling registers to fit more.

@@ -12,6 +12,7 @@ struct DeviceVerdict {
   float grad_scale;  // what the optimizer divides by, in steps whose loss scale is on the device
   double factor;     // what scale() multiplies by
   int64_t restores_statistics;
+  JumpAction jump_action;
 };
 
 // `ticket` is the step's number in `ring`, or 0 if the launch is being captured in a graph.

@@ -9,7 +9,7 @@ namespace {
 
 // See Note [Arguments by value].
 struct Table {
-  static constexpr int kCapacity = 160;
+  static constexpr int kCapacity = 120;
   Saved pairs[kCapacity];
 };
 
@@ -17,11 +17,19 @@ __global__ void __launch_bounds__(kThreads)
     restore_or_save(const __grid_constant__ Table table, const DeviceVerdict* verdict) {
   const Saved& pair = table.pairs[blockIdx.x];
   const bool restores = verdict->restores_statistics;
+  const JumpAction jump = verdict->jump_action;
   // Statistics are a few kilobytes, so the narrowest dtype's width serves for all.
-  const auto* source = static_cast<const uint16_t*>(restores ? pair.copy : pair.live);
-  auto* target = static_cast<uint16_t*>(restores ? pair.live : pair.copy);
+  auto* live = static_cast<uint16_t*>(pair.live);
+  auto* copy = static_cast<uint16_t*>(pair.copy);
+  auto* earlier = static_cast<uint16_t*>(pair.earlier);
   for (int64_t index = threadIdx.x; index < pair.bytes / 2; index += kThreads) {
-    target[index] = source[index];
+    if (jump == JumpAction::kBegin) earlier[index] = copy[index];
+    if (jump == JumpAction::kTakeBack) live[index] = earlier[index];
+    if (restores) {
+      live[index] = copy[index];
+    } else {
+      copy[index] = live[index];
+    }
   }
 }
 

@@ -6,10 +6,11 @@
 
 namespace pymonitor::cuda {
 
-// A running statistic and its saved copy. Both are aligned to 2 bytes, and `bytes` is even.
+// A running statistic and its two copies. All are aligned to 2 bytes, and `bytes` is even.
 struct Saved {
   void* live;
   void* copy;
+  void* earlier;
   int64_t bytes;
 };
 

@@ -15,6 +15,7 @@ from pymonitor.backends.measurement import Measurement, StepInputs
 from pymonitor.backends.verdict import HostVerdict
 from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.model.table import TensorTable
+from pymonitor.model.views import view_all
 
 _POLL_SECONDS = 1e-4
 
@@ -42,9 +43,21 @@ class DeviceVerdict:
         self.known = HostVerdict._make(_native.GuardState(self._backend.state.cpu()).verdict)
         return self.known
 
-    def save_or_restore(self, live: list[Tensor], saved: list[Tensor]) -> None:
+    def save_or_restore(
+        self, live: list[Tensor], saved: list[Tensor], earlier: list[Tensor]
+    ) -> None:
         stream = cuda_kernels.stream_id(self._backend.device)
-        _native.settle_on_device(live, saved, self._backend.verdict, stream)
+        _native.settle_on_device(live, saved, earlier, self._backend.verdict, stream)
+
+    def can_reach(self, tensor: Tensor) -> bool:
+        return tensor.device == self._backend.device
+
+    def repair_and_save(
+        self, live: list[Tensor], saved: list[Tensor | None], due: list[bool]
+    ) -> None:
+        stream = cuda_kernels.stream_id(self._backend.device)
+        views = view_all(live, str), view_all(saved, str)
+        _native.repair_on_device(*views, due, self._backend.verdict, stream)
 
     def clip(self, tensors: TensorTable) -> None:
         """Launched on every step, so that a graph captured on an unclipped one still clips."""

@@ -64,8 +64,9 @@ def pinned_zeros(words: int) -> Tensor:
 
 
 @contextlib.contextmanager
-def waits_allowed() -> Iterator[None]:
-    if not (mode := torch.cuda.get_sync_debug_mode()):
+def waits_allowed(device: torch.device) -> Iterator[None]:
+    """Keeps torch's sync trap from springing on a wait that is no part of an ordinary step."""
+    if not (mode := is_cuda(device) and torch.cuda.get_sync_debug_mode()):
         yield
         return
     torch.cuda.set_sync_debug_mode(0)

@@ -22,6 +22,14 @@ _scalars_of = operator.attrgetter(
 )
 
 
+class OtherStages(NamedTuple):
+    """See OtherStages in csrc/core/survey.h."""
+
+    loss: Tensor
+    grad_norm: Tensor
+    statistics: Tensor
+
+
 @dataclass
 class StepInputs:
     """What the program says about a step."""
@@ -41,6 +49,7 @@ class StepInputs:
     highest_gain: float = 1.0
     is_captured: bool = False  # in a CUDA graph
     fingerprint: Scalar = math.nan  # of the model's inputs, for the ranks to compare
+    other_stages: OtherStages | None = None
 
     def move(self, convert: Callable[[list[Tensor]], Sequence[Scalar]]) -> bool:
         """Converts all the scalars that are tensors in one call. True if there were any."""

@@ -12,6 +12,7 @@ from pymonitor.backends.cpu import CpuBackend
 from pymonitor.backends.cuda import CudaBackend
 from pymonitor.backends.decoding import StepContext, decode
 from pymonitor.backends.measurement import Exchange, Measurement, StepInputs, native_policy
+from pymonitor.backends.reinstall import build_problem, how_to_rebuild
 from pymonitor.backends.torch_ops import TorchOpsBackend
 from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.backends.weight_stats import WeightContext
@@ -69,7 +70,7 @@ def _find_obstacle(device: torch.device) -> str | None:
     if not devices.is_cuda(device):
         return f"there are no kernels for the device {device}, which is not NVIDIA's"
     if _native.CUDA_VERSION is None:
-        return "it was built without CUDA. Reinstall it with PYMONITOR_CUDA=1"
+        return f"it was built without CUDA: {build_problem()}"
     with devices.make_current(device):
         if devices.is_capturing():
             raise RuntimeError(
@@ -77,7 +78,7 @@ def _find_obstacle(device: torch.device) -> str | None:
                 "inside a graph capture: make the same call once before capturing"
             )
         try:
-            with devices.waits_allowed():
+            with devices.waits_allowed(device):
                 is_right = _gives_known_answers(device)
         except torch.OutOfMemoryError:
             raise
@@ -94,13 +95,16 @@ def _explain_failure(device: torch.device, error: RuntimeError) -> str:
     if supported < needed:
         return (
             f"its kernels were built with CUDA {built}, and the driver is too old for that: it "
-            f"supports CUDA {driver}. Update the driver, or install a CUDA {supported} toolkit and "
-            "reinstall pymonitor with CUDACXX set to its nvcc"
+            f"supports CUDA {driver}. Update the driver, or install a CUDA {supported} toolkit, "
+            f"set CUDACXX to its nvcc, and {how_to_rebuild()}"
         )
+    problem = build_problem()
+    advice = (
+        f"The build found that {problem}" if problem else f"To rebuild them, {how_to_rebuild()}"
+    )
     return (
         f"its kernels, built with CUDA {built} for {_native.CUDA_ARCHITECTURES}, do not run on "
-        f"{device} ({error}). Reinstall it on this machine, with a toolkit no newer than the "
-        f"driver's CUDA {driver}"
+        f"{device} ({error}). {advice}"
     )
 
 
@@ -120,9 +124,14 @@ def _skips_a_bad_step(device: torch.device) -> bool:
     names = tuple(cases)
     views = view_all([tensor for tensor, _, _ in cases.values()], names.__getitem__)
     verdict, ring = _decide(device, views, math.inf)
-    live, saved = (_filled(device, 3, value, torch.float32) for value in (1, 2))
-    _native.settle_on_device([live], [saved], verdict, cuda_kernels.stream_id(device))
-    if live.tolist() != [2, 2, 2] or ring.finished != 1:
+    live, saved, earlier, poisoned = (
+        _filled(device, 3, value, torch.float32) for value in (1, 2, 3, math.nan)
+    )
+    stream = cuda_kernels.stream_id(device)
+    _native.settle_on_device([live], [saved], [earlier], verdict, stream)
+    pair = view_all([poisoned], str), view_all([saved], str)
+    _native.repair_on_device(*pair, [True], verdict, stream)
+    if live.tolist() + poisoned.tolist() != [2] * 6 or ring.finished != 1:
         return False
     records = list(decode(ring.take(), lambda *_: StepContext(Rows.of(names, (), False), [0])))
     return [

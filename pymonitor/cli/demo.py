@@ -17,6 +17,7 @@ from pymonitor.cli.info import describe_cuda
 from pymonitor.cli.options import add_device, at_least
 from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats.logs.names import Keys
+from pymonitor.formats.own_files import own_path
 
 _LEARNING_RATE = 6e-3
 _BIT_FLIP_SHARE = 0.72  # of the way through the run
@@ -56,8 +57,9 @@ def run(options: argparse.Namespace) -> int:
     )
     report.print_text(guarded_run)
     if report.can_write_pages():
-        report.write_page(guarded_run, "The demo's guarded run", log_dir / "report.html")
-        print(f"\nThe same with charts:\n  {(log_dir / 'report.html').absolute().as_uri()}")
+        page = own_path(log_dir / "report.html", report.PAGE_SIGNATURE)
+        report.write_page(guarded_run, "The demo's guarded run", page)
+        print(f"\nThe same with charts:\n  {page.absolute().as_uri()}")
     else:
         print(f"\nFor a page with charts, {report.INSTALL_EXTRA}.")
     print(f"Both runs' curves:\n  tensorboard --logdir {shlex.quote(str(log_dir))}")

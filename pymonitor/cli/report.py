@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pymonitor.diagnosis.offline import Report, choose_keys, make_report
+from pymonitor.formats import own_files, run_folders
 from pymonitor.formats.logs.names import Keys
-from pymonitor.formats.steps import FILE_NAME
 from pymonitor.records import SEVERITIES
 from pymonitor.report import comparison, text
 from pymonitor.report.verdict import judge
 
 INSTALL_EXTRA = "install the report extra, with pip install '.[report]' in pymonitor's folder"
-_OTHERS = f"optimizer[0-9]*/{FILE_NAME}"
+PAGE_SIGNATURE = b"<title>pymonitor: "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,14 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.html and not can_write_pages():
         raise ValueError(f"--html needs jinja2 and pillow: {INSTALL_EXTRA}")
-    if options.html and options.html.exists() and not _is_page(options.html):
-        raise ValueError(f"{options.html} exists and is not a page, so it was not replaced")
+    if options.html and not _may_replace(options.html):
+        raise ValueError(
+            f"{options.html} exists and is not a page of pymonitor's, so it was not replaced. "
+            "Choose another name, or delete it"
+        )
     keys = choose_keys(options.loss_key, options.grad_norm_key, options.step_key, options.pattern)
     with _without_collector():
         reports = [make_report(path, keys) for path in options.paths]
     paths, is_one = list(map(str, options.paths)), len(reports) == 1
-    names = paths if is_one else comparison.short_names(options.paths)
-    runs = dict(zip(names, reports, strict=True))
+    runs = dict(zip(comparison.short_names(options.paths), reports, strict=True))
     if options.json:
         print(text.as_json(reports[0]) if is_one else text.several_as_json(paths, reports))
         for report in reports:
@@ -77,9 +79,8 @@ def run(options: argparse.Namespace) -> int:
 def _other_optimizers(paths: list[Path]) -> list[Path]:
     """Those that `pymonitor run` has put inside the first one's folder."""
     given = {path.expanduser().resolve() for path in paths}
-    runs = (path.expanduser() for path in paths)
-    logs = (log for run in runs if (run / FILE_NAME).is_file() for log in sorted(run.glob(_OTHERS)))
-    return [log.parent for log in logs if log.parent.resolve() not in given]
+    others = (run for path in paths for run in run_folders.other_optimizers(path.expanduser()))
+    return [run for run in others if run.resolve() not in given]
 
 
 def print_text(report: Report) -> None:
@@ -117,9 +118,7 @@ def _write_page_of(runs: dict[str, Report], path: Path) -> None:
     path.write_text(page.render(runs).lstrip(), encoding="utf-8", errors="replace")
 
 
-def _is_page(path: Path) -> bool:
-    """So that a slip of the arguments cannot overwrite a log."""
-    if path.suffix.lower() in (".html", ".htm") or not path.is_file():
-        return True
-    with path.open("rb") as file:
-        return file.read(9) in (b"", b"<!DOCTYPE")
+def _may_replace(path: Path) -> bool:
+    """An empty file, as `mktemp` makes one, holds nothing to lose."""
+    is_filled = path.is_file() and path.stat().st_size > 0
+    return not is_filled or own_files.is_ours(path, PAGE_SIGNATURE)

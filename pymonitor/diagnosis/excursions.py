@@ -18,6 +18,10 @@ _SETTLING_ROWS = 50
 _MAX_EXCURSIONS = 2000
 # The median and the upper quartile of the distance between two normal draws, in deviations.
 _MEDIAN_GAP, _QUARTILE_GAP = 0.954, 1.627
+# A loss under this share of its gradient's norm is a sum of terms that cancel, as a policy's is.
+_CANCELLED = 1e-3
+# With no norm to go by, the same for what rounding leaves of terms of about 1.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,16 @@ class Series:
         """A median, unless the run blew up within its first steps."""
         first = float(self.values[0])
         return min(float(np.median(self.values[:5])), first + abs(first))
+
+    @functools.cached_property
+    def least_rise(self) -> float:
+        """A ratio means nothing for a loss that begins at zero, so its gradient gives the scale."""
+        norms = self.curve["grad_norm"]
+        norms = norms[np.isfinite(norms) & (norms > 0)][:NOISE_ROWS]
+        start = float(np.abs(self.values[:2]).max())
+        if not norms.size:
+            return 1.0 if start < _ROUNDING else 0.0
+        return float(np.quantile(norms, 0.75)) if start <= _CANCELLED * norms[:10].min() else 0.0
 
     @property
     def begins_midway(self) -> bool:
@@ -87,7 +101,9 @@ def find_excursions(series: Series) -> list[Excursion]:
     margins = np.maximum(8 * wide / _QUARTILE_GAP, 0.1 * np.abs(levels))
     margins[:_FIRST_ROWS] = 2 * np.abs(levels[:_FIRST_ROWS])
     typical[:_FIRST_ROWS] = 0
-    candidates = np.flatnonzero((values > levels + margins) & (margins > 0))
+    candidates = np.flatnonzero(
+        (values > levels + np.maximum(margins, series.least_rise)) & (margins > 0)
+    )
 
     excursions: list[Excursion] = []
     index = free_from = 0

@@ -7,18 +7,8 @@ import numpy as np
 from pymonitor.formats.steps import spell_nonfinite
 
 # Released pickles look for Finding here.
-from pymonitor.records import Finding, Findings, Severity
+from pymonitor.records import FROM_LOOP, Finding, Findings, Severity
 
-FROM_LOOP = (
-    *("stale_gradients", "not_in_optimizer", "no_gradient", "eval_mode", "wrong_loss_input"),
-    *("loss_broadcast", "lr_schedule"),
-)
-CODES = (
-    *("already_clipped", "anomaly_mode", "bad_samples", "data_stall", "dead_run", "divergence"),
-    *("epoch_boundary", "flaky_loader", "hook_leak", "loss_spike", "loss_tracks_length"),
-    *("memory_growth", "nonfinite", "slowdown", "throttled", "unnormalized_input"),
-    *("uncertain_reading", "rewind", *FROM_LOOP, "lost_updates", "repeated_data", "replica_drift"),
-)
 FROM_BATCHES = ("unnormalized_input", "bad_samples", "flaky_loader", "repeated_data")
 # These cannot be worked out again from a run's steps.
 ONLY_LIVE = (*FROM_BATCHES, *FROM_LOOP, "rewind")

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Hashable
-from pathlib import Path
 
 from pymonitor.diagnosis.detectors.loss_spike import with_known_causes
 from pymonitor.diagnosis.finding import FROM_BATCHES, ONLY_LIVE, in_order
@@ -13,6 +12,7 @@ from pymonitor.diagnosis.stopped import is_stop
 from pymonitor.formats import findings as findings_file
 from pymonitor.formats.messages import FINDINGS_LOGGER, say
 from pymonitor.records import Finding
+from pymonitor.telemetry.run_folder import RunFolder
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _EVENTS = ("loss_spike", "divergence")
@@ -22,12 +22,13 @@ _MAX_SPIKES = 1000
 class Ledger:
     def __init__(self, speaker: str, listener: Listener) -> None:
         self.speaker, self._listener = speaker, listener
-        self.folder: Path | None = None
+        self.folder: RunFolder | None = None
+        self.rank = 0  # in the file's name, for a rank that does not lead
         self.is_leader = True
         self._open_from = 0  # spikes and rises before this step are no longer revised
         self._settled: dict[Hashable, Finding] = {}
         self._current: dict[Hashable, Finding] = {}
-        self._saved: list[Finding] | None = None
+        self._saved: list[Finding] = []
         self._logged: set[Hashable] = set()
         self._rises_told: Counter[str] = Counter()
         self._event_counts: Counter[tuple[str, str]] = Counter()
@@ -36,9 +37,9 @@ class Ledger:
     def take_over(self, step: int) -> None:
         """Carries on the findings of the run that is resumed, which have been logged already."""
         if step and self.folder:
-            with contextlib.suppress(ValueError, OSError):
-                self._saved = findings_file.load(self.folder)
-        earlier = [finding for finding in self._saved or () if not is_stop(finding)]
+            with contextlib.suppress(OSError), self.folder.find() as path:
+                self._saved = findings_file.load(path, self.rank).findings if path else []
+        earlier = [finding for finding in self._saved if not is_stop(finding)]
         self._settled = {_key(f): f for f in earlier if f.code not in self._listener.muted}
         self._logged.update((_key(f), f.severity) for f in earlier)
         self._open_from = step
@@ -72,12 +73,14 @@ class Ledger:
         findings = self.all()
         try:
             if self.folder and findings != self._saved:
-                if findings or (self.folder / findings_file.NAME).exists():
-                    findings_file.save(self.folder, findings)
-                self._saved = findings
+                with self.folder.find() as path:
+                    if path:
+                        findings_file.save(path, findings, self.rank)
+                        self._saved = findings
         finally:  # last, since a handler can block
             for finding in findings:
-                if finding.code != "loss_spike" or finding.step < spikes_before:
+                is_one_spike = finding.code == "loss_spike" and "origin" not in finding.evidence
+                if not is_one_spike or finding.step < spikes_before:
                     self._log(finding, findings)
 
     def log_counts(self) -> None:
@@ -101,7 +104,7 @@ class Ledger:
         # Every rank has the same curve, but its own batches.
         if not self.is_leader and (_is_from_curve(finding) or finding.code not in FROM_BATCHES):
             return
-        if finding.code in _EVENTS:
+        if finding.code in _EVENTS and "origin" not in finding.evidence:
             self._event_counts[kind := (finding.code, finding.severity)] += 1
             if self._event_counts[kind] > 1:
                 self._untold_events[kind] = finding

@@ -4,9 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from pymonitor.diagnosis.finding import CODES
 from pymonitor.formats.messages import say
-from pymonitor.records import Finding
+from pymonitor.records import CODES, Finding
 
 
 class Listener:

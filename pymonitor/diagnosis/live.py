@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from pymonitor.formats.incidents import Incidents
 from pymonitor.formats.messages import say
 from pymonitor.formats.steps import step_fields
 from pymonitor.records import Finding, StepRecord, is_notable, unbroken_runs
+from pymonitor.telemetry.run_folder import RunFolder
 from pymonitor.tracking.batches import SAMPLED_STEPS, Batch, Delivery
 
 # So that memory stays flat, only this many steps are looked at again.
@@ -45,34 +46,44 @@ class LiveDiagnosis:
         self.deliveries: deque[Delivery] = deque(maxlen=8192)
         self._speaker = "pymonitor" if label is None else f"pymonitor ({label})"
         self._lock = threading.Lock()
-        self._ledger = Ledger(self._speaker, listener)
         self._listener = listener
+        self._news: deque[tuple[Finding, bool]] = deque()  # and whether each stands
+        self._folder: RunFolder | None = None
+        self._job_rank, self._incidents = 0, Incidents(0)
+        self._urgent_turns = 20
+        self._begin_run()
+
+    def _begin_run(self) -> None:
+        self._ledger = Ledger(self._speaker, self._listener)
         self._waiting: list[StepRecord] = []
         self._inspector = Inspector()
         self._reported: list[Finding] = []
-        self._news: deque[tuple[Finding, bool]] = deque()  # and whether each stands
         self.stop: Finding | None = None  # if the latest step raised TrainingDiverged
         self._is_closed = False
-        self._incidents: Incidents | None = None
-        self._job_rank = 0
         self._parts: list[Curve] = []
         self._loose: list[StepRecord] = []  # the rows after the last part
         self._rows = 0
         self._last_step: int | None = None
         self._is_stale = False
         self._due = time.monotonic() + _MIN_REST_SECONDS
-        self._urgent_turns = 20
 
-    def settle_in(self, folder: Path | None, is_leader: bool, job_rank: int) -> None:
-        self._job_rank = job_rank
-        self._incidents = Incidents(folder, job_rank) if folder else None
+    def settle_in(self, folder: RunFolder | None, is_leader: bool, job_rank: int) -> None:
+        self._folder, self._job_rank = folder, job_rank
+        self._incidents = Incidents(job_rank)
         self._ledger.is_leader = is_leader
         self._ledger.folder = folder if is_leader else None
         self._ledger.speaker = f"{self._speaker} on rank {job_rank}" if job_rank else self._speaker
 
-    def save_in(self, folder: Path) -> None:
+    def save_for_leader(self) -> None:
         """For a rank that does not lead, whose findings are otherwise only logged."""
-        self._ledger.folder = folder
+        self._ledger.folder, self._ledger.rank = self._folder, self._job_rank
+
+    def forget_run(self) -> None:
+        """The steps that follow are another run's."""
+        with self._lock:
+            is_leader = self._ledger.is_leader
+            self._begin_run()
+            self.settle_in(self._folder, is_leader, self._job_rank)
 
     def rule_out_rereading(self) -> None:
         """For a program that has no wrapper to ask, so that no finding advises it."""
@@ -226,11 +237,23 @@ class LiveDiagnosis:
             self._details_of(record.step).update(seen)
         if is_bad and delivery.trace and not self._listener.is_off:
             self._details_of(record.step)["trace"] = delivery.trace
-        if is_bad and delivery.saves_incidents and self._incidents:
-            copies = [b.copy for b in batches if b.copy and not b.copy.has_lost_arrays]
-            if copies:
-                trees = [copy.tree for copy in copies]
-                self._incidents.save(record, trees, sum(copy.bytes for copy in copies))
+        if is_bad and delivery.saves_incidents:
+            self._save_incident(record, batches)
+
+    def _save_incident(self, record: StepRecord, batches: list[Batch]) -> None:
+        copies = [b.copy for b in batches if b.copy and not b.copy.has_lost_arrays]
+        if not (copies and self._folder) or self._incidents.is_full:
+            return
+        try:
+            with self._folder.find() as path:
+                if path:
+                    trees, size = [c.tree for c in copies], sum(c.bytes for c in copies)
+                    self._incidents.save(path, record, trees, size)
+        except OSError as error:  # which must not cost the other steps their inspection
+            self._incidents.is_full = True
+            say(
+                f"pymonitor could not save step {record.step}'s batch, and saves no more ({error})."
+            )
 
     def _details_of(self, step: int) -> dict[str, Any]:
         parts = self._all_parts()
@@ -267,9 +290,8 @@ class LiveDiagnosis:
 
     def _keep(self, curve: Curve) -> None:
         first, last = (curve.step_at(0), curve.step_at(-1)) if len(curve) else (0, -1)
-        columns = {name: column.copy() for name, column in curve.columns.items()}
         details = {step: d for step, d in curve.details.items() if first <= step <= last}
-        self._parts, self._rows = [Curve(columns, details, curve.is_guarded)], len(curve)
+        self._parts, self._rows = [replace(curve.copy(), details=details)], len(curve)
 
 
 @contextlib.contextmanager

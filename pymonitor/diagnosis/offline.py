@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pymonitor.diagnosis.detectors.loss_spike import with_known_causes
 from pymonitor.diagnosis.finding import ONLY_LIVE, in_order
 from pymonitor.formats import findings as findings_file
 from pymonitor.formats import logs
-from pymonitor.formats.curve import Curve
+from pymonitor.formats.curve import Curve, Flags
 from pymonitor.formats.logs.assembly import concatenate
 from pymonitor.formats.logs.fits import SUMMARY
 from pymonitor.formats.logs.names import Keys
@@ -25,6 +26,8 @@ from pymonitor.records import Finding
 _MAX_RESTARTS = 10
 _ROWS_BEFORE_A_RESTART = 5000
 
+_Attempt = tuple[int, Curve]  # the step that it was restarted from, and its last rows
+
 
 @dataclass(frozen=True)
 class Report:
@@ -33,10 +36,7 @@ class Report:
     findings: list[Finding]
     fits: list[Fit]  # the same rows, for each fit
     muted: list[Finding]  # left out of `findings`, as the run asked
-
-    @property
-    def points(self) -> int:
-        return int(self.log.curve.has("loss").sum())
+    points: int  # the rows with a loss, those that a restart abandoned included
 
 
 def diagnose(
@@ -76,28 +76,36 @@ def choose_keys(loss: str | None, norm: str | None, step: str | None, pattern: s
 
 def make_report(path: Path, keys: Keys) -> Report:
     log = logs.read(path.expanduser(), keys)
-    saved = findings_file.load(log.folder) if log.folder else []
+    saved, damage = findings_file.load(log.folder) if log.folder else ([], None)
     fits, findings = [], list(map(reading.as_finding, log.doubts))
+    points = int(log.curve.has("loss").sum())
     for fit in log.fits:
+        attempts = list(_attempts(fit.curve))
+        if log.folder:  # which may be too long to hold twice
+            fit.curve.keep(_survives(fit.curve))
         curve = _surviving(fit.curve)
         if not curve.is_guarded:
             _add_verdicts(curve)
             other_columns.add_rate(curve, fit.rates)
         fits.append(replace(fit, curve=curve))
-        findings += [_naming(fit, finding) for finding in _analyse_fit(fit, curve)]
+        findings += [_naming(fit, finding) for finding in _analyse_fit(fit, curve, attempts)]
     curve = concatenate([fit.curve for fit in fits])
     findings = with_known_causes(_with_saved(findings, saved))
     if stop := next(filter(stopped.is_stop, saved), None):
         findings = stopped.account_for(findings, stop, curve.step_at(-1) if len(curve) else -1)
+    if damage:
+        findings.append(reading.describe_lost_findings(damage))
+    if log.unread.count:
+        findings.append(reading.describe_unread(log.unread, log.curve))
     # "all" is no code. It spares a run the diagnosis, and whoever asks for a report wants one.
     muted = [finding for finding in findings if finding.code in log.muted]
     wanted = in_order([finding for finding in findings if finding.code not in log.muted])
-    return Report(log, curve, wanted, fits, muted)
+    return Report(log, curve, wanted, fits, muted, points)
 
 
-def _analyse_fit(fit: Fit, surviving: Curve) -> list[Finding]:
+def _analyse_fit(fit: Fit, surviving: Curve, attempts: list[_Attempt]) -> list[Finding]:
     findings = analyse(surviving)
-    findings += _abandoned(fit.curve, findings)
+    findings += _abandoned(attempts, findings)
     if not surviving.is_guarded:
         findings += list(other_columns.detect(fit, findings))
         findings += list(reading.from_alarms(fit, findings))
@@ -131,16 +139,24 @@ def _surviving(curve: Curve) -> Curve:
     """A restart abandons every row from its step on, and a summary is no step."""
     if SUMMARY in curve.columns:
         curve = curve.take(np.equal(curve[SUMMARY], 0))
-    return curve.take(curve["step"] < lowest_after(curve["step"]))
+    return curve.take(_survives(curve))
 
 
-def _abandoned(curve: Curve, surviving: list[Finding]) -> list[Finding]:
+def _survives(curve: Curve) -> Flags:
+    return curve["step"] < lowest_after(curve["step"])
+
+
+def _attempts(curve: Curve) -> Iterator[_Attempt]:
+    for row in (np.flatnonzero(np.diff(curve["step"]) < 0) + 1)[-_MAX_RESTARTS:]:
+        before = curve.take(slice(max(row - _ROWS_BEFORE_A_RESTART, 0), row))
+        yield curve.step_at(row), _surviving(before).copy()
+
+
+def _abandoned(attempts: list[_Attempt], surviving: list[Finding]) -> list[Finding]:
     """What went wrong before each restart, which is often why there was one."""
     findings: list[Finding] = []
     known = {finding.step for finding in surviving}
-    for row in (np.flatnonzero(np.diff(curve["step"]) < 0) + 1)[-_MAX_RESTARTS:]:
-        restart = curve.step_at(row)
-        attempt = _surviving(curve.take(slice(max(row - _ROWS_BEFORE_A_RESTART, 0), row)))
+    for restart, attempt in attempts:
         for finding in analyse(attempt):
             is_event = finding.code in ("loss_spike", "divergence", "dead_run", "nonfinite")
             is_new = finding.step >= restart and finding.step not in known

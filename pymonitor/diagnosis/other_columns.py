@@ -11,7 +11,7 @@ from pymonitor.diagnosis.detectors.dead_run import start_of_final
 from pymonitor.diagnosis.finding import counted, found
 from pymonitor.formats.curve import Curve, Floats
 from pymonitor.formats.logs.columns import Series
-from pymonitor.formats.logs.names import is_held_out
+from pymonitor.formats.logs.names import is_held_out, is_mean_of
 from pymonitor.formats.logs.table import WATCHED_VALUES, Fit, listed
 from pymonitor.records import Finding, Severity
 
@@ -19,13 +19,12 @@ _ZEROS = 3
 
 
 def detect(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
+    news = [series for series in fit.nonfinite_losses if _is_news(series, fit.curve)]
+    means = [s for s in news if not is_held_out(s.name) and _losses_averaged_in(s, fit)]
+    yield from _describe_unexplained_mean(means, fit)
     for held_out in (False, True):
-        broken = [
-            series
-            for series in fit.nonfinite_losses
-            if is_held_out(series.name) == held_out and _is_news(series, fit.curve)
-        ]
-        if broken:
+        names = {s.name for s in news if is_held_out(s.name) == held_out} - {s.name for s in means}
+        if broken := [series for series in news if series.name in names]:
             finding = _describe(broken, held_out)
             yield finding
             if finding.severity == "error":
@@ -78,6 +77,31 @@ def _is_news(series: Series, curve: Curve) -> bool:
     return bool(tail > gaps.max(initial=good[0] * (len(good) == 1)) or not is_filler)
 
 
+def _losses_averaged_in(mean: Series, fit: Fit) -> set[str]:
+    names = {fit.loss_name, *(s.name for s in (*fit.nonfinite_losses, *fit.peers, *fit.metrics))}
+    return {name for name in names if is_mean_of(mean.name, name)}
+
+
+def _describe_unexplained_mean(means: list[Series], fit: Fit) -> Iterator[Finding]:
+    """One bad step spoils a mean for long after, so only the steps show whether it lasted."""
+    seen = {series.name for series in fit.nonfinite_losses}
+    seen |= {fit.loss_name} if fit.curve.is_nonfinite("loss").any() else set()
+    for mean in [mean for mean in means if seen.isdisjoint(_losses_averaged_in(mean, fit))][:1]:
+        is_bad = ~np.isfinite(mean.values)
+        yield found(
+            "nonfinite",
+            "warning",
+            float(mean.steps[is_bad.argmax()]),
+            f"The mean {mean.name!r} is not finite on {counted(int(is_bad.sum()), 'row')}, though "
+            "every step that the log shows is. So the loss was not finite on a step that it leaves "
+            "out, at or before this one. Log every step to see which.",
+            origin="loss",
+            column=mean.name,
+            columns=[mean.name],
+            count=int(is_bad.sum()),
+        )
+
+
 def _describe(broken: list[Series], held_out: bool) -> Finding:
     def first_step(series: Series) -> float:
         is_bad = ~np.isfinite(series.values)
@@ -123,7 +147,9 @@ def _divergence_of(peer: Series) -> Finding | None:
     values = peer.values
     if not (np.isfinite(values).all() and (np.diff(peer.steps) > 0).all()):
         return None
-    curve = Curve({"step": peer.steps, "loss": values, "has_loss": np.ones(len(values))})
+    rows = slice(None, None, 1 + len(values) // WATCHED_VALUES)  # a lasting rise shows in any
+    steps = peer.steps[rows]
+    curve = Curve({"step": steps, "loss": values[rows], "has_loss": np.ones(len(steps))})
     for finding in analyse(curve):
         if (finding.code, finding.severity) == ("divergence", "error") and (
             float(finding.evidence["level"]) < values[0] < values[-1]

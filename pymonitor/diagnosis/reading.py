@@ -5,16 +5,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.finding import counted, found
 from pymonitor.formats.curve import Curve
 from pymonitor.formats.logs.doubts import WAY_OUT
-from pymonitor.formats.logs.table import Alarm, Doubt, Fit
+from pymonitor.formats.logs.table import Alarm, Doubt, Fit, Unread
 from pymonitor.records import Finding
 
 _OF_TRAINING = re.compile(r"loss|step|iter|epoch|batch|grad|tensor|^\W*\d+\W?\s", re.IGNORECASE)
 _OF_THE_DEVICE = re.compile(r"out ?of ?memory|CUDA|NCCL|cudnn|Killed|Segmentation", re.IGNORECASE)
+_EXCEPTION = re.compile(r"\w*(Error|Exception)\b|^Segmentation fault|^Killed")
 # Rows that share a step are usually one from each process, and then any of them will do.
 _MAX_ROWS_A_STEP = 16
+# A crash tears a line or two. More than this means that some kind of line is not understood.
+_TOLERABLE_UNREAD_SHARE = 0.1
 
 
 def from_alarms(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
@@ -45,6 +48,7 @@ def from_alarms(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
             f"The log ends in a crash: {crash.text!r}. No loss follows it.",
             kind="crashed",
             text=crash.text,
+            exception=(named := _EXCEPTION.search(crash.text)) and named[0],
         )
 
 
@@ -58,6 +62,7 @@ def doubts_about(fit: Fit, judged: Curve, known: list[Finding]) -> Iterator[Doub
                 _step_of(alarm),
                 f"There is a NaN on a line that was not read as a loss: {alarm.text!r}. If it is "
                 f"one, {WAY_OUT}.",
+                alarm.text,
             )
         if (hidden := np.flatnonzero(fit.curve.is_nonfinite("loss"))).size:
             yield Doubt(
@@ -75,8 +80,32 @@ def doubts_about(fit: Fit, judged: Curve, known: list[Finding]) -> Iterator[Doub
         )
 
 
+def describe_lost_findings(damage: str) -> Finding:
+    message = f"{damage}, so what only the run's batches or its loop showed may be missing here."
+    return found("uncertain_reading", "info", 0, message, lost_findings=True)
+
+
+def describe_unread(unread: Unread, curve: Curve) -> Finding:
+    plural = "entries" if unread.unit == "entry" else None
+    which = "It is" if unread.count == 1 else "Among them is"
+    message = (
+        f"{counted(unread.count, unread.unit, plural)} of the log could not be read. "
+        f"{which} {unread.unit} {unread.first:,}."
+    )
+    return found(
+        "uncertain_reading",
+        "warning" if unread.rows > _TOLERABLE_UNREAD_SHARE * len(curve) else "info",
+        curve.step_at(0) if len(curve) else 0,
+        message + (" A fault there would be missed." if unread.rows else ""),
+        unread=unread.count,
+        unread_rows=unread.rows,
+        first_unread=unread.first,
+    )
+
+
 def as_finding(doubt: Doubt) -> Finding:
-    return found("uncertain_reading", doubt.severity, doubt.step, doubt.message)
+    evidence = {} if doubt.quoted is None else {"text": doubt.quoted}
+    return found("uncertain_reading", doubt.severity, doubt.step, doubt.message, **evidence)
 
 
 def _step_of(alarm: Alarm) -> float:

@@ -1,20 +1,19 @@
 """Puts into words what `on_divergence` has seen and done."""
 
-import math
 from typing import NamedTuple
 
 from pymonitor.diagnosis.finding import found
-from pymonitor.records import Finding
+from pymonitor.records import Finding, Severity
 
 # In the order of Trouble in csrc/core/divergence.h.
 TROUBLES = (
     *(None, "explosion", "rise", "creep", "dead_start", "dead_units", "bad_weights", "skips"),
-    *("bad_shard", "detour"),
+    *("bad_shard", "detour", "wiped_weights", "large_updates"),
 )
 
 
 class Episode(NamedTuple):
-    """As in csrc/core/rewind.h, with the name of the first weight that was broken."""
+    """As in csrc/core/remedy.h, with the name of the first weight that was broken or wiped."""
 
     trouble: int
     began: int
@@ -22,7 +21,6 @@ class Episode(NamedTuple):
     to_step: int
     usual_loss: float
     loss: float
-    trial_loss: float
     weight: str | None = None
 
 
@@ -37,34 +35,57 @@ class HeldRates(NamedTuple):
         return f"Its learning rates are {held}."
 
 
-def describe(episode: Episode, kept: bool, held: HeldRates, is_cut_short: bool = False) -> Finding:
-    target = f"the weights and the optimizer's state from before step {episode.to_step}"
-    has_score = math.isfinite(episode.trial_loss)
-    scored = f", which scored {episode.trial_loss:.4g} on a new batch" if has_score else ""
-    if kept:
-        outcome = f"The run went back to {target}{scored}, and goes on with the next batches."
-        outcome += f" {held}" if held.factor < 1 else ""
-    else:
-        if is_cut_short:
-            why = "The trial was cut short, by close() or a change of the parameters"
-        elif TROUBLES[episode.trouble] == "skips":
-            why = "They did not prove better, as happens when the fault is in the batches"
-        else:
-            why = "They did not prove better, as happens when the data has changed"
-        outcome = (
-            f"As a trial, the run went back to {target}{scored}. {why}, so the rewind was undone."
+def went_back(episode: Episode, held: HeldRates, has_broken_copy: bool) -> Finding:
+    message = (
+        f"{_symptom(episode)} The run went back to the weights and the optimizer's state from "
+        f"before step {episode.to_step}, and goes on with the next batches."
+    )
+    message += f" {held}" if held.factor < 1 else ""
+    if has_broken_copy:
+        message += (
+            " The program's own copy of the weights, such as a moving average, took in the broken "
+            "values and still holds them. Set it to the model's weights again before you use it."
         )
+    return _finding(episode, "error" if has_broken_copy else "warning", message, True, held)
+
+
+def stayed(episode: Episode, held: HeldRates) -> Finding:
+    if TROUBLES[episode.trouble] == "skips":
+        why = "It came with no warning, as happens when the fault is in the batches"
+    else:
+        why = (
+            f"The gradients do not say that the weights from before step {episode.to_step} would "
+            "do better, as happens when the data has changed"
+        )
+    message = f"{_symptom(episode)} {why}, so the run was not rewound."
+    return _finding(episode, "info", message, False, held)
+
+
+def lifted_limit(episode: Episode, held: HeldRates) -> Finding:
+    message = (
+        f"The weights from before step {episode.to_step} score {episode.loss:.4g} on the present "
+        "batches, so the data has changed. The run goes on without the lower learning rate that "
+        "came with its last rewind."
+    )
+    return _finding(episode, "info", message, False, held)
+
+
+def _finding(
+    episode: Episode, severity: Severity, message: str, kept: bool, held: HeldRates
+) -> Finding:
+    cause = TROUBLES[episode.trouble]
+    names_weight = episode.weight and cause in ("bad_weights", "wiped_weights")
     return found(
         "rewind",
-        "warning" if kept else "info",
+        severity,
         episode.from_step,
-        f"{_symptom(episode)} {outcome}",
+        message,
         from_step=episode.from_step,
         to_step=episode.to_step,
         kept=kept,
-        cause=TROUBLES[episode.trouble],
+        cause=cause,
         lr_factor=held.factor,
-        **({"parameter": episode.weight} if episode.weight else {}),
+        **({"parameter": episode.weight} if names_weight else {}),
     )
 
 
@@ -75,21 +96,6 @@ def resumed(held: HeldRates, may_rewind: bool) -> str:
         f"pymonitor resumes a run whose learning rate a rewind had held to {held.factor:.2g} times "
         'the schedule. That limit applies only under Policy(on_divergence="rewind"), so set that '
         "again or lower the rate yourself."
-    )
-
-
-def saved_on_trial(episode: Episode) -> str:
-    return (
-        f"pymonitor has the weights from before step {episode.to_step} on trial, so a checkpoint "
-        f"saved now holds those, and not the ones that step {episode.from_step} left. The trial "
-        "ends within a few steps, or at close()."
-    )
-
-
-def replaced_on_trial(episode: Episode) -> str:
-    return (
-        f"pymonitor had the weights from before step {episode.to_step} on trial when the program "
-        "replaced the weights. The trial is dropped, and the program's weights stay."
     )
 
 
@@ -137,6 +143,14 @@ def _symptom(episode: Episode) -> str:
         "bad_weights": (
             f"By step {began} the parameter {episode.weight} held a value that was not finite or "
             "was vastly too large."
+        ),
+        "wiped_weights": (
+            f"At step {began} the loss jumped from {losses}, and the parameter {episode.weight} "
+            "had lost all that it held."
+        ),
+        "large_updates": (
+            "The first updates more than doubled most of the weight matrices, and the model had "
+            "learned nothing from them, as happens when the learning rate is too high."
         ),
         "skips": f"A streak of skips began at step {began}, though the weights were finite.",
         "bad_shard": (

@@ -3,13 +3,11 @@
 from typing import Any, Literal, Union
 
 from torch import distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from pymonitor import torch_internals
 from pymonitor.distributed.collectives import world_size
-from pymonitor.model.naming import Model
+from pymonitor.model.naming import Model, find_ddp
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.parameters import Parameters
 
@@ -66,11 +64,6 @@ def find_group(
             "out, so their norms would be wrong. Pass a group that holds their whole mesh"
         )
     return group if len(members) > 1 else None
-
-
-def find_ddp(model: Model | None) -> DistributedDataParallel | None:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
 
 
 def _infer_group(optimizer: Optimizer, model: Model | None, sharing: set[int]) -> Any:

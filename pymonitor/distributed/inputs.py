@@ -3,8 +3,6 @@
 Equal losses would not do: programs average their loss, and a contrastive one is shared.
 """
 
-import functools
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -17,21 +15,22 @@ from torch.nn.parallel import DistributedDataParallel
 from pymonitor import torch_internals
 from pymonitor.backends import devices
 from pymonitor.backends.scalars import Scalar, widest_float
-from pymonitor.distributed.groups import find_ddp
-from pymonitor.model.naming import Model
+from pymonitor.model.naming import Model, find_ddp
 
 _STEPS = 10
 _TENSORS_A_STEP = 8
 _ELEMENTS = 4096
 
 
-class InputWatch:
+class InputWatch(torch_internals.UnlistedHook):
     """A forward pre-hook that removes itself."""
 
     def __init__(self, model: Model | None) -> None:
         self._steps = 0
         self._parts: list[Tensor] = []
         module = _safe_to_hook(model)
+        if module is not None:
+            torch_internals.unlist_hooks(module)
         self._handle = (
             None if module is None else module.register_forward_pre_hook(self, with_kwargs=True)
         )
@@ -43,10 +42,6 @@ class InputWatch:
         if not devices.is_any_capturing():
             found = islice(_tensors_in([args, kwargs], depth=4), _TENSORS_A_STEP - len(self._parts))
             self._parts += map(_fingerprint, found)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model gets a hook that does nothing, and loads without pymonitor."""
-        return functools.partial, (logging.getLogger("pymonitor").log, logging.NOTSET)
 
     def take(self, device: torch.device, is_captured: bool) -> Scalar:
         """Of the inputs since the last step, or NaN."""

@@ -1,6 +1,7 @@
 """The ranks that share a verdict, and the message by which they reach it."""
 
-import contextlib
+import math
+import socket
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from pymonitor.distributed.collectives import (
 )
 from pymonitor.distributed.inputs import InputWatch
 from pymonitor.model import shards
+from pymonitor.model.naming import find_ddp
 from pymonitor.model.table import MeasuredModel, Rows
 
 
@@ -29,12 +31,25 @@ class Ranks:
 
     group: Any = None
     is_leader = True  # whether this rank speaks for its group
+    leader: int | None = None  # the job's number for the rank that does, if there are several
 
     def add_up(self, measured: Measurement, backend: Backend) -> Measurement:
         return measured
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         return flags
+
+    def mean_of(self, number: float) -> float:
+        """Every rank must ask."""
+        return number
+
+    def count_on_this_machine(self) -> int:
+        """Every rank must ask."""
+        return 1
+
+    def from_leader(self, numbers: Sequence[int]) -> list[int]:
+        """Every rank must ask, with as many numbers."""
+        return list(numbers)
 
     def replicated(self, rows: Rows, device: torch.device) -> Sequence[bool]:
         """For each parameter, whether another rank should hold the same values."""
@@ -49,11 +64,12 @@ class ManyRanks(Ranks):
     def __init__(self, collective: Collective, optimizer: Optimizer, model: MeasuredModel):
         self._collective, self._optimizer, self._model = collective, optimizer, model
         # DDP and Horovod see to it that the ranks begin alike.
-        self._has_same_weights = is_horovod(optimizer) or groups.find_ddp(model.module) is not None
+        self._has_same_weights = is_horovod(optimizer) or find_ddp(model.module) is not None
         self._is_replicated: Sequence[bool] = ()
         is_data_parallel = replicas.is_data_parallel(model, len(collective.members))
         self._inputs = InputWatch(model.module if is_data_parallel else None)
         self.group, self.is_leader = collective.group, collective.rank == 0
+        self.leader = collective.members[0]
         self._exchange_is_for: object = None
         self._shapes_agreed: object = None
         self._exchanges: list[Exchange] = []  # a captured graph may still hold an old one's address
@@ -67,7 +83,20 @@ class ManyRanks(Ranks):
         return measured
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
-        return [count > 0 for count in self._count(flags)]
+        return [count > 0 for count in self._add_up_on_host(flags)]
+
+    def mean_of(self, number: float) -> float:
+        # A job may be set to abort on a NaN in any collective.
+        share = number / len(self._collective.members) if math.isfinite(number) else 0.0
+        return self._add_up_on_host([share])[0]
+
+    def count_on_this_machine(self) -> int:
+        machine, ranks = zlib.crc32(socket.gethostname().encode()), len(self._collective.members)
+        own_place = [machine * (rank == self._collective.rank) for rank in range(ranks)]
+        return self._add_up_on_host(own_place).count(machine)
+
+    def from_leader(self, numbers: Sequence[int]) -> list[int]:
+        return list(map(int, self._add_up_on_host([n if self.is_leader else 0 for n in numbers])))
 
     def replicated(self, rows: Rows, device: torch.device) -> Sequence[bool]:
         self._exchange_for(rows, device)
@@ -96,7 +125,7 @@ class ManyRanks(Ranks):
         copies = [len(members) / shards.count_shards(param) for param in params]
         contrasts = replicas.contrasts(self._optimizer, self._model, members, self._collective.rank)
         self._is_replicated = list(map(bool, contrasts))
-        with torch.inference_mode(False), _waits_allowed(device):
+        with torch.inference_mode(False), devices.waits_allowed(device):
             return Exchange(
                 message=torch.zeros(words, dtype=torch.float64, device=device),
                 replicas=torch.tensor(copies, dtype=torch.float64, device=device),
@@ -109,9 +138,9 @@ class ManyRanks(Ranks):
         """Messages of different lengths would hang. So would a check that only some ranks fail."""
         parameters = self._model.parameters
         sampled = [] if self._has_same_weights or parameters.has_dtensors else parameters.tensors
-        with _waits_allowed(parameters.device):
+        with devices.waits_allowed(parameters.device):
             sample = [param.detach().flatten()[:4].tolist() for param in sampled]
-            counts = self._count([*_fingerprint(shapes), *_fingerprint(sample)])
+        counts = self._add_up_on_host([*_fingerprint(shapes), *_fingerprint(sample)])
         disputed = [count not in (0, len(self._collective.members)) for count in counts]
         if any(disputed):
             raise ValueError(
@@ -122,10 +151,12 @@ class ManyRanks(Ranks):
                 'the group of this rank\'s replicas, or "local"'
             )
 
-    def _count(self, flags: list[bool]) -> list[float]:
-        counts = torch.tensor(flags, dtype=torch.float64, device=devices.HOST)
-        self._collective.add_up(counts)
-        return counts.tolist()
+    def _add_up_on_host(self, numbers: Sequence[float]) -> list[float]:
+        """It waits for the device, so it is for the first step and for trouble."""
+        sums = torch.tensor(numbers, dtype=torch.float64, device=devices.HOST)
+        with devices.waits_allowed(self._model.parameters.device):
+            self._collective.add_up(sums)
+        return sums.tolist()
 
 
 def find_ranks(
@@ -147,7 +178,3 @@ def find_ranks(
 def _fingerprint(value: object) -> list[bool]:
     checksum = zlib.crc32(repr(value).encode())
     return [bool(checksum >> bit & 1) for bit in range(32)]
-
-
-def _waits_allowed(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return devices.waits_allowed() if devices.is_cuda(device) else contextlib.nullcontext()

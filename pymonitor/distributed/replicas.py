@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from pymonitor.distributed.groups import find_ddp
 from pymonitor.model import shards
+from pymonitor.model.naming import find_ddp
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.table import MeasuredModel
 

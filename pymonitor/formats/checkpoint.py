@@ -6,6 +6,7 @@ of torch.distributed.checkpoint.
 
 import json
 import math
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pymonitor import _native
-from pymonitor.formats.steps import spell_nonfinite
+from pymonitor.formats.steps import IDENTITY_LENGTH, spell_nonfinite
 from pymonitor.records import REASONS
 
 KEY = "pymonitor"
@@ -33,7 +34,8 @@ _RANGES = {
     "halted": range(2),
     "streak.reason": range(len(REASONS)),
     "streak.layer": range(-1, 2**32),
-    "baseline.has_negative_loss": range(2),
+    **dict.fromkeys(("baseline.is_trivial", "baseline.has_halved"), range(2)),
+    "baseline.outliers.was_odd": range(2),
     "baseline.is_uncapped": range(2),
     "rewind.course.recent.count": range(9),
 }
@@ -74,6 +76,7 @@ class Saved(NamedTuple):
     epochs: int
     rewind_history: bytes | None = None  # a RewindHistory, if on_divergence has needed one
     group_shares: Sequence[float] = ()  # of the highest learning rate, if a rewind spares some
+    identity: str | None = None  # see RunFolder
 
 
 def encode(saved: Saved) -> str:
@@ -89,6 +92,8 @@ def encode(saved: Saved) -> str:
         fields |= zip(_REWIND_FIELDS, _REWIND_LAYOUT.unpack(saved.rewind_history), strict=True)
     if saved.group_shares:
         fields["group_shares"] = list(saved.group_shares)
+    if saved.identity is not None:
+        fields["run"] = saved.identity
     return json.dumps(spell_nonfinite(fields), separators=(",", ":"))
 
 
@@ -103,6 +108,7 @@ def decode(text: object) -> Saved:
         }
         dropped, epochs = _count(fields, "dropped"), _count(fields, "epochs")
         history, shares = _rewind_history(fields), _group_shares(fields)
+        identity = _identity(fields)
         if values["halted"] or values["streak.length"]:
             _require(0 < values["streak.reason"] <= REASONS.index("loss_spike"), "streak.reason")
         _require(not values["losses.squared_deviations"] < 0, "losses.squared_deviations")
@@ -113,7 +119,7 @@ def decode(text: object) -> Saved:
         ) from None
     words = _LAYOUT.pack(*values.values()).ljust(8 * _native.GUARD_STATE_WORDS, b"\0")
     state = torch.frombuffer(bytearray(words), dtype=torch.int64)
-    return Saved(state, dropped, epochs, history, shares)
+    return Saved(state, dropped, epochs, history, shares, identity)
 
 
 def attach(state_dict: Mapping[str, Any], text: str) -> dict[str, Any]:
@@ -158,6 +164,15 @@ def _group_shares(fields: dict[str, Any]) -> list[float]:
     return shares
 
 
+def _identity(fields: dict[str, Any]) -> str | None:
+    identity: str | None = fields.get("run")
+    pattern = f"([0-9a-f]{{{IDENTITY_LENGTH}}})?"
+    _require(
+        identity is None or (type(identity) is str and bool(re.fullmatch(pattern, identity))), "run"
+    )
+    return identity
+
+
 def _added_in_rule_2(fields: dict[str, Any]) -> dict[str, Any]:
     """Rule 1 kept levels but no records. These are generous, so that they limit no sound step."""
     mean, deviation = (_number(fields, f"baseline.log_norm.{n}") for n in ("mean", "deviation"))
@@ -176,14 +191,31 @@ def _added_in_rule_2(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _added_in_rule_3(fields: dict[str, Any]) -> dict[str, Any]:
+    """What the run has learned is judged from its levels."""
+    lowest = _number(fields, "losses.min") if _count(fields, "losses.count") else 0.0
+    mean, highest = (_number(fields, f"baseline.{name}") for name in ("loss.mean", "highest_loss"))
+    counts = ("low_losses", "gradients", "outliers.was_odd", "outliers.credit")
+    figures = ("outliers.lone.norm", "outliers.lone.loss", "outliers.vast_loss")
+    return {
+        **{f"baseline.{name}": 0 for name in (*counts, "outliers.similar_losses")},
+        **{f"baseline.{name}": 0.0 for name in figures},
+        "baseline.outliers.burst": _count(fields, "baseline.absurd_steps") // 4,  # each added 4
+        "baseline.lowest_loss": lowest,  # its sign takes the place of has_negative_loss
+        "baseline.is_trivial": int(highest < 0.1),
+        "baseline.has_halved": int(mean < highest / 2),
+    }
+
+
 _PARTS = (
     _Part("version"),  # the counts of steps, and the current run of skips
-    _Part("rule_version", (_added_in_rule_2,)),  # baseline.*
+    _Part("rule_version", (_added_in_rule_2, _added_in_rule_3)),  # baseline.*
     _Part("losses_version", is_required=False),  # losses.*
     _Part("telemetry_version", is_required=False),  # dropped
     _Part("tracking_version", is_required=False),  # epochs
     _Part("rewind_version", is_required=False),  # rewind.*
     _Part("groups_version", is_required=False),  # group_shares
+    _Part("run_version", is_required=False),  # run
 )
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import struct
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from array import array
+from collections import UserDict
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from operator import iconcat, itemgetter
 from typing import Any, Literal, NamedTuple, get_args
@@ -11,6 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from pymonitor.formats.steps import NORM_INTERVAL
 from pymonitor.records import ACTIONS, REASONS
 
 Floats = NDArray[np.float64]
@@ -33,6 +36,8 @@ _CODES: dict[str, dict[Any, int]] = {
     "reason": {name: code for code, name in enumerate(REASONS)},
 }
 
+_NOT_TAKEN: Floats = np.empty(0)
+
 LayerField = Literal["param_norms", "weight_norms", "update_ratios"]
 
 
@@ -52,6 +57,20 @@ class _Snapshot(NamedTuple):
     values: NDArray[np.float32]
 
 
+class _TakenColumns(UserDict[str, Floats]):
+    """Some rows of other columns. Each is copied when it is first used, and most never are."""
+
+    def __init__(self, source: Mapping[str, Floats], rows: slice | Flags | Rows) -> None:
+        super().__init__()
+        self._source, self._rows = source, rows
+        self.data = dict.fromkeys(source, _NOT_TAKEN)
+
+    def __getitem__(self, name: str) -> Floats:
+        if self.data[name] is _NOT_TAKEN:
+            self.data[name] = self._source[name][self._rows]
+        return self.data[name]
+
+
 @dataclass
 class Curve:
     """A missing value is NaN, so `has_loss` and `has_grad_norm` tell it from a NaN that was logged.
@@ -62,7 +81,7 @@ class Curve:
         is_guarded: Whether pymonitor wrote the log, and had a say in the steps.
     """
 
-    columns: dict[str, Floats]
+    columns: MutableMapping[str, Floats]
     details: dict[int, dict[str, Any]] = field(default_factory=dict)
     is_guarded: bool = False
 
@@ -100,6 +119,13 @@ class Curve:
     def step_at(self, row: int | np.integer[Any]) -> int:
         return int(self.columns["step"][row])
 
+    def is_scheduled(self, step: int) -> bool:
+        """Whether its layers were measured by the schedule, and not for a spike alone.
+
+        Under `pymonitor run` the schedule starts again wherever the program was resumed.
+        """
+        return step % NORM_INTERVAL == 0 or "weight_norms" in self.details.get(step, ())
+
     def by_layer(self, name: LayerField, at_most: int | None = None) -> LayerMap:
         """On the steps that recorded it, or on an even choice of `at_most` of them."""
         # A short stretch of a long run still has the details of it all.
@@ -128,8 +154,17 @@ class Curve:
     def take(self, rows: slice | Flags | Rows) -> "Curve":
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
             rows = slice(None)  # views, since a long run's columns are large
-        columns = {name: column[rows] for name, column in self.columns.items()}
+        return Curve(_TakenColumns(self.columns, rows), self.details, self.is_guarded)
+
+    def copy(self) -> "Curve":
+        """It keeps no other curve's columns alive."""
+        columns = {name: column.copy() for name, column in self.columns.items()}
         return Curve(columns, self.details, self.is_guarded)
+
+    def keep(self, rows: Flags) -> None:
+        """Like `take`, but in place. Curves that were taken from this one must be copied first."""
+        for name in () if rows.all() else self.columns:
+            self.columns[name] = self.columns[name][rows]
 
     @classmethod
     def join(cls, parts: Sequence["Curve"]) -> "Curve":
@@ -175,6 +210,30 @@ class Curve:
                 if row.get(name):
                     details.setdefault(int(row["step"]), {})[name] = _snapshot(row, row[name])
         return cls(columns, details, is_guarded="scaler_skipped" not in columns)
+
+
+class CurveBuilder:
+    """Like `Curve.join`, for a run so long that its parts and their sum cannot both be held."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, array[float]] = {}
+        self._details: dict[int, dict[str, Any]] = {}
+        self._rows = 0
+
+    def add(self, part: Curve) -> None:
+        for name, values in part.columns.items():
+            self._filled(name).frombytes(values.tobytes())
+        self._details.update(part.details)
+        self._rows += len(part)
+
+    def build(self) -> Curve:
+        columns = {name: np.asarray(self._filled(name)) for name in self._columns}
+        return Curve(columns, self._details, is_guarded="scaler_skipped" not in columns)
+
+    def _filled(self, name: str) -> "array[float]":
+        column = self._columns.setdefault(name, array("d"))
+        column += array("d", [np.nan]) * (self._rows - len(column))
+        return column
 
 
 def _shared_fields(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Sequence[Any]], list[int]]:

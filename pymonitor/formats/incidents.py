@@ -2,19 +2,24 @@
 
 import collections
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from pymonitor.formats import own_files
 from pymonitor.records import StepRecord
 
 FOLDER = "incidents"
 FORMAT = "pymonitor.incident"
 VERSION = 1
+SIGNATURE = FORMAT.encode()
 MAX_FILES = 5
 MAX_BYTES = 512 * 2**20
+
+_NAME = re.compile(rf"({own_files.PREFIX})?step-\d+(-rank-\d+)?\.pt")
 
 # `weights_only=True` takes no named tuple, so one is saved as a dict under this key.
 _FIELDS = "__fields__"
@@ -25,19 +30,16 @@ class Fields(dict[str, Any]):
 
 
 class Incidents:
-    def __init__(self, folder: Path, job_rank: int) -> None:
-        self._folder = folder / FOLDER
+    def __init__(self, job_rank: int) -> None:
         self._suffix = f"-rank-{job_rank}.pt" if job_rank else ".pt"
-        self._is_full = False
+        self.is_full = False
 
-    def save(self, record: StepRecord, batches: list[Any], size: int) -> None:
+    def save(self, folder: Path, record: StepRecord, batches: list[Any], size: int) -> None:
         """`batches` are private copies: a view would take all of its storage along."""
-        if self._is_full:
-            return
         # Counted on disk, so that the limits hold across restarts and ranks.
-        sizes = [path.stat().st_size for path in self._folder.glob("step-*.pt")]
-        self._is_full = len(sizes) >= MAX_FILES
-        if self._is_full or sum(sizes) + size > MAX_BYTES:
+        sizes = [path.stat().st_size for path in saved_in(folder)]
+        self.is_full = len(sizes) >= MAX_FILES
+        if self.is_full or sum(sizes) + size > MAX_BYTES:
             return
         incident = {
             "format": FORMAT,
@@ -46,11 +48,15 @@ class Incidents:
             "reason": record.reason,
             "batches": _plain(batches),
         }
-        self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / f"step-{record.step}{self._suffix}"
-        with (draft := path.with_suffix(".partial")).open("wb") as file:
+        path = folder / FOLDER / f"step-{record.step}{self._suffix}"
+        with own_files.replacing(path, SIGNATURE) as file:
             torch.save(incident, file)
-        draft.replace(path)
+
+
+def saved_in(folder: Path) -> list[Path]:
+    """A copy under a name of the user's own is theirs."""
+    named = (path for path in folder.glob(f"{FOLDER}/*.pt") if _NAME.fullmatch(path.name))
+    return [path for path in named if own_files.is_ours(path, SIGNATURE)]
 
 
 def load(path: str | os.PathLike[str], device: torch.device) -> tuple[int, list[Any]]:

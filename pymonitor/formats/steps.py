@@ -2,22 +2,32 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pymonitor.records import StepRecord
 
 FILE_NAME = "steps.jsonl"
-EARLIER_RUN = "earlier-{}"  # the subfolder that a run is moved to when a fresh one begins
 FORMAT = "pymonitor.steps"
 VERSION = 1
+SIGNATURE = f'"{FORMAT}"'.encode()
+IDENTITY_LENGTH = 16  # hexadecimal digits
+RESUME_START = '{"event":"resume"'
 NORM_INTERVAL = 100  # kNormInterval in csrc/core/guard.h
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False).encode
 
 
-def header_line() -> str:
-    return _line({"format": FORMAT, "version": VERSION})
+def header_line(identity: str = "", time: float = 0) -> str:
+    """With no identity, it is of a file that no run has begun in."""
+    run = {"run": identity, "time": time} if identity else {}
+    return _line({"format": FORMAT, "version": VERSION, **run})
+
+
+def may_be_torn_header(start: bytes) -> bool:
+    usual = header_line().removesuffix("}\n").encode()
+    return usual.startswith(start[: len(usual)])
 
 
 def resume_line(step: int) -> str:
@@ -30,6 +40,19 @@ def mute_line(codes: Sequence[str]) -> str:
 
 def leftovers_line(step: int, metrics: Mapping[str, float]) -> str:
     return _line({"event": "metrics", "before_step": step, "metrics": metrics})
+
+
+def saved_line(fingerprint: str, step: int) -> str:
+    return _line({"event": "saved", "fingerprint": fingerprint, "before_step": step})
+
+
+def saved_start(fingerprint: str) -> str:
+    return saved_line(fingerprint, 0).partition('"before_step"')[0]
+
+
+def step_in_saved_line(text: bytes) -> int | None:
+    match = re.match(rb'.*"before_step":(\d{1,15})\}', text)
+    return int(match[1]) if match else None
 
 
 def step_lines(records: Sequence[StepRecord]) -> str:
@@ -72,14 +95,19 @@ def step_fields(record: StepRecord) -> dict[str, Any]:
     return fields
 
 
-def version_in(first_line: bytes) -> int | None:
-    """`None` if the line is not this format's header."""
+def is_step(value: object) -> bool:
+    """For a value from a file. A curve holds its steps as floats, which must be exact."""
+    return type(value) is int and abs(value) < 2**53
+
+
+def header_in(first_line: bytes) -> dict[str, Any]:
+    """It is empty if the line is not this format's header."""
     try:
         header = json.loads(first_line)
     except (ValueError, RecursionError):
-        return None
+        return {}
     is_ours = isinstance(header, dict) and header.get("format") == FORMAT
-    return header["version"] if is_ours and isinstance(header.get("version"), int) else None
+    return header if is_ours and isinstance(header.get("version"), int) else {}
 
 
 def _line(fields: Mapping[str, Any]) -> str:

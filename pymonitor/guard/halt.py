@@ -38,12 +38,14 @@ def diverged(step: int, reason: str, message: str) -> TrainingDiverged:
 
 def explain_halt(
     streak: _native.Streak,
+    first_step: int,
     names: Sequence[str],
     layers: Sequence[str],
     nonfinite_weight: str | None,
     rewinds: bool,
 ) -> TrainingDiverged:
-    reason = REASONS[streak.reason]
+    """`first_step` is the number of the step that the guard counts as 0."""
+    began, reason = first_step + streak.first_step, REASONS[streak.reason]
     assert reason is not None
     causes = [_CAUSES[reason]]
     if streak.nonfinite_elements and streak.tensor < len(names):
@@ -56,12 +58,9 @@ def explain_halt(
         causes = [corrupt, *causes[1:]] if reason == "running_stats" else [*causes, corrupt]
 
     if streak.length == 1:
-        skipped = f"step {streak.first_step} was skipped. Cause"
+        skipped = f"step {began} was skipped. Cause"
     else:
-        skipped = (
-            f"{streak.length} steps in a row were skipped, from step {streak.first_step}. "
-            "First cause"
-        )
+        skipped = f"{streak.length} steps in a row were skipped, from step {began}. First cause"
     if nonfinite_weight is None:
         weights = "The weights are finite, and no skipped step changed them."
     else:
@@ -70,4 +69,4 @@ def explain_halt(
             "succeed: go back to a checkpoint"
         )
         weights += "." if rewinds else ', or use Policy(on_divergence="rewind").'
-    return diverged(streak.first_step, reason, f"{skipped}: {', with '.join(causes)}. {weights}")
+    return diverged(began, reason, f"{skipped}: {', with '.join(causes)}. {weights}")

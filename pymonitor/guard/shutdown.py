@@ -4,6 +4,7 @@ import atexit
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -11,11 +12,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from pymonitor import _native
-from pymonitor.telemetry.writer import DEFAULT_TIMEOUT, forget_writers, wait_for_closing_writers
+from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT, CloseTimeout, note_sigterm
+from pymonitor.telemetry.writer import end_closes_within, forget_writers, wait_for_closing_writers
 
 
 class _Recorder(Protocol):
-    def begin_last_close(self, deadline: float) -> None: ...
+    def begin_last_close(self, timeout: CloseTimeout) -> None: ...
 
     def save_records(self, deadline: float, is_final: bool) -> None:
         """It makes no call to a device, so any thread may call it."""
@@ -41,6 +43,10 @@ def register(recorder: _Recorder) -> None:
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
 
+def open_recorders() -> tuple[Any, ...]:
+    return tuple(_open)
+
+
 def unregister(recorder: _Recorder) -> None:
     _open.discard(recorder)
     handler = signal.getsignal(signal.SIGTERM)
@@ -64,6 +70,7 @@ class _SaveFirst:
         self.programs_own = programs_own
 
     def __call__(self, *arguments: Any) -> Any:
+        note_sigterm()
         deadline = time.monotonic() + _SIGTERM_SECONDS
         for recorder in tuple(_open):
             recorder.save_records(deadline, is_final=False)
@@ -74,6 +81,7 @@ def _save_before_the_end() -> None:
     deadline = time.monotonic() + _SIGTERM_SECONDS
     for recorder in tuple(_open):
         recorder.save_records(deadline, is_final=True)
+    end_closes_within(deadline - time.monotonic())
     wait_for_closing_writers()
 
 
@@ -83,11 +91,15 @@ def _is_main_thread() -> bool:
 
 @atexit.register
 def _close_all() -> None:
-    deadline = time.monotonic() + DEFAULT_TIMEOUT
-    for recorder in tuple(_open):
-        recorder.begin_last_close(deadline)
-    wait_for_closing_writers()
-    _native.release_sigterm()  # its thread could no longer enter the interpreter
+    timeout = CloseTimeout(DEFAULT_TIMEOUT)
+    try:
+        for recorder in tuple(_open):
+            recorder.begin_last_close(timeout)
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            end_closes_within(DEFAULT_TIMEOUT)
+        wait_for_closing_writers()
+    finally:
+        _native.release_sigterm()  # its thread could no longer enter the interpreter
 
 
 def _forget_parent() -> None:
@@ -95,4 +107,5 @@ def _forget_parent() -> None:
     _inherited.extend(recorder.forget_parent() for recorder in tuple(_open))
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

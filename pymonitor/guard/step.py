@@ -40,17 +40,19 @@ class StepRecorder(Protocol):
 
 class Guard:
     _model_type: Callable[[Optimizer, Model | None], MeasuredModel] = MeasuredModel
+    _inner_type = InnerOptimizer
 
     def __init__(
         self, optimizer: Optimizer, model: Model | None, policy: Policy, group: groups.GroupChoice
     ) -> None:
         groups.check_choice(group)
         self.optimizer, self.policy, self.process_group = optimizer, policy, group
-        self.inner = InnerOptimizer(optimizer)
+        self.inner = self._inner_type(optimizer)
         self.model = self._model_type(optimizer, model)
         self.weight_checks = WeightChecks(optimizer, self.model.parameters)
         self.pending = Pending(policy)
         self.steps = 0  # as the host counts them, which leaves out replays of a graph
+        self.first_step = 0  # the number of the first, if the program took some without us
         # The ranks are found on the first step, since trainers wrap and shard models late.
         self.ranks, self._has_found_ranks = Ranks(), False
         state = torch.zeros(_native.GUARD_STATE_WORDS, dtype=torch.int64, device=devices.HOST)
@@ -108,6 +110,10 @@ class Guard:
         self.steps = _native.GuardState(state).steps
         self.pending.clear()
 
+    def go_on_from(self, backend: Backend, steps: int) -> None:
+        """Takes over an earlier guard's history where it lies, so that nothing is read."""
+        self.backend, self.steps = backend, steps
+
     def raise_if_halted(self, may_communicate: bool = False) -> None:
         if not (halted := _native.GuardState(state := self.backend.read_state())).halted:
             return
@@ -121,7 +127,9 @@ class Guard:
             broken = self.ranks.on_any_rank(broken)
         weight = parameters.names[broken.index(True)] if any(broken) else None
         layers, rewinds = self.model.running_stats.names, self.policy.on_divergence == "rewind"
-        raise explain_halt(halted.streak, parameters.names, layers, weight, rewinds)
+        raise explain_halt(
+            halted.streak, self.first_step, parameters.names, layers, weight, rewinds
+        )
 
     def follow_parameters(self) -> None:
         if self.model.parameters.refresh() or not self._has_found_ranks:

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lightning.pytorch.utilities.combined_loader import CombinedLoader
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-
 from pymonitor import MonitoredOptimizer
+from pymonitor.integrations._lightning_package import (
+    is_combined_loaders_module,
+    is_param_in_hook_signature,
+)
 from pymonitor.integrations._shared import FollowedLoader, unwrap
 from pymonitor.tracking.read_ahead import Fetched, ReadAhead
 from pymonitor.tracking.track import hand_over, is_tracked
@@ -54,7 +55,7 @@ class DataPatch:
 
     def _begin_pass(self, loader: Iterable[Any]) -> Iterator[Any]:
         # A callback may go through `trainer.train_dataloader` too, and trains on none of it.
-        if sys._getframe(2).f_globals.get("__name__") != CombinedLoader.__module__:
+        if not is_combined_loaders_module(sys._getframe(2).f_globals.get("__name__", "")):
             return iter(loader)
         if self._trainer.current_epoch != self._epoch:
             self._epoch = self._trainer.current_epoch

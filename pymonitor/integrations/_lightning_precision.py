@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.plugins.precision.amp import _optimizer_handles_unscaling
 from torch.optim import Optimizer
 
 from pymonitor import MonitoredOptimizer
+from pymonitor.integrations._lightning_package import optimizer_handles_unscaling, without_proxy
 from pymonitor.integrations._shared import limit_coming_step
 
 
@@ -36,7 +35,7 @@ class PrecisionPatch:
     def _optimizer_step(
         self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        """The plugin leaves the unscaling to a wrapper, so every hook would see scaled values."""
+        """Unscales for a wrapper in the plugin's place, so that clipping by value can follow."""
 
         def closure_then_unscale() -> Any:
             result = closure()
@@ -44,19 +43,22 @@ class PrecisionPatch:
             if isinstance(optimizer, MonitoredOptimizer) and not self.is_step_abandoned:
                 self._stepping = optimizer
                 # Hooks written for a fused optimizer expect scaled values, and may unscale them.
-                if not _optimizer_handles_unscaling(optimizer._inner):
+                if not optimizer_handles_unscaling(optimizer._inner):
                     self._unscale(optimizer)
                 self._clip_gradients(
                     optimizer, self._deferred_clip_values.pop(optimizer, 0), "value"
                 )
             return result
 
+        overrides = vars(optimizer) if isinstance(optimizer, MonitoredOptimizer) else {}
+        overrides["_step_supports_amp_scaling"] = True
         try:
             return type(self._plugin).optimizer_step(
                 self._plugin, optimizer, model=model, closure=closure_then_unscale, **kwargs
             )
         finally:
             self._stepping, self.is_step_abandoned = None, False
+            del overrides["_step_supports_amp_scaling"]
 
     def _clip_gradients(
         self, optimizer: Optimizer, clip_val: float = 0, gradient_clip_algorithm: str = "norm"
@@ -72,8 +74,7 @@ class PrecisionPatch:
             return
         # Clamping spreads no NaN, so it may come before the guard, but it needs the true values.
         if getattr(plugin, "scaler", None):
-            if isinstance(optimizer, LightningOptimizer):
-                optimizer = optimizer.optimizer
+            optimizer = without_proxy(optimizer)
             if optimizer is not self._stepping:
                 # Manual optimization. If another optimizer stepped first, the scaler would forget
                 # that this one is unscaled.

@@ -1,20 +1,28 @@
 """A Lightning callback that monitors the module's optimizers."""
 
+from __future__ import annotations
+
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.backends.scalars import Scalar, capture_loss
+from pymonitor.diagnosis.listener import Listener
 from pymonitor.distributed.groups import GroupChoice
+from pymonitor.guard.settings import Settings
 from pymonitor.integrations._lightning_data import DataPatch
+from pymonitor.integrations._lightning_package import Callback
 from pymonitor.integrations._lightning_precision import PrecisionPatch
 from pymonitor.integrations._shared import adopt, observe
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["MonitorCallback"]
 
@@ -39,14 +47,10 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         mute: str | Iterable[str] = (),
     ) -> None:
         self.monitors: list[MonitoredOptimizer] = []
-        self._arguments = {
-            "policy": policy,
-            "log_dir": log_dir,
-            "sinks": tuple(sinks),
-            "process_group": process_group,
-            "on_finding": on_finding,
-            "mute": mute,
-        }
+        muted = Listener(on_finding, mute).muted
+        self._settings = Settings(
+            policy, log_dir, None, tuple(sinks), process_group, on_finding, muted
+        )
         self._loss: Scalar | None = None
         self._graphs: deque[Tensor] = deque(maxlen=_MAX_GRAPHS)
         self._patch: PrecisionPatch | None = None
@@ -62,10 +66,17 @@ class MonitorCallback(Callback):  # type: ignore[misc]
             raise NotImplementedError("pymonitor cannot guard DeepSpeed, which steps by itself")
         several = len(trainer.optimizers) > 1
         self.monitors = [
-            adopt(inner, pl_module, name=f"optimizer{n}" if several else None, **self._arguments)
+            adopt(
+                inner, pl_module, self._settings._replace(name=f"optimizer{n}" if several else None)
+            )
             for n, inner in enumerate(trainer.optimizers)
         ]
         trainer.strategy.optimizers = list(self.monitors)
+        scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
+        for monitor in self.monitors:
+            if monitor not in scheduled and not hasattr(monitor, "optimizer"):
+                # How LearningRateMonitor sees through a wrapper, to name a rate as it would have.
+                vars(monitor)["optimizer"] = monitor._inner
         self._loss = None
         self._patch = PrecisionPatch(trainer.precision_plugin)
         if self._data:

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
+from pymonitor.diagnosis.listener import Listener
 from pymonitor.distributed.groups import GroupChoice
+from pymonitor.guard.settings import Settings
 from pymonitor.integrations._shared import FollowedLoader, adopt, limit_coming_step, observe, unwrap
 from pymonitor.tracking.sampling import is_plain_loader, number_dataset
 from pymonitor.tracking.track import follow_epoch, is_tracked
@@ -48,14 +50,10 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         self.monitor: MonitoredOptimizer | None = None
         self._monitored_epoch: int | None = None
         self._monitored_pass: tuple[Iterator[Any], Iterator[Any]] | None = None  # theirs, and ours
-        self._monitor_arguments = {
-            "policy": policy,
-            "log_dir": log_dir,
-            "sinks": tuple(sinks),
-            "process_group": process_group,
-            "on_finding": on_finding,
-            "mute": mute,
-        }
+        muted = Listener(on_finding, mute).muted
+        self._monitor_settings = Settings(
+            policy, log_dir, None, tuple(sinks), process_group, on_finding, muted
+        )
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:
             raise NotImplementedError("pymonitor cannot guard DeepSpeed, which steps by itself")
@@ -73,7 +71,7 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
             optimizer = optimizer.optimizer
         if self.monitor and optimizer is not self.monitor:
             self.monitor.close()
-        self.optimizer = self.monitor = adopt(optimizer, self.model, **self._monitor_arguments)
+        self.optimizer = self.monitor = adopt(optimizer, self.model, self._monitor_settings)
         return self.optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:

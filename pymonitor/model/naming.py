@@ -21,6 +21,11 @@ def unwrapped(model: Model) -> Model:
     return inner.module if isinstance(inner, DataParallel | DistributedDataParallel) else model
 
 
+def find_ddp(model: Model | None) -> DistributedDataParallel | None:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
+
+
 def clean_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 

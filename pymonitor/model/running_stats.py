@@ -3,61 +3,37 @@
 The forward pass updates them, so by the time a bad batch is found they are already poisoned.
 """
 
-import contextlib
+import weakref
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from pymonitor import _native, torch_internals
+from pymonitor.model.buffers import Buffers, BufferVerdict
+from pymonitor.model.snapshot import INITIAL, Snapshot, remove_hooks, statistics_of
 
-# Each buffer, and its value in a new layer.
-_INITIAL = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
-
-
-class _Snapshot:
-    """One layer's saved statistics. It lives on the layer as a load hook, so that a load replaces
-    it before the next batch can, and so that all the optimizers of a model share it."""
-
-    def __init__(self) -> None:
-        self.saved: dict[str, Tensor] = {}
-
-    def __call__(self, layer: nn.Module, incompatible_keys: object = None) -> None:
-        for name, live in _statistics_of(layer).items():
-            if name in self.saved and _are_alike(self.saved[name], live):
-                self.saved[name].copy_(live.detach())
-            else:
-                with torch.inference_mode(False):
-                    self.saved[name] = live.detach().clone()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled or copied model gets a hook that does nothing, and loads without pymonitor.
-        return getattr, (contextlib.nullcontext(), "__exit__")
-
-    def match(self, name: str, live: Tensor) -> Tensor:
-        """Follows a statistic to another device or dtype, or out of a lazy or meta state."""
-        saved = self.saved.get(name)
-        with torch.inference_mode(False):
-            if saved is None or saved.shape != live.shape:
-                self.saved[name] = torch.full_like(live, _INITIAL[name])
-            elif not _are_alike(saved, live):
-                self.saved[name] = saved.to(live)
-        return self.saved[name]
+ROWS_A_LAYER = 6  # see LayerNorms in csrc/core/survey.h
 
 
-class _Verdict(Protocol):
-    def save_or_restore(self, live: list[Tensor], saved: list[Tensor]) -> None: ...
+class _Verdict(BufferVerdict, Protocol):
+    def save_or_restore(
+        self, live: list[Tensor], saved: list[Tensor], earlier: list[Tensor]
+    ) -> None: ...
 
 
 class RunningStats:
-    """After `gather`: `live` and `saved` pair up, and `measured` has the four tensors of each of
-    the layers in `names`, in the order of LayerNorms in csrc/core/survey.h."""
+    """After `gather`: `live` and `saved` pair up, and `measured` has the rows of each of the layers
+    in `names`. The model's other buffers are looked after too."""
 
     def __init__(self) -> None:
-        self._layers: dict[nn.Module, tuple[str, _Snapshot]] = {}
+        self._layers: dict[nn.Module, tuple[str, Snapshot]] = {}
+        self._others = Buffers()
         self._layouts: int | None = None
-        self._sources: list[tuple[Any, dict[str, Tensor], str]] = []
+        self._sources: list[tuple[Any, Snapshot, str]] = []
         self._order: list[int] = []
+        self._earlier: list[Tensor] = []
+        self._hooked: list[nn.Module] = []
+        weakref.finalize(self, remove_hooks, self._hooked).atexit = False
         self.names: tuple[str, ...] = ()
         self.live: list[Tensor] = []
         self.saved: list[Tensor] = []
@@ -65,10 +41,18 @@ class RunningStats:
 
     def find_layers(self, modules: list[tuple[str, nn.Module]]) -> None:
         known, self._layers, self._layouts = self._layers, {}, None
+        others = []
         for name, layer in modules:
-            buffers = torch_internals.buffers_of(layer)
+            buffers = list(torch_internals.buffers_of(layer).keys())
             if "running_mean" in buffers and "running_var" in buffers:
-                self._layers[layer] = known.get(layer) or (name, _attach(layer))
+                buffers = [buffer for buffer in buffers if buffer not in INITIAL]
+                if layer not in known:
+                    known[layer] = name, Snapshot.attach(layer)
+                    known[layer][1].await_first_batch(layer)
+                    self._hooked.append(layer)
+                self._layers[layer] = known[layer]
+            others.append((layer, buffers))
+        self._others.find(others)
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         return [(name, layer) for layer, (name, _) in self._layers.items()]
@@ -76,66 +60,50 @@ class RunningStats:
     def accept_current(self) -> None:
         for layer, (_, snapshot) in self._layers.items():
             snapshot(layer)
+        self._others.accept_current()
+
+    def remove_hooks(self) -> None:
+        """The next step puts them back."""
+        remove_hooks(self._hooked)
 
     def gather(self) -> None:
         if not self._layers and not self.names:
             return
+        for layer, (_, snapshot) in self._layers.items():
+            snapshot.before_step(layer)
         if self._layouts is None or self._look_up() != self._layouts:
             self._match_all()
             self._layouts = self._look_up()
-        both = self.live + self.saved
-        self.measured = [both[index] for index in self._order]
+        every = self.live + self.saved + self._earlier
+        self.measured = [every[index] for index in self._order]
 
     def keep_or_restore(self, verdict: _Verdict) -> None:
         if self.names:
-            verdict.save_or_restore(self.live, self.saved)
+            verdict.save_or_restore(self.live, self.saved, self._earlier)
+            for layer, (_, snapshot) in self._layers.items():
+                snapshot.await_batch(layer)
+        self._others.repair_and_save(verdict)
 
     def _look_up(self) -> int:
         """Buffers are replaced by `model.to` and snapshots by a load, so neither is cached."""
-        self.live = [buffers[name] for buffers, _, name in self._sources]
-        self.saved = [saved[name] for _, saved, name in self._sources]
+        buffer_in, buffers_of = torch_internals.buffer_in, torch_internals.buffers_of
+        self.live = [buffer_in(buffers, name) for buffers, _, name in self._sources]
+        self.saved = [snapshot.saved[name] for _, snapshot, name in self._sources]
+        self._earlier = [snapshot.earlier[name] for _, snapshot, name in self._sources]
         # A layer that is still lazy has no source, but its buffer shows when that ends.
-        means = [torch_internals.buffers_of(layer)["running_mean"] for layer in self._layers]
+        means = [buffer_in(buffers_of(layer), "running_mean") for layer in self._layers]
         return _native.layout_signature([*self.live, *self.saved, *means])
 
     def _match_all(self) -> None:
         names, starts, self._sources = [], [], []
         for layer, (layer_name, snapshot) in self._layers.items():
-            if statistics := _statistics_of(layer):
+            if statistics := statistics_of(layer):
                 names.append(layer_name or "the model")
                 starts.append(len(self._sources))
             for name, live in statistics.items():
                 snapshot.match(name, live)
-                self._sources.append((torch_internals.buffers_of(layer), snapshot.saved, name))
+                self._sources.append((torch_internals.buffers_of(layer), snapshot, name))
         count = len(self._sources)
         self.names = tuple(names)
-        self._order = [start + step for start in starts for step in (0, 1, count, count + 1)]
-
-
-def _attach(layer: nn.Module) -> _Snapshot:
-    hooks = torch_internals.load_hooks_of(layer)
-    snapshot = next((hook for hook in hooks.values() if isinstance(hook, _Snapshot)), None)
-    if snapshot is None:
-        snapshot = hooks[torch.utils.hooks.RemovableHandle(hooks).id] = _Snapshot()
-    snapshot(layer)
-    return snapshot
-
-
-def _statistics_of(layer: nn.Module) -> dict[str, Tensor]:
-    """Empty unless the mean and the variance both hold values that can be protected."""
-    buffers = torch_internals.buffers_of(layer)
-    found = {
-        name: buffer
-        for name in _INITIAL
-        if name in buffers
-        and type(buffer := buffers[name]) is Tensor
-        and not buffer.is_meta
-        and buffer.is_contiguous()
-        and buffer.element_size() > 1
-    }
-    moments = (found.get("running_mean"), found.get("running_var"))
-    return found if all(m is not None and m.is_floating_point() for m in moments) else {}
-
-
-def _are_alike(first: Tensor, second: Tensor) -> bool:
-    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+        rows = [copy * count + moment for copy in range(3) for moment in range(2)]
+        self._order = [start + row for start in starts for row in rows]

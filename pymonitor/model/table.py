@@ -3,14 +3,15 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pymonitor import _native
 from pymonitor.model import shards
 from pymonitor.model.naming import Model, named_modules
 from pymonitor.model.parameters import Parameters
-from pymonitor.model.running_stats import RunningStats
+from pymonitor.model.running_stats import ROWS_A_LAYER, RunningStats
+from pymonitor.model.search import find_model
 from pymonitor.model.views import view_all
 
 
@@ -18,14 +19,14 @@ class Rows(NamedTuple):
     """Where each part of the table lies, and the names of its parameters and layers."""
 
     gradients: range  # one for each parameter
-    running_stats: range  # four for each layer: see LayerNorms in csrc/core/survey.h
+    running_stats: range  # several for each layer
     weights: range  # none, or one for each parameter
     parameter_names: tuple[str, ...]
     layer_names: tuple[str, ...]
 
     @classmethod
     def of(cls, parameters: tuple[str, ...], layers: tuple[str, ...], has_weights: bool) -> "Rows":
-        stats = range(len(parameters), len(parameters) + 4 * len(layers))
+        stats = range(len(parameters), len(parameters) + ROWS_A_LAYER * len(layers))
         weights = range(stats.stop, stats.stop + has_weights * len(parameters))
         return cls(range(stats.start), stats, weights, parameters, layers)
 
@@ -34,7 +35,8 @@ class Rows(NamedTuple):
             return f"the gradient of {self.parameter_names[row]}"
         if row in self.weights:
             return self.parameter_names[self.weights.index(row)]
-        return f"a running statistic of {self.layer_names[self.running_stats.index(row) // 4]}"
+        layer = self.layer_names[self.running_stats.index(row) // ROWS_A_LAYER]
+        return f"a running statistic of {layer}"
 
 
 class TensorTable(NamedTuple):
@@ -52,11 +54,24 @@ class MeasuredModel:
         self.parameters = Parameters(optimizer, module)
         self.running_stats = RunningStats()
         self._rows = Rows.of((), (), has_weights=False)
+        self._found: nn.Module | None = None
+        self._searched_count = 0  # of parameters
         self.find_modules()
 
     def find_modules(self) -> None:
         self.modules = named_modules(self.module)
-        self.running_stats.find_layers(self.modules)
+        self.running_stats.find_layers(self.modules + self._owners_of_parameters())
+
+    def _owners_of_parameters(self) -> list[tuple[str, nn.Module]]:
+        """With no model, or only a copy's outline of one, the buffers have to be searched for."""
+        if isinstance(self.module, nn.Module):
+            return []
+        # A search takes as long as many steps, and some programs replace parameters all the time.
+        if len(params := self.parameters.tensors) > self._searched_count:
+            self._found = find_model(params)
+            # An optimizer may be unpickled before its model, so a copy searches on its first step.
+            self._searched_count = len(params) if self.module is None else 0
+        return named_modules(self._found)
 
     def tensors(self, with_weights: bool) -> TensorTable:
         parameters, stats = self.parameters, self.running_stats

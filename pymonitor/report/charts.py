@@ -63,10 +63,10 @@ def draw_all(runs: Mapping[str, Report]) -> Charts:
 
 def rewind_marks(report: Report) -> list[Marks]:
     marks = []
-    for kept, label in ((True, "rewind"), (False, "rewind, undone")):
+    for kept, label in ((True, "rewind"), (False, "not rewound")):
         chosen = [rewind for rewind in progress.rewinds(report) if rewind.kept == kept]
         ends, starts = np.array([rewind[:2] for rewind in chosen], float).reshape(-1, 2).T
-        marks.append(Marks("rewind" if kept else "undone", label, ends, starts))
+        marks.append(Marks("rewind" if kept else "not-rewound", label, ends, starts))
     return marks
 
 
@@ -143,9 +143,7 @@ def _events(report: Report) -> list[Marks]:
     for action, label in (("clip", "clipped"), ("skip", "skipped")):
         marks.append(Marks(action, would + label, curve["step"][curve.where("action", action)]))
     for severity in ("warning", "error"):
-        steps = [
-            f.step for f in report.findings if f.severity == severity and progress.is_step(f.step)
-        ]
+        steps = [finding.step for finding in report.findings if finding.severity == severity]
         marks.append(Marks(severity, severity, np.array(steps, float)))
     return marks
 

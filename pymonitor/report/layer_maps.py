@@ -9,7 +9,6 @@ from PIL import Image
 
 from pymonitor.diagnosis.offline import Report
 from pymonitor.formats.curve import Curve, Floats, LayerField, Rows
-from pymonitor.formats.steps import NORM_INTERVAL
 from pymonitor.report.axes import Axis, Tick, number
 from pymonitor.report.charts import rewind_marks
 from pymonitor.report.lines import DrawnMarks, draw_marks
@@ -90,7 +89,8 @@ def _snapshot_in_each_column(sampled: Curve, across: Axis) -> Rows:
     is_ordinary &= ~(sampled.where("reason", "grad_spike") | sampled.where("reason", "loss_spike"))
     goes_on = np.append(False, ~is_ordinary[:-1])  # as in a run that has died
     places = (across.place(steps) * _WIDTH).clip(0, _WIDTH - 1)
-    regular = np.flatnonzero((steps % NORM_INTERVAL == 0) & (is_ordinary | goes_on))
+    is_scheduled = np.array([sampled.is_scheduled(int(step)) for step in steps])
+    regular = np.flatnonzero(is_scheduled & (is_ordinary | goes_on))
     regular = regular if regular.size else np.arange(len(steps))
     picks: Rows = regular[abs(np.arange(_WIDTH)[:, None] - places[regular]).argmin(axis=1)]
     step_width = int(_WIDTH / (across.high - across.low))

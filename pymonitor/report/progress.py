@@ -10,6 +10,7 @@ from pymonitor.formats.curve import Floats
 from pymonitor.formats.logs.columns import Series
 from pymonitor.formats.logs.names import is_held_out_loss, without_split
 from pymonitor.formats.logs.table import Fit
+from pymonitor.formats.steps import is_step
 
 _BLOCK_ROWS = 8
 
@@ -89,11 +90,6 @@ def rewinds(report: Report) -> list[Rewind]:
         if all(is_step(each.get(name)) for name in ("from_step", "to_step"))
     )
     return sorted(set(both))
-
-
-def is_step(value: object) -> bool:
-    """Evidence may come from a file."""
-    return type(value) is int and abs(value) < 2**53
 
 
 def _middle(values: Floats) -> float:

@@ -13,6 +13,7 @@ from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
 from pymonitor.formats.curve import Curve, Rows
 from pymonitor.formats.logs.names import is_score
+from pymonitor.formats.logs.table import listed
 from pymonitor.records import Finding, by_severity
 from pymonitor.report import comparison, progress
 from pymonitor.report.verdict import Verdict, judge
@@ -37,7 +38,9 @@ def describe_log(report: Report) -> str:
     span = f", steps {curve.step_at(0)} to {curve.step_at(-1)}" if len(curve) else ""
     if len(report.fits) > 1:
         span = f" in {len(report.fits)} fits, each judged on its own"
-    return f"Read {report.log.source}. {counted(report.points, 'point')}{span}."
+    others = f" (other losses: {listed(names)})" if (names := report.log.other_losses) else ""
+    cut = " Its end was cut off, and is left out." if report.log.unread.is_end_cut else ""
+    return f"Read {report.log.source}{others}. {counted(report.points, 'point')}{span}.{cut}"
 
 
 def describe_guard(report: Report) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
 from pymonitor.diagnosis.stopped import is_stop
+from pymonitor.formats.steps import is_step
 from pymonitor.records import SEVERITIES, Finding
 from pymonitor.report import progress
 
@@ -36,14 +37,14 @@ _EFFECTS = {
     "uncertain_reading": ("the log may have been misread", "Check which columns were read"),
     "dead_run": ("learning stopped at step {step}", "Find out what happened at that step"),
     "divergence": ("the loss rose at step {step} and has not come back", "Check a held-out metric"),
-    "rewind": ("the loss rose and a rewind was tried at step {step}", "Find out why it rose"),
+    "rewind": ("the loss rose and a rewind was considered at step {step}", "Find out why it rose"),
     "nonfinite": (
         "{subject} was not finite at step {step}",
         "Find where it is made, with `pymonitor run --trace`",
     ),
-    "throttled": ("the guard has held training back since step {step}", "Check the policy"),
     "epoch_boundary": ("the loss jumps between epochs", "Look at how an epoch ends and begins"),
     "loss_spike": ("the loss spiked at step {step}", "Look at the batch and the learning rate"),
+    "throttled": ("the guard has held training back since step {step}", "Check the policy"),
     "loss_tracks_length": ("its spikes follow the size of the batch", "Divide it by that size"),
     "already_clipped": ("gradients are clipped before they are measured", "Use Policy(max_norm=)"),
     "hook_leak": ("hooks are piling up", "Register each hook once"),
@@ -106,7 +107,9 @@ def _describe(finding: Finding) -> tuple[str, str]:
     elif finding.code == "rewind" and evidence.get("kept"):
         steps = f"from step {evidence.get('from_step')} to step {evidence.get('to_step')}"
         what = f"it diverged and was rewound {steps}"
-        if evidence.get("cause") == "bad_weights":
+        if finding.severity == "error":
+            advice = "Reset the program's own copy of the weights, which is still broken"
+        elif "parameter" in evidence:
             advice = f"Find out what broke {evidence.get('parameter')}"
         else:
             advice = "Find out why it diverged"
@@ -155,7 +158,7 @@ def _lost(report: Report, fatal: list[Finding], causes: list[Finding]) -> Verdic
     if causes:
         advice = f"Start with the {causes[0].code} finding, which may be the cause"
     signs = (first.step, evidence.get("warning_step"), evidence.get("lr_step"))
-    back = min((step for step in signs if step is not None and progress.is_step(step)), default=0)
+    back = min((step for step in signs if step is not None and is_step(step)), default=0)
     if evidence.get("kind") == "crashed":
         then = "resume from the last checkpoint"
     elif (report.curve["step"] < back).sum() < _ENOUGH_POINTS:
@@ -181,6 +184,12 @@ def _without_faults(report: Report) -> Verdict:
     if max(len(each.curve) for each in report.fits) < _ENOUGH_POINTS:
         sentence = f"{opening}, but {counted(report.points, 'point')} cannot show much."
         return Verdict("unsure", sentence, "Train for longer, or log the loss more often.")
+    if any("lost_findings" in finding.evidence for finding in report.findings):
+        sentence = f"{opening} in the steps, but not all that the run itself found could be read."
+        return Verdict("unsure", sentence, "Look for its warnings in the run's own output.")
+    if report.log.unread.rows:
+        sentence = f"{opening}, but a part of the log could not be read."
+        return Verdict("unsure", sentence, "Look at it. The uncertain_reading finding says where.")
     fine = "Nothing needs to be done." + " The notes below may be of use." * bool(report.findings)
     if len(report.fits) > 1:
         return Verdict("sound", f"{opening} in any of the {len(report.fits)} fits.", fine)

@@ -48,7 +48,8 @@ def _cause(record: StepRecord) -> str:
     if record.reason in ("nonfinite_loss", "loss_spike"):
         facts.append(f"the loss is {record.loss:.4g}")
     if record.reason == "running_stats" and record.action != "skip":
-        facts.append(f"the running statistics of {record.layer} jumped, and were restored")
+        outcome = "were restored, or will be if the next batches are ordinary"
+        facts.append(f"the running statistics of {record.layer} jumped, and {outcome}")
     elif record.layer is not None:
         facts.append(f"corrupt running statistics in {record.layer}")
     if record.nonfinite:

@@ -1,14 +1,14 @@
 """Where the user asked records to go."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from pymonitor.records import StepRecord
-from pymonitor.telemetry.output import Complaints, Output
+from pymonitor.telemetry.output import Output
+from pymonitor.telemetry.run_folder import RunFolder, check_writable
 from pymonitor.telemetry.steps_file import StepsFile
-from pymonitor.telemetry.writer import wait_for_closing_writers
 
 SinkFunction = Callable[[StepRecord], object]
 
@@ -37,19 +37,15 @@ class Destinations:
         folder = None if log_dir is None else Path(log_dir, name or "").expanduser().absolute()
         return cls(folder, name, listed)
 
-    def open_files(
-        self, job_rank: int, complaints: Complaints, earlier: StepsFile | None
-    ) -> tuple[StepsFile, Output]:
-        """`earlier` is this run's file from before a `close`, which is then carried on."""
-        # Imported here because protobuf is slow to load, and only runs with a log_dir need it.
-        from pymonitor.telemetry.tensorboard import EventFile
+    def home(self, leading_rank: int) -> Path | None:
+        """Of the group of ranks that this one leads."""
+        return self.folder / f"rank-{leading_rank}" if self.folder and leading_rank else self.folder
 
-        assert self.folder is not None
-        folder = self.folder / f"rank-{job_rank}" if job_rank else self.folder
-        # An optimizer that was just dropped may be about to let go of this folder.
-        wait_for_closing_writers(patience=1)
-        try:
-            steps = StepsFile(earlier.folder if earlier else folder, complaints, earlier)
-        except OSError as error:
-            raise type(error)(f"cannot write to log_dir {folder}: {error}") from error
-        return steps, EventFile(steps.folder)
+
+def open_files(folder: RunFolder, muted: Sequence[str]) -> list[Output]:
+    # Imported here because protobuf is slow to load, and only runs with a log_dir need it.
+    from pymonitor.telemetry.tensorboard import EventFile
+
+    assert folder.home is not None
+    check_writable(folder.home)
+    return [StepsFile(folder, muted), EventFile(folder)]

@@ -3,9 +3,10 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pymonitor.records import StepRecord, is_notable
+from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT, CloseTimeout
 from pymonitor.telemetry.output import Complaints, Output, Sink
 
 # The queue is bounded by the numbers it holds, since one record can carry thousands of norms.
@@ -15,10 +16,12 @@ _COUNTED = 'Training goes on, and summary()["dropped"] counts the records missed
 
 
 class OutputQueue:
-    def __init__(self, output: Output, complaints: Complaints) -> None:
+    def __init__(
+        self, output: Output, complaints: Complaints, on_progress: Callable[[], None]
+    ) -> None:
         self.dropped = 0
         self.output = output
-        self._complaints = complaints
+        self._complaints, self._on_progress = complaints, on_progress
         self._changed = threading.Condition()
         self._queue: deque[StepRecord] = deque()
         self._load = 0
@@ -26,10 +29,8 @@ class OutputQueue:
         self._in_flight = 0
         self._leftovers: tuple[int, Mapping[str, float]] | None = None
         self._is_closing = self._has_overflowed = False
-        self._thread = threading.Thread(
-            target=self._run, name=f"pymonitor: {output.name}", daemon=True
-        )
-        self._thread.start()
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name=f"pymonitor: {output.name}", daemon=True).start()
 
     def offer(self, records: Sequence[StepRecord], load: int) -> None:
         """Queues the records, whose total `weight` is `load`, or drops those that do not fit."""
@@ -49,21 +50,26 @@ class OutputQueue:
             # On a thread of its own, since the log may be the very output that is stuck.
             threading.Thread(target=self._complain, args=("slow", message), daemon=True).start()
 
-    def wait_until_idle(self, deadline: float) -> bool:
+    def wait_until_idle(self, seconds: float) -> bool:
         with self._changed:
-            return self._changed.wait_for(
-                lambda: not (self._queue or self._in_flight), deadline - time.monotonic()
-            )
+            return self._changed.wait_for(lambda: not (self._queue or self._in_flight), seconds)
 
     def begin_close(self, leftovers: tuple[int, Mapping[str, float]] | None) -> None:
         with self._changed:
             self._leftovers, self._is_closing = leftovers, True
             self._changed.notify_all()
 
-    def finish_close(self, deadline: float) -> bool:
-        """Waits for the queue to empty. At the deadline, what is left counts as dropped."""
-        self._thread.join(max(0, deadline - time.monotonic()))
-        if not self._thread.is_alive():
+    def finish_close(self, timeout: CloseTimeout) -> bool:
+        """Waits for the queue to empty. If time runs out, what is left counts as dropped."""
+        explain_at = time.monotonic() + DEFAULT_TIMEOUT
+
+        def wait(seconds: float) -> bool:
+            if explain_at < time.monotonic() < timeout.deadline and self._queue:
+                left = f"{self.output.name} to take {len(self._queue)} more records"
+                self._complain("waiting", f"pymonitor is waiting for {left}. Ctrl-C gives up.")
+            return self._closed.wait(seconds)
+
+        if timeout.wait_for(wait):
             return True
         with self._changed:
             missed = len(self._queue) + self._in_flight
@@ -103,6 +109,8 @@ class OutputQueue:
                 with self._changed:
                     self.dropped += self._in_flight
                     self._in_flight = 0
+            else:  # a failure is no progress, since each may take as long as a request's timeout
+                self._on_progress()
         try:
             try:
                 if self._leftovers:
@@ -111,6 +119,8 @@ class OutputQueue:
                 self.output.close()
         except Exception as error:
             self._report(error)
+        finally:
+            self._closed.set()
 
     def _next_batch(self) -> list[StepRecord]:
         with self._changed:

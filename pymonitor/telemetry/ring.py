@@ -1,5 +1,6 @@
 """The reading end of the record ring."""
 
+import dataclasses
 from collections import deque
 
 import torch
@@ -19,6 +20,7 @@ class RingReader:
     """The training thread calls `reserve` and `post`; one other thread calls `take`."""
 
     def __init__(self) -> None:
+        self.first_step = 0  # see Guard
         # Oldest first. A ring that was replaced stays until nothing more can arrive in it.
         self._rings: list[_native.Ring] = []
         self._newest: _native.Ring | None = None
@@ -76,6 +78,8 @@ class RingReader:
             if ring is not rings[-1] and not ring.is_captured:
                 self._rings.remove(ring)
                 self._dropped_by_old_rings += ring.dropped
+        if self.first_step:
+            return [dataclasses.replace(r, step=self.first_step + r.step) for r in records]
         return records
 
     def _find_context(self, context_id: int, clock: int) -> StepContext:

@@ -8,29 +8,31 @@ import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from pymonitor.formats import event_framing
 from pymonitor.records import StepRecord, metric_scalars
+from pymonitor.telemetry.append_file import AppendFile
 from pymonitor.telemetry.output import Output
-from pymonitor.telemetry.run_folder import AppendFile
+from pymonitor.telemetry.run_folder import RunFolder
 
 _MAX_TEMPLATES = 32
 
 
 class EventFile(Output):
-    def __init__(self, folder: Path) -> None:
-        self.name = f"the TensorBoard events in {folder}"
+    def __init__(self, folder: RunFolder) -> None:
+        self.name = f"the TensorBoard events in {folder.home}"
         self._folder = folder
         self._file: AppendFile | None = None
+        self._identity: str | None = None  # of the run that the file is of
         self._last_step: int | None = None
         # Refilling an event costs a fraction of building one.
         self._templates: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
 
     def write(self, records: Sequence[StepRecord]) -> None:
+        self._follow_run()
         frames = []
         last_step = self._last_step
         for record in records:
@@ -47,12 +49,20 @@ class EventFile(Output):
         self._last_step = last_step
 
     def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._follow_run()
         self._append(self._scalars(step, time.time(), metric_scalars(metrics)))
 
     def close(self) -> None:
         if self._file:
             file, self._file = self._file, None
             file.close()
+
+    def _follow_run(self) -> None:
+        """An open file moves with its run, so only a change of run needs another."""
+        self._folder.claim()
+        if self._identity != self._folder.identity:
+            self.close()
+            self._identity, self._last_step = self._folder.identity, None
 
     def _scalars(self, step: int, wall_time: float, scalars: Mapping[str, float]) -> bytes:
         tags = tuple(scalars)
@@ -75,10 +85,12 @@ class EventFile(Output):
             # Readers take files in the order of their names.
             seconds, nanoseconds = divmod(time.time_ns(), 10**9)
             name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
-            self._file = AppendFile(self._folder / f"{name}.{os.getpid()}")
+            self._file = AppendFile(self._folder.claim() / f"{name}.{os.getpid()}")
         size = self._file.size()
         if size == 0:
-            frames = _frame(Event(wall_time=time.time(), file_version="brain.Event:2")) + frames
+            first = Event(wall_time=time.time(), file_version="brain.Event:2")
+            first.source_metadata.writer = "pymonitor"  # the file's signature
+            frames = _frame(first) + frames
         try:
             self._file.write(frames)
         except OSError:

@@ -3,36 +3,48 @@
 import threading
 import time
 from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from pymonitor.telemetry.output import Complaints, Output
+from pymonitor.telemetry.close_timeout import CloseTimeout
+from pymonitor.telemetry.output import Complaints, Output, Sink
 from pymonitor.telemetry.output_queue import OutputQueue, weight
 from pymonitor.telemetry.ring import RingReader
+from pymonitor.telemetry.run_folder import RunFolder
 from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.vitals import add_memory
 
 # Each wake-up takes the GIL from the training thread, so records go in batches.
 _SECONDS_BETWEEN_DRAINS = 0.1
-DEFAULT_TIMEOUT = 10.0
+# The thread gives up at the deadline, and then needs a moment to count what is left.
+_SECONDS_TO_GIVE_UP = 0.5
+# After Ctrl-C, this is enough for the files, and too short to look like a hang.
+_SECONDS_AFTER_AN_INTERRUPT = 1.0
 
 _running: set["Writer"] = set()
 
 
 class Writer:
     def __init__(
-        self, outputs: Sequence[Output], complaints: Complaints, tally: Tally, ring: RingReader
+        self,
+        outputs: Sequence[Output],
+        complaints: Complaints,
+        tally: Tally,
+        ring: RingReader,
+        folder: RunFolder,
     ) -> None:
-        self._tally, self.ring = tally, ring
-        self._queues = [OutputQueue(output, complaints) for output in outputs]
+        self._tally, self.ring, self._folder = tally, ring, folder
+        self._queues = [OutputQueue(output, complaints, self._renew) for output in outputs]
+        self.own_outputs = [output for output in outputs if not isinstance(output, Sink)]
         # SimpleQueue, because a finalizer may put into it from any point of any thread.
         self._requests: SimpleQueue[threading.Event | None] = SimpleQueue()
         self._leftovers: Mapping[str, float] = {}
         self._next_step = 0
-        self._deadline: float | None = None
-        self._closed_in_time = False
-        self._thread = threading.Thread(target=self._run, name="pymonitor: writer", daemon=True)
+        self._timeout: CloseTimeout | None = None  # of the latest close
+        self._is_closing = self._closed_in_time = False
+        self._closed, self._has_left_folder = threading.Event(), threading.Event()
         _running.add(self)
-        self._thread.start()
+        threading.Thread(target=self._run, name="pymonitor: writer", daemon=True).start()
 
     @property
     def dropped(self) -> int:
@@ -47,7 +59,14 @@ class Writer:
         """Waits for these outputs, or for all."""
         queues = [queue for queue in self._queues if outputs is None or queue.output in outputs]
         return self._drain_now(deadline) and all(
-            queue.wait_until_idle(deadline) for queue in queues
+            queue.wait_until_idle(deadline - time.monotonic()) for queue in queues
+        )
+
+    def flush_for_close(self, timeout: CloseTimeout) -> bool:
+        """Waits as a close does, but stays open."""
+        self._timeout = timeout
+        return self._drain_now(timeout.deadline) and all(
+            timeout.wait_for(queue.wait_until_idle) for queue in self._queues
         )
 
     def wait_for_device(self, deadline: float) -> None:
@@ -56,18 +75,25 @@ class Writer:
         while self.ring.awaits_device() and time.monotonic() < patience:
             time.sleep(0.01)
 
-    def begin_close(self, deadline: float, leftovers: Mapping[str, float]) -> None:
+    def begin_close(self, timeout: CloseTimeout, leftovers: Mapping[str, float]) -> None:
         """Returns at once and takes no lock, so a finalizer may call it."""
-        self._deadline, self._leftovers = deadline, leftovers
+        self._timeout, self._leftovers, self._is_closing = timeout, leftovers, True
         self._requests.put(None)
 
     def finish_close(self, patience: float | None = None) -> bool:
         """Waits for a close that has begun, and returns whether every output finished in time."""
-        if self._deadline is not None:
-            # The thread gives up at the deadline, and then needs a moment to count what is left.
-            remaining = max(0, self._deadline - time.monotonic()) + 0.5
-            self._thread.join(remaining if patience is None else min(patience, remaining))
+        try:
+            if self._is_closing and self._timeout:
+                timeout = self._timeout if patience is None else CloseTimeout(patience)
+                timeout.wait_for(self._closed.wait, _SECONDS_TO_GIVE_UP)
+        except BaseException:  # such as Ctrl-C, after which the exit must not take up the wait
+            end_closes_within(_SECONDS_AFTER_AN_INTERRUPT)
+            raise
         return self._closed_in_time
+
+    def _renew(self) -> None:
+        if self._timeout:
+            self._timeout.renew()
 
     def _drain_now(self, deadline: float) -> bool:
         drained = threading.Event()
@@ -85,13 +111,20 @@ class Writer:
                 break
             self._drain()
             request.set()
-        assert self._deadline is not None
-        self.wait_for_device(self._deadline)  # an optimizer that was dropped has not
+        assert self._timeout is not None
+        self.wait_for_device(self._timeout.deadline)  # an optimizer that was dropped has not
         self._drain()
         for queue in self._queues:
             queue.begin_close((self._next_step, self._leftovers) if self._leftovers else None)
-        self._closed_in_time = all([queue.finish_close(self._deadline) for queue in self._queues])  # noqa: C419
+        # The next run may be waiting for the folder, and need not wait for a sink.
+        own = [queue for queue in self._queues if queue.output in self.own_outputs]
+        in_time = [queue.finish_close(self._timeout) for queue in own]
+        self._folder.release()
+        self._has_left_folder.set()
+        in_time += [queue.finish_close(self._timeout) for queue in self._queues if queue not in own]
+        self._closed_in_time = all(in_time)
         _running.discard(self)
+        self._closed.set()
 
     def _drain(self) -> None:
         if records := self.ring.take():
@@ -106,6 +139,20 @@ class Writer:
 def wait_for_closing_writers(patience: float | None = None) -> None:
     for writer in tuple(_running):
         writer.finish_close(patience)
+
+
+def wait_for_writers_leaving(home: Path) -> None:
+    """Such as that of an optimizer which was just dropped."""
+    for writer in tuple(_running):
+        if writer._is_closing and writer._timeout and writer._folder.is_at(home):
+            writer._timeout.wait_for(writer._has_left_folder.wait, _SECONDS_TO_GIVE_UP)
+
+
+def end_closes_within(seconds: float) -> None:
+    """Makes the writers that are closing give up by then, whatever progress they make."""
+    for writer in tuple(_running):
+        if writer._timeout:
+            writer._timeout.end_within(seconds)
 
 
 def forget_writers() -> None:

@@ -21,8 +21,7 @@ _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 class _FusedUpdater(HostUpdater):
     def _gather(self, tensors: TensorTable) -> tuple[list[GroupTensors], str | None]:
         """The groups' tensors, and why a fused kernel would get this step wrong."""
-        optimizer = self._inner.optimizer
-        if obstacle := settings_obstacle(optimizer, self._parameters):
+        if obstacle := settings_obstacle(self._inner, self._parameters):
             return [], obstacle
         groups = kernels.gather(self._inner.members, self._parameters, tensors)
         return groups, tensor_obstacle(groups, self._parameters)
@@ -30,7 +29,7 @@ class _FusedUpdater(HostUpdater):
     def _step_fused(
         self, groups: list[GroupTensors], found_inf: Tensor | None, grad_scale: Tensor | None
     ) -> None:
-        if kernels.can_launch(groups):
+        if self._inner.may_be_bypassed and kernels.can_launch(groups):
             for member in self._inner.members:
                 kernels.launch(member, groups, found_inf, grad_scale)
         else:
@@ -59,7 +58,7 @@ class DeviceUpdater(_FusedUpdater):
     """The verdict is never read: the kernels obey it on the device."""
 
     def __init__(self, inner: InnerOptimizer, parameters: Parameters) -> None:
-        super().__init__(inner, parameters, settings_obstacle(inner.optimizer, parameters))
+        super().__init__(inner, parameters, settings_obstacle(inner, parameters))
 
     def apply(self, verdict: Any, tensors: TensorTable) -> Any:
         groups, self.obstacle = self._gather(tensors)

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from pymonitor.distributed.collectives import is_horovod
 from pymonitor.model.optimizer_list import members_of
+from pymonitor.torch_internals import has_patched_step
 
 
 class Arguments(NamedTuple):
@@ -23,8 +24,11 @@ class InnerOptimizer:
 
     Attributes:
         arguments: For the step that is under way.
+        may_be_bypassed: Whether its fused kernel may be called in the place of its `step`.
         has_fused_counters: Whether those groups' step counters are where a fused step needs them.
     """
+
+    may_be_bypassed = True
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
@@ -37,26 +41,31 @@ class InnerOptimizer:
         if self._is_horovod:
             self.optimizer.synchronize()
 
+    def find_patched(self) -> Optimizer | None:
+        """One whose `step` is no longer its class's, and may do anything."""
+        return next(filter(has_patched_step, (self.optimizer, *self.members)), None)
+
     def step(self) -> Any:
         """Under the user's own flags."""
+        self.unfuse_counters()
+        if not self._is_horovod:
+            return self._call()
+        with self.optimizer.skip_synchronize():  # the gradients are reduced already
+            return self._call()
+
+    def unfuse_counters(self) -> None:
         if self.has_fused_counters:
             _move_counters_to_host(self.optimizer.state, self.optimizer.param_groups)
             self.has_fused_counters = False
-        args, kwargs = self.arguments
-        if not self._is_horovod:
-            return self.optimizer.step(*args, **kwargs)
-        with self.optimizer.skip_synchronize():  # the gradients are reduced already
-            return self.optimizer.step(*args, **kwargs)
 
     def step_fused(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
-        optimizer = self.optimizer
-        switched = list(filter(is_unchosen, optimizer.param_groups))
+        switched = list(filter(is_unchosen, self.optimizer.param_groups))
         try:
             for group in switched:
                 group["fused"] = True
             for member in self.members:
                 member.found_inf, member.grad_scale = found_inf, grad_scale
-            optimizer.step(*self.arguments.args, **self.arguments.kwargs)
+            self._call()
         finally:
             for group in switched:
                 group["fused"] = None
@@ -71,6 +80,10 @@ class InnerOptimizer:
         states = {key: dict(state) for key, state in state_dict["state"].items()}
         _move_counters_to_host(states, state_dict["param_groups"])
         return {**state_dict, "state": states}
+
+    def _call(self) -> Any:
+        args, kwargs = self.arguments
+        return self.optimizer.step(*args, **kwargs)
 
 
 def is_unchosen(group: dict[str, Any]) -> bool:

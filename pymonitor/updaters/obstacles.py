@@ -10,7 +10,7 @@ from pymonitor import _native, torch_internals
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.views import view_all
-from pymonitor.updaters.inner import is_unchosen
+from pymonitor.updaters.inner import InnerOptimizer, is_unchosen
 from pymonitor.updaters.kernels import PLAIN_TYPES, GroupTensors
 
 # Others, and subclasses with a step of their own, ignore found_inf and would apply a NaN.
@@ -44,14 +44,13 @@ def _kind_obstacle(
     return None
 
 
-def settings_obstacle(optimizer: Optimizer, parameters: Parameters) -> str | None:
-    members, stop = members_of(optimizer), 0
-    for each in {optimizer, *members}:
-        if torch_internals.has_patched_step(each):
-            name = type(each).__name__
-            return f"the step method of {name} has been replaced. Patch the wrapper's instead"
-        if torch_internals.has_step_hooks(each):
-            return "step hooks must not fire on a skipped step. Call them after step() instead"
+def settings_obstacle(inner: InnerOptimizer, parameters: Parameters) -> str | None:
+    members, stop = inner.members, 0
+    if patched := inner.find_patched():
+        name = type(patched).__name__
+        return f"the step method of {name} has been replaced. Patch the wrapper's instead"
+    if any(map(torch_internals.has_step_hooks, (inner.optimizer, *members))):
+        return "step hooks must not fire on a skipped step. Call them after step() instead"
     for name, group in [(type(m).__name__, g) for m in members for g in m.param_groups]:
         if not (group["fused"] or is_unchosen(group)):
             return f"{name} was given foreach= or fused=False. Leave both out, or pass fused=True"

@@ -63,6 +63,10 @@ class Attendance:
         # The ranks may have parted on the next step, if this one was slow to read.
         return outcome in (this, f"parted after {this}")
 
+    def leave(self) -> None:
+        """In place of `are_all_here`, which then gives the other ranks a `False` at once."""
+        self._conclude(str(self._steps), f"parted after {self._steps}")
+
     def _conclude(self, last: str, outcome: str) -> str:
         """The first to conclude decides for all, since the last may arrive as another gives up."""
         return str(self._store.compare_set(self._outcome, last, outcome).decode())

@@ -3,33 +3,42 @@
 import shlex
 import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
 from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats.logs.names import Keys
+from pymonitor.formats.run_folders import newest_runs
+from pymonitor.formats.steps import FILE_NAME
 from pymonitor.records import SEVERITIES
 from pymonitor.report import text
 from pymonitor.report.verdict import judge
+from pymonitor.telemetry.run_folder import RunFolder
 from pymonitor.watch.other_ranks import gather_findings
 
 # A search over settings makes dozens of runs, whose reports would bury the one that matters.
 _MAX_RUNS_IN_FULL = 3
 
 
-def describe_runs(subjects: Mapping[Path, str], began: float) -> str:
+def describe_runs(subjects: Mapping[RunFolder, str], began: float) -> str:
     """The worst run comes last, since the end is what a terminal shows."""
     width = min(shutil.get_terminal_size((100, 24)).columns, 100)
     brief, full = [], []
-    for folder, subject in subjects.items():
+    # Wrappers that resumed one another have one run.
+    for run, subject in {
+        (run.home, run.identity): (run, subject) for run, subject in subjects.items()
+    }.values():
+        folder = run.locate() or run.path
+        if folder is None:
+            continue
         try:
             gather_findings(folder, began)
-            report = make_report(folder, Keys())
+            report = make_report(folder / FILE_NAME, Keys())
         except (OSError, ValueError) as error:  # such as a folder that the program has removed
             brief.append(f"pymonitor run: could not make the report of {folder} ({error}).")
             continue
         worst = max((SEVERITIES.index(f.severity) for f in report.findings), default=0)
         if worst or len(subjects) <= _MAX_RUNS_IN_FULL:
-            command = f"pymonitor report {shlex.quote(str(folder))}"
+            path = folder if newest_runs(folder) == [folder] else folder / FILE_NAME
+            command = f"pymonitor report {shlex.quote(str(path))}"
             heading = f"The report for {subject}, as `{command}` gives it:"
             full.append((worst, f"{heading}\n\n{text.as_text(report, width)}"))
         else:

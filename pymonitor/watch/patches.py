@@ -71,6 +71,8 @@ class Patches:
         for name in ("clip_grad_norm_", "clip_grads_with_norm_"):
             self._replace(utils, name, unless_compiling(getattr(utils, name), "clip"))
         self._replace(utils.clip_grad, "clip_grad_norm_", utils.clip_grad_norm_)
+        self._replace(torch, "save", unless_compiling(torch.save, "save"))
+        self._replace(torch.serialization, "save", torch.save)  # where pickle looks for it
         for name in ("__init__", "__setstate__"):
             original = getattr(torch.optim.Optimizer, name)
             self._replace(torch.optim.Optimizer, name, self._noticing(original))
@@ -94,6 +96,12 @@ class Patches:
             self._intercept(torch.autograd, "backward", "backward")
             self._intercept(torch.amp.GradScaler, "step", "scaler_step")
             self._intercept(torch.amp.GradScaler, "unscale_", "unscale")
+            if self._session.options.guards and torch.distributed.is_available():
+                from pymonitor.watch.stages import DIRECTIONS, counting
+
+                for name, direction in DIRECTIONS.items():
+                    group = torch.distributed.ProcessGroup
+                    self._replace(group, name, counting(getattr(group, name), direction))
         if kind.step not in self._replacements:
             self._intercept(kind, "step", "step")
 

@@ -12,8 +12,10 @@ from torch import distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from pymonitor.backends import devices
 from pymonitor.distributed.collectives import world_size
-from pymonitor.distributed.groups import GroupChoice, find_ddp
+from pymonitor.distributed.groups import GroupChoice
+from pymonitor.model.naming import find_ddp
 from pymonitor.model.parameters import Parameters
 
 _PATIENCE_SECONDS = 10.0
@@ -22,23 +24,28 @@ _PATIENCE_SECONDS = 10.0
 class Company(enum.Enum):
     ALIKE = "alike"  # every rank has the same weights and gradients
     UNLIKE = "unlike"
+    STAGES = "stages"  # they are unlike, and each has passed tensors to and from another
     MISSING = "missing"  # some rank is not watched, or does not step this optimizer
 
 
-def meet(key: str, optimizer: Optimizer, parameters: Parameters) -> Company:
+def meet(key: str, optimizer: Optimizer, parameters: Parameters, is_stage: bool) -> Company:
     """Every rank gets the same answer."""
     if world_size() == 1:
         return Company.ALIKE
     store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
     keys = [f"pymonitor/{key}/{rank}" for rank in range(world_size())]
-    store.set(keys[dist.get_rank()], _fingerprint(optimizer, parameters))
+    store.set(keys[dist.get_rank()], f"{_fingerprint(optimizer, parameters)} {is_stage}")
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (are_all_here := store.check(keys)) and time.monotonic() < deadline:
         time.sleep(0.01)
     if not are_all_here:
         seen = Company.MISSING
     else:
-        seen = Company.ALIKE if len(set(store.multi_get(keys))) == 1 else Company.UNLIKE
+        prints, stages = zip(
+            *(value.decode().split() for value in store.multi_get(keys)), strict=True
+        )
+        unlike = Company.STAGES if set(stages) == {"True"} else Company.UNLIKE
+        seen = Company.ALIKE if len(set(prints)) == 1 else unlike
     # The first to conclude decides for all, since the last may arrive as another gives up.
     return Company(store.compare_set(f"pymonitor/{key}", "", seen.value).decode())
 
@@ -63,6 +70,7 @@ def choose_group(company: Company, model: nn.Module | None, parameters: Paramete
 def _fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
     tensors = [] if parameters.has_dtensors else [*parameters.tensors, *parameters.gradients()]
     dense = (tensor for tensor in tensors if tensor is not None and not tensor.is_sparse)
-    sample = [tensor.detach().flatten()[:4].tolist() for tensor in dense]
+    with devices.waits_allowed(parameters.device):
+        sample = [tensor.detach().flatten()[:4].tolist() for tensor in dense]
     rates = [rate for group in optimizer.param_groups if type(rate := group.get("lr")) is float]
     return str(zlib.crc32(repr((sample, rates)).encode()))

@@ -3,8 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -18,12 +17,13 @@ from pymonitor.guard.recorder import Recorder
 from pymonitor.model.naming import Model, named_modules, unwrapped
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.running_stats import RunningStats
+from pymonitor.model.search import Gathered, find_model
+from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT
 from pymonitor.telemetry.destinations import Destinations
-from pymonitor.telemetry.tally import Tally
-from pymonitor.telemetry.writer import DEFAULT_TIMEOUT
+from pymonitor.telemetry.run_folder import RunFolder
 from pymonitor.watch import ranks
-from pymonitor.watch.models import Gathered, find_model
 from pymonitor.watch.recording import ProgramsGuard, ProgramsRecorder
+from pymonitor.watch.stages import Stages, Traffic
 from pymonitor.watch.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -38,9 +38,11 @@ class Outset(NamedTuple):
 
     is_training: bool
     statistics: RunningStats
+    traffic: Traffic
 
 
-class _Run(NamedTuple):
+@dataclass
+class _Run:
     """It keeps no model alive."""
 
     name: str | None
@@ -48,7 +50,10 @@ class _Run(NamedTuple):
     params: list["weakref.ref[Tensor]"]
     recorder: "weakref.ref[Recorder]"
     backend: Backend  # which holds the guard's history
-    epochs: int
+    folder: RunFolder
+    steps: int = 0
+    first_step: int = 0
+    epochs: int = 0
 
 
 class Runs:
@@ -71,10 +76,15 @@ class Runs:
             statistics.find_layers(named_modules(model))
         if self.options.traces and self._prepared == 1:
             self.tracing = Tracing()
-        return Outset(is_training(model), statistics)
+        return Outset(is_training(model), statistics, Traffic())
 
     def begin(
-        self, optimizer: Optimizer, parameters: Parameters, guards: bool, outset: Outset
+        self,
+        optimizer: Optimizer,
+        parameters: Parameters,
+        guards: bool,
+        outset: Outset,
+        is_loaded: bool,
     ) -> ProgramsRecorder | None:
         self._begun += 1
         if self._begun > MAX_OPTIMIZERS:
@@ -86,7 +96,8 @@ class Runs:
         earlier = self._find_earlier(optimizer, parameters)
         name = earlier.name if earlier else self._next_name()
         model = find_model(parameters.tensors)
-        company = ranks.meet(f"{self._begun}-{guards}", optimizer, parameters)
+        is_stage = outset.traffic.has_gone_both_ways()
+        company = ranks.meet(f"{self._begun}-{guards}", optimizer, parameters, is_stage)
         if company is ranks.Company.MISSING:
             self.say(
                 f"did not hear from all {world_size()} ranks, so it sees only this rank's loss"
@@ -96,30 +107,38 @@ class Runs:
             guards = False
         group = ranks.choose_group(company, model, parameters)
         guard = ProgramsGuard(optimizer, model, group, outset.statistics if guards else None)
+        if guards and company is ranks.Company.STAGES:
+            guard.stages = Stages(parameters.device)
         destinations = Destinations.from_arguments(self.options.folder, name, ())
         subject = _describe(optimizer, model)
 
-        def on_folder(folder: Path, tally: Tally) -> None:
-            self._session.report_at_exit(folder, tally, subject)
-            self._session.announce(subject, folder, guards)
+        def on_folder(recorder: ProgramsRecorder) -> None:
+            self._session.report_at_exit(recorder.folder, recorder.tally, subject)
+            if recorder.folder.path:
+                self._session.announce(subject, recorder.folder.path, guards)
+            if recorder.is_resumed and not recorder.next_step and recorder.guard.optimizer.state:
+                self.say(f"cannot tell at which step {subject} was saved, so it counts from 0.")
 
         recorder = ProgramsRecorder(guard, destinations, outset.is_training, on_folder)
+        recorder.is_resumed = is_loaded and not earlier
+        recorder.default_folder = self.options.folder if self.options.is_named_by_clock else None
         if earlier:
-            guard.load_state(earlier.backend.read_state())
-            recorder.tracker.epochs = earlier.epochs
+            guard.first_step = earlier.first_step
+            guard.go_on_from(earlier.backend, earlier.steps)
+            recorder.tracker.epochs, recorder.folder = earlier.epochs, earlier.folder
+            earlier.folder.is_settled = False  # the earlier writer may still be closing
         if self.tracing and model is not None:
             self.tracing.models.add(model)
         params = list(map(weakref.ref, parameters.tensors))
         self._runs[name] = _Run(
-            name, type(optimizer), params, weakref.ref(recorder), guard.backend, 0
+            name, type(optimizer), params, weakref.ref(recorder), guard.backend, recorder.folder
         )
         return recorder
 
     def after_step(self, recorder: ProgramsRecorder) -> None:
-        run = self._runs[recorder.destinations.name]
-        backend, epochs = recorder.guard.backend, recorder.tracker.epochs
-        if run.backend is not backend or run.epochs != epochs:
-            self._runs[run.name] = run._replace(backend=backend, epochs=epochs)
+        run, guard = self._runs[recorder.destinations.name], recorder.guard
+        run.backend, run.steps, run.epochs = guard.backend, guard.steps, recorder.tracker.epochs
+        run.first_step = guard.first_step
         if self.tracing and self.tracing.is_this_threads:
             self.tracing.after_step(recorder, self._count_optimizers())
 
@@ -138,7 +157,7 @@ class Runs:
         if recorder.destinations.folder is None:
             name = self._next_name()
             self._runs[name] = _Run(
-                name, Optimizer, [], weakref.ref(recorder), recorder.guard.backend, 0
+                name, Optimizer, [], weakref.ref(recorder), recorder.guard.backend, recorder.folder
             )
             recorder.close(DEFAULT_TIMEOUT, may_raise=False)  # its next step opens the new outputs
             folder = self.options.folder / (name or "")
@@ -148,7 +167,7 @@ class Runs:
             self.tracing.models.add(recorder.guard.model.module)
         if recorder.job_rank == 0 and recorder.destinations.folder:
             subject = _describe(recorder.guard.optimizer, recorder.guard.model.module)
-            self._session.report_at_exit(recorder.destinations.folder, recorder.tally, subject)
+            self._session.report_at_exit(recorder.folder, recorder.tally, subject)
 
     def close(self) -> None:
         for recorder in {*self._wrappers, *(run.recorder() for run in self._runs.values())}:

@@ -17,6 +17,7 @@ from pymonitor.telemetry.tally import Tally
 from pymonitor.watch.patches import Patches
 
 if TYPE_CHECKING:
+    from pymonitor.telemetry.run_folder import RunFolder
     from pymonitor.watch.watcher import Watcher
 
 
@@ -39,8 +40,8 @@ class Session:
         self._stderr = sys.stderr  # a program may point `sys.stderr` at its own log
         self._handler = logging.StreamHandler(self._stderr)
         self._said: set[str] = set()
-        self._folders: dict[Path, list[Tally]] = {}
-        self._subjects: dict[Path, str] = {}
+        self._folders: dict[RunFolder, list[Tally]] = {}
+        self._subjects: dict[RunFolder, str] = {}
         self._began = time.time()
         self._first_pid = self._reporting_pid = os.getpid()
         self._watcher: Watcher | None = None
@@ -104,8 +105,8 @@ class Session:
         LOGGER.setLevel(logging.WARNING)
         FINDINGS_LOGGER.setLevel(logging.INFO)
 
-    def report_at_exit(self, folder: Path, tally: Tally, subject: str) -> None:
-        """The tally shows whether there were steps, since the folder may hold an older run."""
+    def report_at_exit(self, folder: "RunFolder", tally: Tally, subject: str) -> None:
+        """The tally shows whether there were steps."""
         if self._reporting_pid != os.getpid():
             from multiprocessing.util import Finalize
 
@@ -132,7 +133,7 @@ class Session:
             hint = " If another command does the training, put `pymonitor run` before that."
             self.say(text if ending else text + hint)
 
-    def _describe(self, subjects: dict[Path, str]) -> None:
+    def _describe(self, subjects: dict["RunFolder", str]) -> None:
         try:
             from pymonitor.watch.closing import describe_runs
 

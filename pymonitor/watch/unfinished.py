@@ -23,7 +23,7 @@ def explain_unfinished(
     has_failed: bool,
 ) -> Finding | None:
     """`fetched` is the step's batches. It makes no call to another rank, which may have gone."""
-    step = recorder.guard.steps if recorder else 0
+    step = recorder.next_step if recorder else 0
     loss = pending.total_loss()
     evidence: dict[str, Any] = {}
     if name := _nonfinite_input(step, fetched, recorder):

@@ -46,6 +46,7 @@ class WatchedOptimizer:
         self.pending = PendingStep(optimizer)
         self.thread: int | None = None  # of its latest step
         self.calls = 0
+        self.is_loaded = bool(optimizer.state)  # as it is if it comes out of a pickle
         self.recorder: ProgramsRecorder | None = None
         self.is_active, self.guards = True, runs.options.guards
         self._outset = runs.prepare(self.pending.parameters)
@@ -113,6 +114,8 @@ class WatchedOptimizer:
     def give_up(self, error: Exception) -> None:
         self.is_active = False
         self.pending.clear()
+        if self.recorder:
+            self.recorder.guard.inner.unfuse_counters()
         verb = "guarding" if self.guards else "watching"
         self._say(f"is no longer {verb} {{}} ({type(error).__name__}: {error}). Training goes on.")
 
@@ -135,11 +138,11 @@ class WatchedOptimizer:
         self._hand_over_batches(recorder, loaders)
         recorder.note_loss(pending.latest_loss)
         loss = self._loss(scaling.get("grad_scale", pending.loss_scale))
-        guard.update, guard.unclipped = update, pending.unclipped()
+        guard.inner.update, guard.unclipped = update, pending.unclipped()
         try:
             guard.step(loss, scaling, recorder)
         finally:
-            guard.update = guard.unclipped = None
+            guard.inner.update = guard.unclipped = None
             recorder.tracker.before_fetch()
         self._runs.after_step(recorder)
         if self._attendance is None and guard.ranks.group is not None:
@@ -147,16 +150,21 @@ class WatchedOptimizer:
         return True
 
     def _check_attendance(self, guard: ProgramsGuard) -> None:
-        if self._attendance is None or guard.ranks.group is None:
+        attendance = None if guard.ranks.group is None else self._attendance
+        if not (attendance or guard.stages):
             return
         device = self.pending.parameters.device
         is_done = devices.current_stream(device).query if devices.is_cuda(device) else lambda: True
-        if self._attendance.are_all_here(self.pending.dropped, is_done):
+        if guard.stages and not guard.stages.are_together(self.pending.dropped, is_done):
+            guard.stages = None
+            self._say("no longer sees the ranks step as one pipeline, so each skips alone in {}.")
+        if attendance is None or attendance.are_all_here(self.pending.dropped, is_done):
             return
         guard.leave_ranks()
         self._say(
-            f"did not see every rank take step {guard.steps} of {{}}. If the program lets a rank "
-            "leave out a step that the others take, their weights differ from here on."
+            f"did not see every rank take step {guard.first_step + guard.steps} of {{}}. If the "
+            "program lets a rank leave out a step that the others take, their weights differ from "
+            "here on."
         )
         if self.pending.parameters.has_dtensors:
             raise RuntimeError("one rank cannot measure a sharded model")
@@ -167,7 +175,7 @@ class WatchedOptimizer:
             raise NotImplementedError("under Horovod, wrap it in a MonitoredOptimizer")
         self.pending.parameters.refresh()
         self.recorder = self._runs.begin(
-            self.optimizer, self.pending.parameters, self.guards, self._outset
+            self.optimizer, self.pending.parameters, self.guards, self._outset, self.is_loaded
         )
         self.is_active = self.recorder is not None
         self.guards = self.recorder is not None and self.recorder.guard.guards

@@ -18,6 +18,7 @@ from pymonitor.backends.scalars import capture_scalar, is_loss
 from pymonitor.guard.delegate import DelegatingOptimizer
 from pymonitor.telemetry.writer import wait_for_closing_writers
 from pymonitor.tracking.sampling import Pass
+from pymonitor.watch import resuming
 from pymonitor.watch.loaders import FollowedIterator, FollowedPass, Loaders
 from pymonitor.watch.pending import Loss, loss_of
 from pymonitor.watch.runs import Runs
@@ -33,7 +34,12 @@ _ATTRIBUTE = "_pymonitor"
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.loaders = Loaders()
-        self.is_inside = False  # a step, a backward pass or a loader, whose own calls are let be
+        self.is_inside = False  # a step, a backward pass or a loader
+
+    @property
+    def is_nested(self) -> bool:
+        """Such calls are let be. A GPU's backward pass makes them on a thread of autograd's."""
+        return self.is_inside or torch_internals.is_in_backward()
 
     def inside(self, function: _Original, /, *args: Any, **kwargs: Any) -> Any:
         was_inside, self.is_inside = self.is_inside, True
@@ -58,7 +64,9 @@ class Watcher:
         if isinstance(optimizer, DelegatingOptimizer):
             self._attempt(self._leave_to, optimizer)
             return False
-        if id(optimizer) not in self._watched:
+        if watched := self._watched.get(id(optimizer)):
+            watched.is_loaded = True
+        else:
             self._attempt(self._watch, optimizer)
         return True
 
@@ -83,7 +91,7 @@ class Watcher:
 
     def iterate(self, original: _Original, loader: DataLoader[Any]) -> Any:
         thread = self._thread
-        if thread.is_inside or get_worker_info():
+        if thread.is_nested or get_worker_info():
             return original(loader)
         # A subclass with an `__iter__` of its own is already in it.
         is_plain = type(loader).__iter__ is DataLoader.__iter__
@@ -98,7 +106,7 @@ class Watcher:
     ) -> None:
         thread = self._thread
         # Activation checkpointing runs one backward pass inside another.
-        if thread.is_inside or torch_internals.running_node() is not None:
+        if thread.is_nested:
             original(tensors, grad_tensors, *args, **kwargs)
             return
         stamps = self._attempt(lambda: [(w, w.pending.before_backward()) for w in self._active()])
@@ -109,7 +117,7 @@ class Watcher:
             self._attempt(self._runs.trace_without_a_step)
 
     def clip(self, original: _Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._thread.is_inside or not isinstance(parameters, Iterable):
+        if self._thread.is_nested or not isinstance(parameters, Iterable):
             return original(parameters, *args, **kwargs)
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         # torch warns of a generator that is empty.
@@ -122,6 +130,12 @@ class Watcher:
             self._attempt(watched.pending.after_clip)
         return result
 
+    def save(self, original: _Original, obj: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._thread.is_nested and self._attempt(resuming.holds_optimizer, obj):
+            for recorder in filter(None, (watched.recorder for watched in self._active())):
+                self._attempt(recorder.note_saving)
+        return original(obj, *args, **kwargs)
+
     def unscale(self, original: _Original, scaler: Any, optimizer: Any) -> None:
         original(scaler, optimizer)
         if scaler.is_enabled() and (watched := self._find(optimizer)):
@@ -130,7 +144,7 @@ class Watcher:
     def scaler_step(
         self, original: _Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        watched = None if self._thread.is_inside else self._find(optimizer)
+        watched = None if self._thread.is_nested else self._find(optimizer)
         calls = watched.calls if watched else 0
         if watched:
             watched.pending.has_scaler = scaler.is_enabled()
@@ -201,7 +215,7 @@ class Watcher:
         return update and update.result
 
     def _passes_through(self, watched: WatchedOptimizer) -> bool:
-        if torch_internals.running_node() is not None:
+        if torch_internals.is_in_backward():
             self.has_seen_training = True
             self._say("can neither watch nor guard an optimizer that steps inside backward().")
             return True

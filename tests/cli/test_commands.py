@@ -14,14 +14,16 @@ from tests.support import read_events, read_steps
 
 
 def test_demo_loses_the_plain_run_and_saves_the_guarded_one(tmp_path, capsys):
+    (tmp_path / "report.html").write_text("my own")
     assert main(["demo", "--steps", "100", "--log-dir", str(tmp_path)]) == 0
+    assert (tmp_path / "report.html").read_text() == "my own"
     output = capsys.readouterr().out
     losses = dict(re.findall(r"^  (plain|guarded) +(\S+)$", output, re.MULTILINE))
     assert math.isnan(float(losses["plain"]))
     assert float(losses["guarded"]) < 3
     assert "injected" in output
     assert "WARNING nonfinite at step 62" in output
-    assert "bad_samples" in (tmp_path / "report.html").read_text()
+    assert "bad_samples" in (tmp_path / "pymonitor-report.html").read_text()
     assert f"tensorboard --logdir {tmp_path}" in output
     steps = read_steps(tmp_path / "guarded")
     skipped = [line["step"] for line in steps if line["action"] == "skip"]

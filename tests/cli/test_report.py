@@ -126,3 +126,14 @@ def test_a_reader_that_stops_early_is_no_error(logs):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
         job.stdout.close()
         assert job.stderr.read() == b""
+
+
+def test_page_replaces_only_an_earlier_page_or_an_empty_file(logs, tmp_path, capsys):
+    (page := tmp_path / "index.html").write_text(mine := "<!DOCTYPE html><title>My run</title>")
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", logs["sound"], "--html", str(page)])
+    assert page.read_text() == mine
+    page.write_text("")
+    for name in ("sound", "dead"):
+        assert main(["report", logs[name], "--html", str(page)]) == 0
+    assert "The run has failed" in page.read_text()

@@ -242,3 +242,62 @@ def test_rank_that_leaves_out_a_step_does_not_hang_the_job(tmp_path):
     assert watched.returncode == 0, watched.stderr
     assert watched.stderr.count("did not see every rank take step 5 of AdamW") == 2
     assert [step["step"] for step in read_steps(tmp_path / "log")] == list(range(10))
+
+
+STAGE = """
+    import math, os, sys, torch
+    from torch import distributed as dist
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    dist.init_process_group("gloo")
+    rank, kind, moved = dist.get_rank(), sys.argv[1], ""
+    torch.manual_seed(rank)
+    model = torch.nn.Linear(4, 4 - 3 * rank)
+    optimizer, passed = torch.optim.SGD(model.parameters(), 0.01), torch.ones(8, 4)
+
+    def loss_of(output, target=None):
+        return output.square().mean() + (math.inf if step == 2 and rank == 1 else 0)
+
+    if kind == "library":
+        stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+        schedule = ScheduleGPipe(stage, 2, loss_fn=loss_of)
+    elif kind == "apart after a greeting":
+        for call in (dist.send, dist.recv)[:: 1 - 2 * rank]:
+            call(passed, 1 - rank)
+    for step in range(6 - rank * kind.startswith("apart")):
+        optimizer.zero_grad()
+        before = model.weight.clone()
+        if kind == "library":
+            schedule.step(target=passed) if rank else schedule.step(passed)
+        elif kind.startswith("apart"):
+            loss_of(model(passed)).backward()
+        elif rank == 0:
+            dist.send((hidden := model(torch.randn(8, 4))).detach(), 1)
+            dist.recv(passed, 1)
+            hidden.backward(passed)
+        else:
+            dist.recv(received := torch.empty(8, 4), 0)
+            loss_of(model(received.requires_grad_())).backward()
+            dist.send(received.grad, 0)
+        if (step, rank) == (4, 0):
+            model.bias.grad[0] = math.nan
+        optimizer.step()
+        moved += "-" if before.equal(model.weight) else "x"
+    os.write(1, f"{rank} {moved}\\n".encode())
+    dist.barrier()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["by hand", "library", "apart", "apart after a greeting"])
+def test_pipeline_stages_skip_together_and_other_ranks_alone(tmp_path, kind):
+    write(tmp_path / "train.py", STAGE)
+    watched = python(tmp_path, *TORCHRUN, *RUN, "--guard", "train.py", kind)
+    assert watched.returncode == 0, watched.stderr
+    if kind.startswith("apart"):
+        assert sorted(watched.stdout.splitlines()) == ["0 xxxx-x", "1 xx-xx"]
+        return
+    assert sorted(watched.stdout.splitlines()) == ["0 xx-x-x", "1 xx-x-x"]
+    for folder in ("log", "log/rank-1"):
+        skipped = [step for step in read_steps(tmp_path / folder) if step["action"] == "skip"]
+        assert [step["reason"] for step in skipped] == ["nonfinite_loss", "nonfinite_grad"]

@@ -40,12 +40,15 @@ class Card:
 
     @contextlib.contextmanager
     def no_reads(self):
+        trapped = self.emulator.trapped if self.emulator else []
+        trapped.clear()
         torch.cuda.set_sync_debug_mode("error")
         try:
             with self.running_behind():
                 yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
+        assert not trapped, "a wait sprang the trap, and the error was swallowed"
 
     def catch_up(self):
         """Waits for the device, without springing the trap of `no_reads`."""

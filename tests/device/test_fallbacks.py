@@ -216,8 +216,10 @@ def test_torch_operators_stack_one_dtype_at_a_time(card):
             "too old for that: it supports CUDA 12.4. Update the driver, or install a CUDA 12",
         ),
         ("launch", "do not run on cuda:1"),
+        ("launch", "To rebuild them, run `PYMONITOR_CUDA=1 "),
+        ("toolkit", "The build found that a cause. A cure, then run `PYMONITOR_CUDA=1 "),
         ("answer", "failed their self-check"),
-        ("build", "without CUDA"),
+        ("build", "without CUDA: a cause. A cure, then run `PYMONITOR_CUDA=1 "),
     ],
 )
 def test_kernels_that_cannot_be_trusted_are_not_used(card, monkeypatch, caplog, fault, words):
@@ -227,7 +229,9 @@ def test_kernels_that_cannot_be_trusted_are_not_used(card, monkeypatch, caplog, 
         monkeypatch.setattr(_native, "measure_on_device", lambda *a: (real(*a), a[2][0].add_(1e-3)))
     if fault == "build":
         monkeypatch.setattr(_native, "CUDA_VERSION", None)
-    if fault == "launch":
+    if fault in ("build", "toolkit"):
+        monkeypatch.setattr(_native, "CUDA_PROBLEM", "a cause. A cure, then {build again}")
+    if fault in ("launch", "toolkit"):
         card.emulator.fails_at = 3
     card.emulator.simt.simt_set_driver_version(12040 if fault == "driver" else 13000)
     try:

@@ -118,13 +118,15 @@ def test_sgd_follows_a_rate_on_the_device_and_reads_the_weights_when_they_are_du
     def play(device, captures):
         rate = torch.tensor(1e-3, device=device)
         make = functools.partial(optim.SGD, lr=rate, fused=True)
-        run = ScriptedRun(device, make, [(20, 1.0)], policy=Policy(max_norm=max_norm))
+        run = ScriptedRun(device, make, [(2, 1.0)], policy=Policy(max_norm=max_norm))
         run.optimizer._guard.steps = 103  # as if none were due at the capture
         step = card.capture(lambda: run.step(0)) if captures else lambda: run.step(0)
         run.optimizer._guard.steps = 0
         norms = []
         for index in range(103):
             rate.fill_(1.0 if index == 102 else 1e-3)
+            if index == 102:
+                torch._foreach_mul_(run.inputs[0][0], 7)
             if index in (100, 101):
                 run.params[0].detach().mul_(2)
             step()

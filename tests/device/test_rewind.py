@@ -48,14 +48,20 @@ def test_the_host_stays_ahead_of_the_device(card):
         assert len(stream.queue) >= LAG * (len(card.emulator.kernels) - launched)
 
 
-@pytest.mark.parametrize(("trial_loss", "is_kept"), [(0.5, True), (1e5, False)])
-def test_a_trial_is_judged_as_on_the_host(card, trial_loss, is_kept):
-    script = [*FALLING, *[(1, 1e5)] * (3 + LAG), *[(1, trial_loss)] * 4]
-    run = rewinding(card.device, script)
+@pytest.mark.parametrize("pull", [1, -1])
+def test_the_gradient_is_checked_as_on_the_host(card, pull):
+    """It points away from the snapshot if the weights are at fault, and otherwise towards it."""
+    run = rewinding(card.device, [*FALLING, *[(1, 1e3)] * (16 + LAG)])
     with card.running_behind():
-        run.play()
-    evidence = only(run.optimizer.findings(), "rewind").evidence
-    assert (evidence["kept"], evidence["from_step"]) == (is_kept, len(FALLING) + 2 + LAG)
+        run.play(stop=len(FALLING))
+        for param in run.params:
+            param.data += 1
+        for gradients, _ in run.inputs[len(FALLING) :]:
+            for gradient in gradients:
+                gradient.fill_(pull * 1e3 / sum(map(torch.numel, gradients)))
+        run.play(len(FALLING))
+    first, *_ = (f.evidence for f in run.optimizer.findings() if f.code == "rewind")
+    assert (first["cause"], first["kept"]) == ("explosion", pull > 0)
 
 
 def test_capturing_the_step_is_refused_with_the_way_out(card):
@@ -65,7 +71,7 @@ def test_capturing_the_step_is_refused_with_the_way_out(card):
 
 
 @pytest.mark.parametrize("limit", [{"max_consecutive_skips": 5}, {"on_nonfinite": "raise"}])
-def test_a_trial_does_not_swallow_a_halt_that_the_host_has_yet_to_see(card, limit):
+def test_an_inspection_does_not_swallow_a_halt_that_the_host_has_yet_to_see(card, limit):
     script = [*FALLING, *[(math.nan, math.nan)] * 22, *FALLING[-1:] * 40]
     run = ScriptedRun(card.device, script=script, policy=Policy(on_divergence="rewind", **limit))
     with pytest.raises(TrainingDiverged) as caught:

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from pymonitor import Finding, diagnose, diagnosis, track
-from pymonitor.diagnosis.finding import CODES
 from pymonitor.diagnosis.ledger import Ledger
 from pymonitor.diagnosis.listener import Listener
+from pymonitor.records import CODES
 from tests.support import Run, codes
 
 

@@ -18,6 +18,8 @@ from pymonitor.diagnosis.loop import losses
 from pymonitor.torch_internals import count_hooks
 from tests.support import assert_bit_identical, codes, only, wait_until
 
+pytestmark = pytest.mark.on_both_threads
+
 # docs/loop.md names these as limits.
 KNOWN_FAILURES = (
     *("head_warmed_up_on_detached_features", "baseline_of_as_many_rollouts_as_states"),
@@ -149,6 +151,7 @@ def test_model_that_is_being_watched_can_be_copied_and_saved():
     assert b"pymonitor" not in file.getvalue()
     x = torch.randn(2, 6)
     assert_bit_identical(copy.deepcopy(model)(x), model(x))
+    assert hooks_on(copy.deepcopy(model)) == 0
 
 
 def test_no_graph_or_gradient_is_kept():

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,6 +16,8 @@ from pymonitor import MonitoredOptimizer, diagnose, replay, trace_nonfinite, tra
 from pymonitor.backends.probe import Probe
 from pymonitor.cli import demo_task
 from tests.support import assert_bit_identical, only
+
+pytestmark = pytest.mark.on_both_threads
 
 
 @pytest.mark.filterwarnings("ignore:std")
@@ -47,13 +50,24 @@ def assert_blames_root(finding):
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.compile])
-def test_module_and_parameter_are_named_also_under_compile(wrap):
-    model = wrap(make_model())
+def test_module_and_parameter_are_named_also_under_compile(wrap, device):
+    model = wrap(make_model().to(device))
     with trace_nonfinite(model) as trace:
-        model(torch.randn(8, 4)).mean().backward()
+        model(torch.randn(8, 4, device=device)).mean().backward()
     assert_blames_root(trace.finding)
     assert "in the module 1.1 (Root)" in trace.finding.message
     assert "reached the gradient of 0." in trace.finding.message
+
+
+def test_mode_of_the_programs_own_does_not_take_the_blame():
+    class PassesOn(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    model = make_model()
+    with trace_nonfinite(model) as trace, PassesOn():
+        model(torch.randn(8, 4)).mean().backward()
+    assert_blames_root(trace.finding)
 
 
 def test_input_and_weight_that_were_bad_already():
@@ -121,12 +135,12 @@ def test_failure_of_the_trace_is_told_and_the_step_goes_on(monkeypatch, caplog):
 
 
 def loss_of(model, x):
-    return model(x).mean()
+    return model(x.to(next(model.parameters()).device)).mean()
 
 
 @pytest.mark.parametrize("traces", [False, True])
-def test_under_track_and_in_a_replay(tmp_path, traces):
-    model = make_model()
+def test_under_track_and_in_a_replay(tmp_path, traces, device):
+    model = make_model().to(device)
     with MonitoredOptimizer(
         torch.optim.AdamW(model.parameters()), model, log_dir=tmp_path
     ) as optimizer:

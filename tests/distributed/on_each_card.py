@@ -17,6 +17,7 @@ from tests.device.card import Card
 from tests.device.script import SCRIPT, ScriptedRun, assert_same_result
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
 from tests.simt.stand_in import emulated_cuda
+from tests.watch.programs import watch
 
 RANK = int(os.environ["RANK"])
 
@@ -93,3 +94,20 @@ def test_shards_are_clipped_and_skipped_together_with_no_read(card):
     assert (optimizer.summary()["skipped"], optimizer.last_step().grad_norm) == (1, 5)
     assert param.grad.to_local().tolist() == [[pytest.approx(0.3 + RANK / 10)] * 4]
     assert optimizer.state[param]["step"].item() == 2
+
+
+@pytest.mark.parametrize("guards", [False, True])
+def test_unchanged_program_is_not_made_to_read(card, tmp_path, guards):
+    def program():
+        weight = torch.nn.Parameter(torch.ones(4, device=card.device))
+        optimizer = torch.optim.AdamW([weight], fused=True)
+        with card.no_reads():
+            for step in range(12):
+                optimizer.zero_grad()
+                (weight.square().sum() + (math.nan if RANK and step == 5 else RANK)).backward()
+                optimizer.step()
+        return optimizer.state[weight]["step"].item()
+
+    run = watch(program, tmp_path, guards=guards)
+    assert run.result == (11 if guards else 12)
+    assert not any(words in run.said for words in ("no longer", "missed", "did not"))

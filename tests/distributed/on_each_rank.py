@@ -1,6 +1,7 @@
 """test_ranks.py runs this file under pytest on every rank at once."""
 
 import copy
+import json
 import math
 import os
 import pickle
@@ -31,6 +32,7 @@ from tests.support import (
     make_batch,
     make_norm_model,
     only,
+    read_lines,
     read_steps,
     set_gradients,
     train_step,
@@ -292,6 +294,26 @@ def test_local_ranks_judge_and_log_apart(folder):
         train_step(model, optimizer, make_batch(0, math.nan if RANK else None))
     (line,) = read_steps(folder / f"rank-{RANK}" if RANK else folder)
     assert line["action"] == ("skip" if RANK else "apply")
+
+
+def test_ranks_share_an_identity_and_save_incidents_where_their_run_is(folder):
+    def train(pixel):
+        model = DistributedDataParallel(make_norm_model(), broadcast_buffers=False)
+        optimizer = monitored(model, log_dir=folder)
+        assert_same_on_every_rank(optimizer.state_dict()["param_groups"][0]["pymonitor"])
+        return model, optimizer, [make_batch(RANK, pixel if RANK == LAST else None)]
+
+    texts = []
+    for model, optimizer, batches in [train(None), train(math.nan)]:  # the first stays open
+        for batch in track(batches, optimizer, progress=False, save_incidents=True):
+            train_step(model, optimizer, batch)
+        texts.append((optimizer, optimizer.state_dict()["param_groups"][0]["pymonitor"]))
+    for (optimizer, text), place in zip(texts, (folder, folder / "1"), strict=True):
+        optimizer.close()
+        dist.barrier()
+        assert_same_on_every_rank(text)
+        assert json.loads(text)["run"] == read_lines(place)[0]["run"]
+    assert list(folder.rglob("*.pt")) == [folder / f"1/incidents/step-0-rank-{LAST}.pt"]
 
 
 def test_subgroups_do_not_hear_of_each_other():

@@ -90,6 +90,39 @@ def test_each_step_makes_one_collective_and_no_wait(device, layout):
     )
 
 
+@pytest.mark.parametrize("optimizer_type", [torch.optim.AdamW, torch.optim.SGD])
+def test_no_message_holds_a_nan_and_the_records_still_do(device, optimizer_type):
+    """Under TORCH_NCCL_NAN_CHECK=1, a collective that is given one ends the job."""
+    model, records, all_reduce = (
+        DistributedDataParallel(make_norm_model(device)),
+        [],
+        dist.all_reduce,
+    )
+    optimizer = MonitoredOptimizer(
+        optimizer_type(model.parameters()), model, sinks=[records.append]
+    )
+
+    def checked(message, group):
+        assert not message.isnan().any()
+        all_reduce(message, group=group)
+
+    bad = [math.nan, math.inf, -math.inf]
+    with mock.patch.object(dist, "all_reduce", checked), optimizer:
+        for step in range(14):
+            train_step(model, optimizer, make_batch(step).to(device))
+        for value in bad:
+            set_gradients(model, value)
+            optimizer.step(loss=value)
+        model.module[0].weight.data[0, 0] = math.nan
+        set_gradients(model, 1)
+        while optimizer.last_step().step < 100:  # which measures the weights
+            optimizer.step()
+    assert [record.loss for record in records[14:17]] == pytest.approx(bad, nan_ok=True)
+    norms = [record.grad_norms["0.weight"] for record in records[14:17]]
+    assert norms == pytest.approx(list(map(abs, bad)), nan_ok=True)
+    assert math.isnan(records[100].weight_norms["0.weight"])
+
+
 def test_verdict_is_of_what_the_collective_delivers(device):
     model = DistributedDataParallel(make_norm_model(device))
     optimizer, all_reduce, sums = monitored(model), dist.all_reduce, []

@@ -113,12 +113,13 @@ def test_checkpoints_move_between_bare_and_wrapped():
         (lambda text: 7, "corrupt"),
         (lambda text: "[]", "corrupt"),
         (lambda text: text.replace('"version":1', '"version":2'), "newer release"),
-        (lambda text: text.replace('"rule_version":2', '"rule_version":3'), "newer release"),
+        (lambda text: text.replace('"rule_version":3', '"rule_version":4'), "newer release"),
         (lambda text: json.dumps({**json.loads(text), "tracking_version": 2}), "newer release"),
         (lambda text: json.dumps({**json.loads(text), "baseline.steps": -1}), "baseline.steps"),
         (lambda text: json.dumps({**json.loads(text), "baseline.loss.mean": "NaN"}), "loss.mean"),
         (lambda text: json.dumps({**json.loads(text), "halted": 1}), "streak.reason"),
         (lambda text: json.dumps({**json.loads(text), "group_shares": [2.0]}), "group_shares"),
+        (lambda text: json.dumps({**json.loads(text), "run": "../elsewhere"}), "run is missing"),
     ],
 )
 def test_corrupt_or_newer_state_is_refused_before_anything_changes(damage, words):

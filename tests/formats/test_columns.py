@@ -5,8 +5,11 @@ import math
 
 import pytest
 
+from pymonitor import diagnose
 from pymonitor.formats.logs import console, table
+from tests.formats.logs import write
 from tests.formats.trainers import dead_at, diverging, dying, each, falling, read, told
+from tests.support import only
 
 LOSSES, DYING, NAN = falling(40), dying(40, 30), math.nan
 SHAPES = {
@@ -107,3 +110,41 @@ def test_rows_under_each_repeat_of_a_header_are_read(tmp_path):
 def test_loss_that_turns_into_empty_cells_is_doubted(tmp_path):
     text = "epoch,loss,lr\n" + each("{n},{0},0.1", DYING).replace("nan", "")
     assert told(read(tmp_path, text)) == [("warning", "uncertain_reading", 30)]
+
+
+def lightning_csv(losses, every=1, term="train_loss"):
+    rows = [f"0,{n},,{loss},{2 - n / 99}" for n, loss in enumerate(losses)][::every]
+    last = f"0,{len(losses) - 1},{sum(losses) / len(losses)},,"
+    total = "" if term == "train_loss" else "train_loss"
+    return "\n".join([f"epoch,step,{term}_epoch,{term}_step,{total or 'other'}", *rows, last, ""])
+
+
+@pytest.mark.parametrize("term", ["train_loss", "kl_loss"])
+@pytest.mark.parametrize(("every", "step"), [(1, 31), (5, 59)])
+def test_one_nan_step_is_one_warning_though_it_spoils_the_epochs_mean(tmp_path, term, every, step):
+    losses = falling(60)
+    losses[31] = math.nan
+    assert told(read(tmp_path, lightning_csv(losses, every, term))) == [
+        ("warning", "nonfinite", step)
+    ]
+
+
+def test_running_mean_that_never_recovers_is_no_error_while_the_loss_does(tmp_path):
+    losses = falling(60)
+    losses[30] = math.nan
+    report = read(tmp_path, each("step {n} loss {0} avg_loss {1}", losses, dying(60, 30)))
+    assert told(report) == [("warning", "nonfinite", 31)]
+
+
+@pytest.mark.parametrize("template", ["{},{},{},{}\n", "step {} cls_loss {} box_loss {} acc {}\n"])
+def test_long_columns_are_checked_to_their_end(tmp_path, template):
+    def row(step):
+        loss = 2 - step / 30_000 + step % 7 / 100
+        other = loss if step < 25_000 else 50 + step % 5
+        return template.format(step, loss, other, 0.5 * (step < 27_000))
+
+    header = "step,cls_loss,box_loss,acc\n" if "," in template else ""
+    findings = diagnose(write(tmp_path, header + "".join(map(row, range(30_000)))))
+    assert only(findings, "divergence").evidence["column"] == "box_loss"
+    assert only(findings, "divergence").step == pytest.approx(25_000, abs=10)
+    assert only(findings, "dead_run").step == pytest.approx(27_000, abs=10)

@@ -1,8 +1,10 @@
 """Console output as real trainers print it."""
 
+import io
 import math
 
 import pytest
+from tqdm import tqdm
 
 from pymonitor import diagnose
 from tests.formats.logs import write
@@ -214,3 +216,14 @@ def test_pattern_that_passes_over_the_nans_is_doubted(tmp_path):
     path = write(tmp_path, each("<{n}> {0}", dying(40, 30)))
     (finding,) = diagnose(path, pattern=r"<(?P<step>\d+)> (?P<loss>[\d.]+)")
     assert (finding.code, finding.severity) == ("uncertain_reading", "warning")
+
+
+def test_line_that_tqdm_wrote_has_the_step_of_the_bar_after_it(tmp_path):
+    written = io.StringIO()
+    with tqdm(total=100, file=written, mininterval=3600) as progress:
+        for step, loss in enumerate(dying(100, 71), 1):
+            progress.update()
+            if step % 2 == 0:
+                progress.write(str({"loss": loss, "epoch": step / 100}), file=written)
+                progress.refresh()  # which `write` does by itself on a standard stream
+    assert told(read(tmp_path, written.getvalue())) == dead_at(72)

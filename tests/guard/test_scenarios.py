@@ -7,7 +7,8 @@ import pytest
 from benchmarks.guards import catalogue, ours, peers, targets
 from benchmarks.guards.harness import Outcome, train
 from benchmarks.guards.results import Results
-from benchmarks.guards.scenarios import everyday, faults, phases, rare_events
+from benchmarks.guards.scenarios import everyday, faults, phases, rare_events, shards
+from benchmarks.guards.scenarios.assorted import corruption, likelihoods
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,25 @@ def test_faulty_run_is_saved(scenario, limit):
     outcome = train(scenario, ours.default_policy, seed=0)
     assert outcome.metric < limit
     assert outcome.clean_steps_skipped == 0
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        shards.fifty_in_cents,
+        shards.forty_in_kelvin,
+        faults.sentinel_targets,
+        corruption.loose_amplifier,
+        likelihoods.sharpening_gaussian,
+    ],
+)
+def test_faulty_run_ends_about_as_well_as_under_clipping(scenario):
+    unguarded, clipped, guarded = (
+        [train(scenario, guard, seed=0)]
+        for guard in (peers.unguarded, peers.PEERS["clip+skip"], ours.default_policy)
+    )
+    assert not targets.meets_faulty_target(unguarded, clipped)
+    assert targets.meets_faulty_target(guarded, clipped)
 
 
 @pytest.mark.parametrize("scenario", [everyday.linear, phases.new_source, rare_events.rare_task])
@@ -50,15 +70,17 @@ def test_results_resume_and_are_replaced_only_on_request(tmp_path):
     assert complete(peers.unguarded, redo=True) == first
 
 
-def test_only_a_healthy_run_may_hide_in_the_spread_of_seeds():
+def test_targets_go_by_the_median_and_a_lost_run_meets_none():
     def seeds(*metrics):
         return [Outcome(metric, 1, 0, 0, True, "") for metric in metrics]
 
     rival = seeds(1, 1, 3)
-    assert targets.meets_healthy_target(seeds(2, 2, 2), rival)
+    assert targets.meets_healthy_target(seeds(1, 1.04, 9), rival)
+    assert not targets.meets_healthy_target(seeds(1, 1.06, 1.06), rival)
     assert not targets.meets_healthy_target(seeds(1, math.nan, math.nan), rival)
-    assert not targets.meets_faulty_target(seeds(2, 2, 2), [rival])
-    assert not targets.meets_faulty_target(seeds(math.nan), [seeds(math.nan)])
+    assert targets.meets_faulty_target(seeds(1.2, 1.2, 1.2), rival)
+    assert not targets.meets_faulty_target(seeds(1.3, 1.3, 1.3), rival)
+    assert not targets.meets_faulty_target(seeds(math.nan), seeds(math.nan))
 
 
 def test_no_two_scenarios_share_a_name():

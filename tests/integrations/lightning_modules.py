@@ -2,6 +2,7 @@ import lightning
 import torch
 from torch.utils._pytree import tree_leaves
 
+from pymonitor import MonitoredOptimizer
 from tests.support import loss_on, make_norm_model
 
 
@@ -109,3 +110,17 @@ class Curious(Plain):
 class Fetching(Plain):
     def training_step(self, dataloader_iter):
         return super().training_step(next(dataloader_iter)[0])
+
+
+class Wrapping(Automatic):
+    """Returns a wrapper of its own, made with `arguments`."""
+
+    def __init__(self, fused=None, **arguments):
+        super().__init__(fused)
+        self.arguments = arguments
+
+    def configure_optimizers(self):
+        (inner,), schedules = super().configure_optimizers()
+        self.wrapper = MonitoredOptimizer(inner, self, **self.arguments)
+        schedules[0]["scheduler"] = torch.optim.lr_scheduler.StepLR(self.wrapper, 2, 0.5)
+        return [self.wrapper], schedules

@@ -159,3 +159,27 @@ def test_fp16_step_that_gives_none_leaves_nothing_behind(fit, tmp_path, algorith
     del expected[1]
     assert [line["loss"] for line in read_steps(tmp_path)] == pytest.approx(expected, rel=1e-5)
     assert ours.seen_by_module == pytest.approx(plain.seen_by_module, rel=FP16_ROUNDING)
+
+
+@pytest.mark.parametrize(("fused", "clip"), [(None, None), (None, 0.1), (True, None)])
+def test_fp16_with_the_wrapper_alone_trains_as_the_bare_optimizer(fit, tmp_path, fused, clip):
+    settings = {"precision": "16-mixed", "gradient_clip_val": clip}
+    plain, _ = fit(tmp_path, module={"fused": fused}, **settings)
+    ours, _ = fit(tmp_path, "Wrapping", module={"fused": fused, "policy": UNADAPTIVE}, **settings)
+    assert ours.seen_by_module == pytest.approx(plain.seen_by_module, rel=FP16_ROUNDING)
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
+
+
+def test_callbacks_arguments_join_those_of_a_wrapper(fit, tmp_path):
+    records = []
+    arguments = {"policy": Policy(max_norm=0.01), "log_dir": tmp_path, "mute": "all"}
+    own = {"sinks": [records.append], "mute": ["all"]}
+    module, (monitor,) = fit(tmp_path, "Wrapping", arguments, module=own)
+    assert monitor is module.wrapper
+    assert [line["reason"] for line in read_steps(tmp_path)] == ["max_norm"] * len(records)
+    assert (len(records), monitor.param_groups[0]["lr"]) == (12, 0.01 / 2**6)
+
+
+def test_callbacks_argument_that_contradicts_the_wrappers_is_refused(fit, tmp_path):
+    with pytest.raises(ValueError, match=r"already a MonitoredOptimizer with policy=.*max_norm=2"):
+        fit(tmp_path, "Wrapping", {"policy": UNADAPTIVE}, module={"policy": Policy(max_norm=2)})

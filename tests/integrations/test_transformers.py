@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from pymonitor import Policy
+from pymonitor import MonitoredOptimizer, Policy
 from tests.support import assert_bit_identical, read_steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -124,3 +124,11 @@ def test_training_again_keeps_one_monitor(device, tmp_path):
     trainer.train()
     trainer.train()
     assert trainer.monitor.summary()["steps"] == 16
+
+
+def test_trainers_arguments_reach_an_optimizer_that_is_wrapped(tmp_path):
+    trainer = make_trainer(tmp_path, max_grad_norm=0, policy=Policy(max_norm=0.1), log_dir=tmp_path)
+    trainer.optimizer = wrapper = MonitoredOptimizer(torch.optim.AdamW(trainer.model.parameters()))
+    trainer.train()
+    assert trainer.monitor is wrapper
+    assert [line["reason"] for line in read_steps(tmp_path)] == ["max_norm"] * 8

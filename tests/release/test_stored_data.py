@@ -8,7 +8,17 @@ import torch
 
 from pymonitor import MonitoredOptimizer, diagnose, replay
 from tests.rewind.training import Training, sgd, sgd_in_two_groups
-from tests.support import ROOT, loss_on, make_batch, make_norm_model, only, read_steps, train_step
+from tests.support import (
+    ROOT,
+    Run,
+    loss_on,
+    make_batch,
+    make_norm_model,
+    only,
+    read_lines,
+    read_steps,
+    train_step,
+)
 
 FIXTURE = ROOT / "tests/fixtures/version_1"
 
@@ -33,6 +43,16 @@ def test_checkpoint_resumes_in_its_run_folder(tmp_path):
     assert [line["step"] for line in read_steps(folder)] == list(range(32))
 
 
+def assert_kept_whole(before, after):
+    """Two fields of rule 2 live on in others."""
+    after = after | {
+        "rule_version": before["rule_version"],
+        "baseline.absurd_steps": 4 * after["baseline.outliers.burst"],
+        "baseline.has_negative_loss": after["baseline.lowest_loss"] < 0,
+    }
+    assert before == {key: after[key] for key in before}
+
+
 def resumed(path, make):
     saved, model = torch.load(path, weights_only=True), make_norm_model()
     optimizer = MonitoredOptimizer(make(model.parameters()), model)
@@ -47,13 +67,14 @@ def resumed(path, make):
         ("version_1/checkpoint.pt", torch.optim.AdamW, 1),
         ("version_1/sgd_checkpoint.pt", torch.optim.SGD, 1),
         ("rule_2/checkpoint.pt", torch.optim.AdamW, 2),
+        ("rule_3/checkpoint.pt", torch.optim.AdamW, 3),
     ],
 )
 def test_each_rules_state_is_kept_whole_and_goes_on_guarding(name, make, rule_version):
     model, optimizer, before = resumed(FIXTURE.parent / name, make)
     after = json.loads(optimizer.state_dict()["param_groups"][0]["pymonitor"])
-    assert (before.pop("rule_version"), after["rule_version"]) == (rule_version, 2)
-    assert before.items() <= after.items()
+    assert (before["rule_version"], after["rule_version"]) == (rule_version, 3)
+    assert_kept_whole(before, after)
 
     clipped = optimizer.summary()["clipped"]
     for seed in range(50, 70):
@@ -62,6 +83,16 @@ def test_each_rules_state_is_kept_whole_and_goes_on_guarding(name, make, rule_ve
     (1e3 * loss_on(model, make_batch(0))).backward()
     optimizer.step()
     assert (optimizer.last_step().action, optimizer.last_step().reason) == ("clip", "grad_spike")
+
+
+def test_rule_2_remembers_absurd_steps_and_a_negative_loss_under_rule_3():
+    saved = torch.load(FIXTURE.parent / "rule_2/checkpoint.pt", weights_only=True)["optimizer"]
+    before = json.loads(saved["param_groups"][0]["pymonitor"])
+    before |= {"baseline.absurd_steps": 12, "baseline.has_negative_loss": 1, "losses.min": -2.0}
+    saved["param_groups"][0]["pymonitor"] = json.dumps(before)
+    optimizer = MonitoredOptimizer(torch.optim.AdamW(make_norm_model().parameters()))
+    optimizer.load_state_dict(saved)
+    assert_kept_whole(before, json.loads(optimizer.state_dict()["param_groups"][0]["pymonitor"]))
 
 
 def test_a_rewound_runs_state_is_kept_whole_and_holds_the_rate_down():
@@ -74,7 +105,7 @@ def test_a_rewound_runs_state_is_kept_whole_and_holds_the_rate_down():
         for state in (saved["optimizer"], run.optimizer.state_dict())
     )
     assert before["rewind_version"] == 1
-    assert before.items() <= after.items()
+    assert_kept_whole(before, after)
     assert run.until(20).is_well
     assert (run.inner.param_groups[0]["lr"], run.rate) == (3, pytest.approx(0.01, rel=0.1))
     assert run.rewinds == 1
@@ -90,9 +121,52 @@ def test_a_group_that_a_rewind_spared_is_still_spared():
         for state in (saved["optimizer"], run.optimizer.state_dict())
     )
     assert (before["groups_version"], before["group_shares"]) == (1, [0.5, 1])
-    assert before.items() <= after.items()
+    assert_kept_whole(before, after)
     assert run.until(20).is_well
     assert run.rate == pytest.approx(0.005, rel=0.1)
+
+
+def test_a_checkpoints_identity_is_kept():
+    saved = torch.load(FIXTURE.parent / "run_1/earlier_checkpoint.pt", weights_only=True)
+    (run := Run()).optimizer.load_state_dict(saved)
+    before, after = (
+        json.loads(state["param_groups"][0]["pymonitor"])
+        for state in (saved, run.optimizer.state_dict())
+    )
+    header = read_lines(FIXTURE.parent / "run_1/two_runs/earlier-1")[0]
+    assert (before["run_version"], before["run"], after["run"]) == (1, header["run"], header["run"])
+
+
+def test_a_checkpoint_finds_its_run_by_its_identity(tmp_path):
+    folder = shutil.copytree(FIXTURE.parent / "run_1/two_runs", tmp_path / "runs")
+    saved = torch.load(FIXTURE.parent / "run_1/earlier_checkpoint.pt", weights_only=True)
+    with (run := Run(log_dir=folder)).optimizer:
+        run.optimizer.load_state_dict(saved)
+        run.settle(2)
+    assert [line["step"] for line in read_steps(folder)] == list(range(7))
+    assert len(read_steps(folder / "earlier-2")) == 3
+
+
+@pytest.mark.parametrize("other_is_as_old", [False, True])
+def test_checkpoint_with_no_identity_finds_its_run_among_others(tmp_path, other_is_as_old):
+    folder = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    Run(log_dir=folder).settle(40).optimizer.close()
+    if other_is_as_old:
+        lines = (folder / "steps.jsonl").read_text().partition("\n")[2]
+        (folder / "steps.jsonl").write_text('{"format":"pymonitor.steps","version":1}\n' + lines)
+    state = torch.load(FIXTURE / "checkpoint.pt", weights_only=True)["optimizer"]
+    for seed in range(2):  # the second time, from a checkpoint of this release
+        model = make_norm_model()
+        with MonitoredOptimizer(
+            torch.optim.AdamW(model.parameters()), model, log_dir=folder
+        ) as own:
+            own.load_state_dict(state)
+            train_step(model, own, make_batch(seed))
+        state = own.state_dict()
+    assert [line["step"] for line in read_steps(folder)] == list(range(32))
+    assert only(diagnose(folder), "bad_samples").step == 12
+    assert len(list(folder.glob("incidents/*"))) == 2
+    assert len(read_steps(folder / "earlier-2")) == 40
 
 
 def test_run_folder_is_diagnosed():

@@ -128,7 +128,7 @@ def test_rewinds_are_marked_on_the_charts_and_told(tmp_path):
         marks = {each.label: each.spans for each in chart.marks}
         places = {tick.label: tick.place for tick in chart.step_ticks}
         assert marks["rewind"] == [(places["400"], places["600"], "from step 600 to step 400")]
-        assert marks["rewind, undone"][0][0] == places["800"]
+        assert marks["not rewound"][0][0] == places["800"]
     assert "rewind from step 600 to step 400" in Parsed(page.render({"": report})).text
     assert "rewound from step 600 to step 400" in text.as_text(report, 1000)
 
@@ -140,8 +140,8 @@ def test_rewind_that_a_step_recorded_is_marked_once(tmp_path, is_muted):
     rows[61]["rewind"] = rewind
     report = report_of(tmp_path, steps.header_line() + "\n".join(map(json.dumps, rows)))
     findings = [] if is_muted else [Finding("rewind", "warning", 60, "", rewind)]
-    kept, undone = charts.rewind_marks(replace(report, findings=findings))
-    assert (len(kept.steps), len(undone.steps)) == (1, 0)
+    kept, others = charts.rewind_marks(replace(report, findings=findings))
+    assert (len(kept.steps), len(others.steps)) == (1, 0)
     assert "rewind from step 60 to step 40" in Parsed(page.render({"": report})).text
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from pymonitor import Finding
-from pymonitor.diagnosis.finding import CODES
 from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats.logs.names import Keys
+from pymonitor.records import CODES
 from pymonitor.report import text
 from pymonitor.report.verdict import judge
 from tests.formats.logs import CSV, lines, write

@@ -60,7 +60,7 @@ def test_a_fault_on_one_rank_takes_every_rank_back_to_the_same_step(layout):
 
 
 @pytest.mark.parametrize("layout", ["DDP", "FSDP2"])
-def test_every_rank_keeps_the_trial_and_lowers_its_rate(layout):
+def test_every_rank_goes_back_and_lowers_its_rate(layout):
     run = training(layout, sgd).until(70)
     run.set_rate(3.0)
     assert run.until(110).is_well
@@ -68,8 +68,26 @@ def test_every_rank_keeps_the_trial_and_lowers_its_rate(layout):
     assert_same_on_every_rank((run.rate, [finding.evidence for finding in run.found()]))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_rank_reads_the_gradient_alike(layout):
+    run = training(layout).until(100)
+    run.relabel = lambda targets: 200 * targets.abs()
+    run.until(160).relabel = lambda targets: targets
+    assert run.until(190).is_well
+    *during_shard, after_it = (finding.evidence["kept"] for finding in run.found())
+    assert (set(during_shard), after_it) == ({False}, True)
+    assert_same_on_every_rank([finding.evidence for finding in run.found()])
+
+
 def test_every_rank_raises_if_one_lacks_the_memory(monkeypatch):
     if RANK == 0:
         monkeypatch.setattr(memory, "available_bytes", lambda: 0)
     with pytest.raises(MemoryError, match="another rank" if RANK else "this process"):
+        training("FSDP2").until(1)
+
+
+def test_ranks_share_the_machines_memory_though_no_launcher_says_so(monkeypatch):
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+    monkeypatch.setattr(memory, "available_bytes", lambda: RANKS * 10)
+    with pytest.raises(MemoryError, match=r"\(1e-08 GB are free here"):
         training("FSDP2").until(1)

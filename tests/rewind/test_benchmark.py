@@ -5,9 +5,9 @@ from benchmarks.rewind import rescue
 
 
 def test_only_the_rewind_is_counted_as_saving_a_run_with_a_broken_moment(tmp_path):
-    trials = rescue.Trials(Results(tmp_path / "results.jsonl", seeds=1), redo=False)
+    trainings = rescue.Trainings(Results(tmp_path / "results.jsonl", seeds=1), redo=False)
     run = rescue.DYING["shaping"]["nan_variance"]
-    (table,) = rescue.dying_table(trials, {"nan_variance": run})
+    (table,) = rescue.dying_table(trainings, {"nan_variance": run})
     assert table.splitlines()[-1] == "| Within 1.25, of 1 | 0 | 0 | 0 | 1 |"
 
 

@@ -19,7 +19,7 @@ def with_detour(run, start, stop, relabel=torch.neg):
 def test_a_shard_that_the_model_has_learned_is_taken_back_within_a_few_steps():
     run = with_detour(Training(), 400, 520)
     assert run.is_well  # on the wrong labels
-    assert run.until(528).is_well
+    assert run.until(533).is_well  # eight steps to check the gradient, and five to show it
     (kept,) = (finding for finding in run.found() if finding.evidence["kept"])
     assert kept.evidence["to_step"] <= 400
     assert "jumped at step 400 and has jumped again" in kept.message

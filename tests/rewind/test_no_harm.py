@@ -1,6 +1,8 @@
 """What a rewind must leave alone."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -30,45 +32,47 @@ def test_a_sound_run_with_restarts_and_a_bad_batch_is_bit_identical(make, policy
     assert not run.found()
 
 
-def on_new_data(policy=REWIND):
+def on_new_data(policy=REWIND, offset=300):
     run = Training(policy=policy).until(100)
-    run.relabel = lambda targets: 300 - targets
+    run.relabel = lambda targets: offset - targets
     return run
 
 
-def until_on_trial(run):
-    """Returns the weights and the state that the trial has put aside."""
-    abandoned = []
-    run.inner.register_step_post_hook(lambda *_: abandoned.append(run.snapshot()))
-    while not run.optimizer._recorder.divergence._rewinder.is_on_trial:
+def is_checked(run):
+    return all(weight._post_accumulate_grad_hooks for weight in run.model.parameters())
+
+
+def until_checked(run):
+    while not is_checked(run):
         assert run.until(run.steps + 1).steps < 140
-    return abandoned[-1]
+    return run
 
 
-def test_old_weights_that_do_no_better_on_new_data_are_put_away_again():
-    run = on_new_data()
-    abandoned = until_on_trial(run)
-    run.until(run.steps + 1)
-    assert_bit_identical(run.snapshot(), abandoned)
+@pytest.mark.parametrize("offset", [300, 3000])
+def test_new_data_changes_no_weight_on_any_step_and_is_no_warning(offset):
+    run, twin = on_new_data(offset=offset), on_new_data(Policy(), offset)
+    for stop in range(101, 400):
+        assert_bit_identical(run.until(stop).snapshot(), twin.until(stop).snapshot())
     finding = only(run.found(), "rewind")
     assert (finding.severity, finding.evidence["kept"], run.rewinds) == ("info", False, 0)
-    assert run.until(run.steps + 1).rate == 0.02
 
 
-def test_new_data_costs_no_more_than_the_batch_of_each_trial():
-    run = on_new_data().until(400)
-    trials = len(run.found())
-    twin = on_new_data(Policy()).until(400 - trials)
-    assert (run.rewinds, run.rate) == (0, 0.02)
-    assert 0 < trials < 10
-    assert run.loss_at(0).item() == pytest.approx(twin.loss_at(0).item(), rel=0.03)
+@pytest.mark.parametrize("then", ["close", "step", "load"])
+def test_a_check_of_the_gradient_leaves_no_hook(then):
+    run = until_checked(on_new_data())
+    if then == "close":
+        run.optimizer.close()
+    elif then == "load":
+        run.optimizer.load_state_dict(Training().until(3).optimizer.state_dict())
+    else:
+        run.until(run.steps + 12)
+    assert not any(weight._post_accumulate_grad_hooks for weight in run.model.parameters())
 
 
-def test_close_ends_a_trial_on_the_runs_own_weights():
-    run = on_new_data()
-    abandoned = until_on_trial(run)
-    run.optimizer.close()
-    assert_bit_identical(run.snapshot(), abandoned)
+def test_a_model_can_be_copied_and_pickled_during_a_check():
+    run = until_checked(on_new_data())
+    assert b"pymonitor" not in pickle.dumps(run.model)
+    assert not any(w._post_accumulate_grad_hooks for w in copy.deepcopy(run.model).parameters())
 
 
 def test_a_layer_that_the_program_resets_is_left_to_learn_again():
@@ -108,50 +112,22 @@ def test_weights_that_the_program_loads_are_not_replaced_by_older_ones():
 
 
 @pytest.mark.parametrize("change", ["unfreeze", "add a group", "add an empty group"])
-def test_a_change_of_parameters_during_a_trial_does_not_leave_the_old_weights(change):
-    model = make_model()
-    model[0].bias.requires_grad_(False)
-    run = Training(model=model).until(100)
-    run.relabel = lambda targets: 300 - targets
-    abandoned = until_on_trial(run)
-    if change == "unfreeze":
-        model.requires_grad_()
-    else:
-        added = [] if "empty" in change else [torch.zeros(1, requires_grad=True)]
-        run.optimizer.add_param_group({"params": added})
-    run.set_rate(0.0)
-    run.until(run.steps + 1)
-    assert_bit_identical(run.snapshot()[0], abandoned[0])
-    assert not only(run.found(), "rewind").evidence["kept"]
+def test_a_change_of_parameters_during_a_check_does_no_harm(change):
+    def train(policy):
+        model = make_model()
+        model[0].bias.requires_grad_(False)
+        run = Training(policy=policy, model=model).until(100)
+        run.relabel = lambda targets: 300 - targets
+        run.until(103)
+        assert bool(model[0].weight._post_accumulate_grad_hooks) == (policy is REWIND)
+        if change == "unfreeze":
+            model.requires_grad_()
+        else:
+            added = [] if "empty" in change else [torch.zeros(1, requires_grad=True)]
+            run.optimizer.add_param_group({"params": added})
+        return run.until(150).snapshot()
 
-
-@pytest.mark.parametrize("then", ["close", "step"])
-def test_weights_that_the_program_loads_during_a_trial_stay(then):
-    run, best = on_new_data(), make_model().state_dict()
-    until_on_trial(run)
-    run.model.load_state_dict(best)
-    run.set_rate(0.0)
-    run.optimizer.close() if then == "close" else run.until(run.steps + 1)
-    assert_bit_identical(run.model.state_dict(), best)
-
-
-def test_weights_that_are_swapped_out_and_back_during_a_trial_are_still_put_away():
-    run = on_new_data()
-    abandoned = until_on_trial(run)
-    run.model.load_state_dict(run.snapshot()[0])
-    run.optimizer.close()
-    assert_bit_identical(run.snapshot(), abandoned)
-    assert "cut short" in only(run.found(), "rewind").message
-
-
-def test_a_checkpoint_during_a_trial_is_warned_of_once(caplog):
-    run = on_new_data()
-    watch = run.optimizer._recorder.divergence
-    watch.save()
-    assert "on trial" not in caplog.text
-    until_on_trial(run)
-    watch.save(), watch.save()
-    assert caplog.text.count("on trial") == 1
+    assert_bit_identical(train(REWIND), train(Policy()))
 
 
 @pytest.mark.parametrize(("seed", "are_wrapped"), [(2, (True, False)), (4, (False, True))])

@@ -1,15 +1,19 @@
 """Runs whose weights go bad are brought back."""
 
+import itertools
 import math
 
 import pytest
 import torch
+from torch import nn
 from torch.optim import SGD, AdamW, Muon, lr_scheduler
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from pymonitor import Policy, TrainingDiverged
 from tests.rewind.training import RAISE, Training, make_model, sgd, spoil
-from tests.support import assert_bit_identical, snapshot
+from tests.support import assert_bit_identical, only, snapshot
 
+UNUSED_WIDTHS = itertools.count(21)
 FAULTS = {
     "NaN weight": lambda run: spoil(run.model[0].weight),
     "vast weight": lambda run: spoil(run.model[3].weight, 3e37),
@@ -30,17 +34,47 @@ def test_a_fault_in_memory_restores_an_earlier_step_exactly_and_in_place(fault):
     (finding,) = run.found()
     assert (finding.evidence["kept"], finding.evidence["lr_factor"]) == (True, 1)
     assert finding.evidence["from_step"] < 145
-    if finding.evidence["cause"] == "bad_weights":  # which needs no trial
-        twin = Training(model=make_model(norm=True)).until(finding.evidence["to_step"])
-        restored, expected = run.snapshot(), twin.snapshot()
-        assert_bit_identical(restored[1], expected[1])
-        assert_bit_identical(list(run.model.parameters()), list(twin.model.parameters()))
-        assert restored[0]["1.running_var"].isfinite().all()
+    twin = Training(model=make_model(norm=True)).until(finding.evidence["to_step"])
+    restored, expected = run.snapshot(), twin.snapshot()
+    assert_bit_identical(restored[1], expected[1])
+    assert_bit_identical(list(run.model.parameters()), list(twin.model.parameters()))
+    assert restored[0]["1.running_var"].isfinite().all()
     state = run.inner.state[run.model[0].weight]
     tensors = [*run.model.parameters(), *run.model.buffers(), *state.values()]
     assert [tensor.data_ptr() for tensor in tensors] == addresses
     assert run.until(160).optimizer.last_step().step == 159
     assert sum(run.losses[-10:]) < 2 * sum(run.losses[110:120])
+
+
+@pytest.mark.parametrize("through", ["data", "no_grad"])
+def test_a_wiped_layer_is_named_and_restored(through):
+    run = Training().until(120)
+    with torch.no_grad():
+        weight = run.model[0].weight
+        (weight.data if through == "data" else weight).zero_()
+    evidence = only(run.until_rewound().found(), "rewind").evidence
+    assert (evidence["cause"], evidence["parameter"]) == ("wiped_weights", "0.weight")
+    assert (evidence["from_step"] < 128, evidence["lr_factor"]) == (True, 1)
+    assert run.until(run.steps + 5).is_well
+
+
+@pytest.mark.parametrize("value", [math.nan, 3e37])
+@pytest.mark.parametrize("other", ["average", "sound copy", "dead model"])
+def test_only_a_moving_average_that_took_in_broken_weights_is_an_error(other, value):
+    width = next(UNUSED_WIDTHS)  # so that no other test's broken model passes for a copy
+    model = nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, 1))
+    run = Training(model=model).until(60)
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
+    if other == "dead model":
+        nn.utils.vector_to_parameters(torch.full((999,), math.nan), average.parameters())
+    spoil(model[2].weight, value)
+    while not run.rewinds:
+        if other == "average":
+            average.update_parameters(model)
+        run.until(run.steps + 1)
+    finding = only(run.found(), "rewind")
+    assert finding.severity == ("error" if other == "average" else "warning")
+    assert ("moving average" in finding.message) == (other == "average")
 
 
 def test_broken_weights_are_replaced_before_a_short_streak_of_skips_ends_the_run():
@@ -157,7 +191,7 @@ def test_raise_stops_the_run_within_a_few_steps_and_says_where_to_go_back_to(tro
     assert caught.value.step in (100, 101)
 
 
-def test_trials_do_not_lengthen_the_streak_of_skips_that_the_policy_allows():
+def test_inspections_do_not_lengthen_the_streak_of_skips_that_the_policy_allows():
     run = Training(policy=Policy(on_divergence="rewind", max_consecutive_skips=30)).until(80)
     run.relabel = lambda targets: targets * math.nan
     with pytest.raises(TrainingDiverged) as caught:

@@ -57,13 +57,3 @@ def test_a_copy_keeps_the_lowered_rate(duplicate):
     twin.model, twin.optimizer = duplicate((run.model, run.optimizer))
     twin.steps = run.steps
     assert_bit_identical(twin.until(160).snapshot(), run.until(160).snapshot())
-
-
-def test_a_checkpoint_of_weights_on_trial_is_warned_of(caplog):
-    run = Training(sgd).until(100)
-    run.set_rate(3.0)
-    while not run.optimizer._recorder.divergence._rewinder.is_on_trial:
-        run.until(run.steps + 1)
-    caplog.clear()
-    run.optimizer.state_dict()
-    assert "trial" in caplog.text

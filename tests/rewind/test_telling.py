@@ -43,9 +43,7 @@ def test_by_default_the_finding_names_the_setting_and_the_step_at_which_it_acts(
     run = rate_jump(policy=Policy()).until(acted + 5)
     finding = only(run.optimizer.findings(), "divergence")
     assert finding.evidence["rewind_step"] == acted
-    assert f'on_divergence="rewind") would have tried earlier weights after step {acted}' in (
-        finding.message
-    )
+    assert f'"rewind") would have considered earlier weights after step {acted}' in finding.message
 
 
 def test_by_default_broken_weights_name_the_setting():
@@ -81,5 +79,5 @@ def test_a_run_that_gives_no_loss_is_told_what_it_misses(caplog):
     ],
 )
 def test_raise_names_no_checkpoint_that_would_not_help(trouble, began, advice):
-    episode = rewinds.Episode(rewinds.TROUBLES.index(trouble), began, began, 0, 1, 2, math.nan)
+    episode = rewinds.Episode(rewinds.TROUBLES.index(trouble), began, began, 0, 1, 2)
     assert advice in rewinds.why_raised(episode)

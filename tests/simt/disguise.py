@@ -1,8 +1,10 @@
 """Makes a tensor on an emulated device look like a CUDA tensor to Python."""
 
+import contextlib
+
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from pymonitor import ops
 from tests.simt import memory
@@ -30,6 +32,16 @@ class Disguise(TorchFunctionMode):
         super().__init__()
         self._runtime, self._operators = runtime, operators
 
+    def around(self, function):
+        """For what a dispatch mode calls: it runs inside an operator, where the disguise is off."""
+
+        def call(*args):
+            is_on = self in _get_current_function_mode_stack()
+            with torch._C._EnableTorchFunction(), contextlib.nullcontext() if is_on else self:
+                return function(*args)
+
+        return call
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), func.__name__
         if is_working_out_shapes():
@@ -41,6 +53,9 @@ class Disguise(TorchFunctionMode):
         if func in _OUR_OPERATORS:
             with self:
                 return _OUR_OPERATORS[func](*args, **kwargs)
+        if func is Tensor.backward:  # whose hooks would otherwise see no disguise
+            with self:
+                return torch.autograd.backward(*args, kwargs.pop("gradient", None), **kwargs)
         devices = map(device_of, tensors_in(args[:1]) or tensors_in((args, kwargs)))
         device = next((index for index in devices if index is not None), None)
 

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from pymonitor import _native
+from pymonitor.torch_internals import is_in_backward
 from tests.simt import memory
 
 DEVICES = 2
@@ -137,6 +138,7 @@ class Runtime:
     def __init__(self):
         self.simt = ctypes.CDLL(_native.__file__)
         self.faults = []  # what a real card would not report, but get wrong
+        self.trapped = []  # the waits that sprang the sync trap
         self.kernels = []  # the address of each one launched
         self.fails_at = None  # the length of `kernels` at which a launch is refused
         self.reads = self.device = self.sync_debug_mode = 0
@@ -182,6 +184,7 @@ class Runtime:
 
     def note_wait(self, what):
         if self.sync_debug_mode:
+            self.trapped.append(what)
             raise RuntimeError(f"{what} is a synchronizing CUDA operation")
         self.reads += 1
 
@@ -195,7 +198,7 @@ class Runtime:
             stream.drain()
 
     def check_thread(self):
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != self._thread and not is_in_backward():
             self.faults.append(f"{threading.current_thread().name} made a CUDA call")
 
     def _on_launch(self, pointer):

@@ -6,6 +6,8 @@ from unittest import mock
 import torch
 
 from pymonitor.backends import self_check
+from pymonitor.backends.probe import Probe
+from tests.autograd_thread import backward_on_autograds_thread
 from tests.simt.disguise import Disguise
 from tests.simt.memory import device_of
 from tests.simt.operators import Operators
@@ -16,7 +18,7 @@ from tests.simt.runtime import DEVICES, Event, Graph, Runtime, Stream
 def emulated_cuda():
     runtime = Runtime()
     operators = Operators(runtime)
-    cuda = _Cuda(runtime)
+    cuda, disguise = _Cuda(runtime), Disguise(runtime, operators)
     functions = {name: getattr(cuda, name) for name in vars(_Cuda) if "__" not in name}
     group = torch._C._group_tensors_by_device_and_dtype
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -43,10 +45,14 @@ def emulated_cuda():
                 name, "CPU" if key == "CUDA" else key
             ),
         ),
+        # Or backward() would hand itself to the disguise, which is then off until it returns.
+        mock.patch.multiple(torch.autograd, has_torch_function=lambda tensors: False),
+        backward_on_autograds_thread(),
         torch.compiler.set_stance("force_eager"),  # the compiler would trace the disguise
         runtime.running(),
         operators,
-        Disguise(runtime, operators),
+        mock.patch.object(Probe, "check", disguise.around(Probe.check)),
+        disguise,
     ):
         yield runtime
 

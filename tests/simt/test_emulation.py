@@ -5,13 +5,13 @@ import pytest
 from tests.builds import build, run_tests_against, sanitizer_environment
 
 pytestmark = pytest.mark.timeout(1200)
+# The emulator is slow, so the other files are left to the run under the sanitizers.
+QUICK = [f"tests/device/test_{name}.py" for name in ("kernels", "step", "tracing", "fallbacks")]
 
 
 def test_device_path():
     extension = build("emulated", "-DPYMONITOR_EMULATE=ON")
-    assert f"extension: {extension}" in run_tests_against(
-        extension, "-m", "not slow", "tests/device"
-    )
+    assert f"extension: {extension}" in run_tests_against(extension, "-m", "not slow", *QUICK)
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
 import copy
+import json
 import math
 import os
 import shutil
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -18,7 +20,10 @@ def test_both_files_get_every_step(tmp_path):
     for step in range(250):
         run.step(norm=2, loss=step / 1000 + 1)
     assert run.optimizer.flush()
-    assert read_lines(tmp_path)[0] == {"format": "pymonitor.steps", "version": 1}
+    identity = json.loads(run.optimizer.state_dict()["param_groups"][0]["pymonitor"])["run"]
+    made_at = pytest.approx(time.time(), abs=120)
+    header = {"format": "pymonitor.steps", "version": 1, "run": identity, "time": made_at}
+    assert read_lines(tmp_path)[0] == header
     assert len(read_lines(tmp_path)) == 251
     losses = [(step, pytest.approx(step / 1000 + 1)) for step in range(250)]
     assert [(line["step"], line["loss"]) for line in read_steps(tmp_path)] == losses
@@ -136,13 +141,15 @@ def test_step_after_close_goes_on_when_the_folder_cannot_be_opened(tmp_path, cap
 
 def test_second_live_writer_gets_a_numbered_subfolder(tmp_path, caplog, capsys):
     first, second = Run(log_dir=tmp_path), Run(log_dir=tmp_path)
-    first.settle(2).optimizer.close()
+    first.settle(2)
     second.settle(2).optimizer.close()
+    first.optimizer.close()
     second.settle(1).optimizer.close()  # in its own folder, though the other is free by now
     assert (len(read_steps(tmp_path)), len(read_steps(tmp_path / "1"))) == (2, 3)
     assert f"this one writes to {tmp_path / '1'}" in caplog.text
     main(["report", str(tmp_path)])
-    assert "(subfolder 1)" in " ".join(capsys.readouterr().out.split())
+    said = " ".join(capsys.readouterr().out.split())
+    assert "(this is subfolder 1, and for the earlier, see steps.jsonl). 3 points" in said
 
 
 def test_name_is_a_subfolder_and_a_change_of_directory_does_not_move_it(tmp_path, monkeypatch):

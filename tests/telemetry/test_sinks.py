@@ -1,5 +1,6 @@
 import math
 import threading
+import time
 
 import pytest
 import torch
@@ -81,3 +82,30 @@ def test_steps_that_outrun_the_timer_lose_nothing_while_the_ring_grows(monkeypat
         optimizer.step()
     assert optimizer.close()
     assert counts == [300] * 300 + [900] * 300
+
+
+def test_close_waits_for_a_slow_sink_that_makes_progress_and_not_for_a_hung_one():
+    gate, seen = threading.Event(), []
+    sinks = [lambda record: gate.wait(), lambda record: seen.append(time.sleep(0.03))]
+    run = Run(sinks=sinks).settle(60)
+    assert not run.optimizer.close(timeout=0.6)
+    gate.set()
+    assert len(seen) == run.optimizer.summary()["dropped"] == 60
+
+
+def test_sink_that_fails_slowly_makes_no_progress():
+    calls = []
+
+    def unreachable(record):
+        calls.append(time.sleep(0.05))
+        raise ConnectionError
+
+    run = Run(sinks=[unreachable]).settle(200)
+    assert not run.optimizer.close(timeout=0.3)
+    assert len(calls) < 100
+
+
+def test_long_wait_is_explained_once(monkeypatch, caplog):
+    monkeypatch.setattr(output_queue, "DEFAULT_TIMEOUT", 0.1)
+    assert Run(sinks=[lambda record: time.sleep(0.02)]).settle(40).optimizer.close()
+    assert caplog.text.count("more records. Ctrl-C gives up.") == 1

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from pymonitor import MonitoredOptimizer
-from pymonitor.watch.models import find_model
+from pymonitor.model.search import find_model
 from tests.support import codes, only
 from tests.watch.programs import (
     BAD_SAMPLE,
@@ -24,6 +24,8 @@ from tests.watch.programs import (
     watch,
     watch_unchanged,
 )
+
+pytestmark = pytest.mark.on_both_threads
 
 
 def start(network=make_network):

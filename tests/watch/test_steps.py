@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import Variable
 
 from pymonitor import MonitoredOptimizer, Policy, TrainingDiverged, track
 from pymonitor.watch import recording, runs
@@ -27,6 +28,8 @@ from tests.watch.programs import (
     watch,
     watch_unchanged,
 )
+
+pytestmark = pytest.mark.on_both_threads
 
 FUSED = functools.partial(torch.optim.AdamW, fused=True)
 
@@ -355,6 +358,23 @@ def test_programs_own_wrapper_is_left_in_charge(tmp_path, has_folder):
     assert [step["action"] for step in read_steps(written.parent)].count("clip") == 9
     assert run.said.count("The report for") == 1
     assert "bad_samples" in run.said
+
+
+@pytest.mark.parametrize("place", ["hook", "callback"])
+def test_step_inside_backward_is_let_be_and_that_is_said(tmp_path, place):
+    def program():
+        model = nn.Linear(4, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        at_the_end = functools.partial(Variable._execution_engine.queue_callback, optimizer.step)
+        step = optimizer.step if place == "hook" else at_the_end
+        with model.weight.register_post_accumulate_grad_hook(lambda _: step()):
+            for batch in make_loader():
+                loss_on(model, batch).backward()
+                optimizer.zero_grad()
+        return model.weight.data
+
+    assert "steps inside backward()" in watch_unchanged(program, tmp_path, guards=True).said
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_messages_stay_out_of_the_programs_logging(tmp_path, capsys):

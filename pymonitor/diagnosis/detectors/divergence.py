@@ -108,7 +108,7 @@ def _slow_rise(series: Series) -> Excursion | None:
     around = values[max(middle - NOISE_ROWS // 2, 0) : middle + NOISE_ROWS // 2]
     noise = float(np.quantile(np.abs(np.diff(around)), 0.75))
     rise = blocks[-2:].min() - level
-    if not rise > max(3 * noise, abs(level) / 4, series.progress_to(level) / 10):
+    if not rise > max(3 * noise, abs(level) / 4, series.progress_to(level) / 10, series.least_rise):
         return None
     shows = level + min(rise / 10, max(abs(level) / 10, noise))
     start = skipped + size * (int(np.flatnonzero(blocks <= shows)[-1]) + 1)

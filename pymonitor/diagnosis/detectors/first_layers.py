@@ -98,7 +98,7 @@ def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[_Sign]:
 
 def _in_gradients(curve: Curve, onset: int, rose_at: int, end: int) -> _Sign | None:
     steps, names, norms = curve.by_layer("param_norms")
-    earlier = [i for i, step in enumerate(steps) if step < onset and step % NORM_INTERVAL == 0]
+    earlier = [i for i, step in enumerate(steps) if step < onset and curve.is_scheduled(step)]
     # The first step's gradients are like no later ones.
     earlier = earlier[1:] if len(earlier) > 1 and steps[earlier[0]] == 0 else earlier
     if not earlier:

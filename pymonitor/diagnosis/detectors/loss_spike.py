@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymonitor.diagnosis.detectors import rate_change
+from pymonitor.diagnosis.detectors import rate_change, recurring_spike
 from pymonitor.diagnosis.detectors.rate_change import RateChange
 from pymonitor.diagnosis.excursions import NOISE_ROWS, Excursion, Series
 from pymonitor.diagnosis.finding import counted, found
@@ -93,7 +93,9 @@ def _places_in_epochs(series: Series, rows: Rows) -> Floats:
 
 def _is_over(factor: float, series: Series, spike: Excursion) -> bool:
     # The middle of the run too, since a model that predicts 0 starts low where most targets are 0.
-    scale = max(abs(series.first_level), abs(spike.level), abs(series.middle_level))
+    scale = max(
+        abs(series.first_level), abs(spike.level), abs(series.middle_level), series.least_rise
+    )
     return spike.height > factor * scale
 
 
@@ -106,7 +108,8 @@ def _is_expected(series: Series, spike: Excursion, change: RateChange | None) ->
     # A policy's loss leaps with each reward and a GAN's swells and ebbs, with no fall to undo.
     has_fallen = series.progress_to(spike.level) > abs(spike.level) / 2
     is_swell = spike.start < NOISE_ROWS and series.values[spike.start : spike.end].argmax() >= 5
-    if not has_fallen and (spike.level < 0 or (is_swell and not _is_over(_HUGE, series, spike))):
+    is_policy = spike.level < 0 or series.least_rise > 0
+    if not has_fallen and (is_policy or (is_swell and not _is_over(_HUGE, series, spike))):
         return True
     if spike.start >= _FIRST_ROWS or len(later := series.values[spike.end :]) < NOISE_ROWS / 2:
         return False
@@ -180,6 +183,8 @@ def with_known_causes(findings: list[Finding]) -> list[Finding]:
     corrupt = [finding for finding in findings if finding.code == "bad_samples"]
     steps = {step for f in corrupt for step, _ in (*f.evidence.get("positions", ()), (f.step, 0))}
     cause = "Its batch looks corrupt: see the bad_samples finding."
+    if corrupt:
+        findings = [recurring_spike.with_samples(finding, corrupt[0]) for finding in findings]
     return [
         replace(f, message=f.message.replace(UNEXPLAINED, cause)) if f.step in steps else f
         for f in findings

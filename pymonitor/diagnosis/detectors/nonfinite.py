@@ -30,7 +30,10 @@ def detect(curve: Curve, dead: list[Finding]) -> Iterator[Finding]:
     if curve.is_watched:
         # Once such a gradient has been applied, the weights spoil every batch that follows.
         spoils = curve.is_nonfinite("grad_norm") & (curve["scaler_skipped"] == 0)
-        is_bad &= ~(spoils & np.append(curve.step_at(0) > 0, spoils[:-1]))
+        # A step that was spoiled names no tensor, which shows what came before the first row.
+        first = curve.step_at(0)
+        was_spoiled = first > 0 and "tensor" not in curve.details.get(first, {})
+        is_bad &= ~(spoils & np.append(was_spoiled, spoils[:-1]))
     in_input = np.isin(
         curve["step"], [s for s, detail in curve.details.items() if "input" in detail]
     )

@@ -1,4 +1,4 @@
-"""What rewinds did to the curve, or when one would have been tried."""
+"""What rewinds did to the curve, or when one would have been considered."""
 
 from dataclasses import replace
 from operator import itemgetter
@@ -47,8 +47,9 @@ def _is_abandoned(finding: Finding, rewind: dict[str, Any]) -> bool:
 
 def _describe(rewind: dict[str, Any]) -> Finding:
     """All that the steps say. The run's own finding, which says more, replaces it."""
-    outcome = "and went on from there" if rewind["kept"] else "as a trial, which was undone"
-    message = f"The run went back to the weights from before step {rewind['to_step']} {outcome}."
+    old = f"the weights from before step {rewind['to_step']}"
+    outcome = f"went back to {old}" if rewind["kept"] else f"went on as it was, and not from {old}"
+    message = f"After a rise in the loss or a fault, the run {outcome}."
     severity: Severity = "warning" if rewind["kept"] else "info"
     return found("rewind", severity, rewind["from_step"], message, **rewind)
 
@@ -73,8 +74,8 @@ def _with_setting(finding: Finding, alarms: list[int]) -> Finding:
     if finding.code == "dead_run":
         step, sentence = None, f"{_SETTING} replaces broken weights by itself."
     elif step is None:
-        sentence = f"{_SETTING} tries earlier weights by itself if a rise gets worse than this."
+        sentence = f"{_SETTING} can go back to earlier weights if a rise gets worse than this."
     else:
-        sentence = f"{_SETTING} would have tried earlier weights after step {step}."
+        sentence = f"{_SETTING} would have considered earlier weights after step {step}."
     evidence = finding.evidence if step is None else {**finding.evidence, "rewind_step": step}
     return replace(finding, message=f"{finding.message} {sentence}", evidence=evidence)

@@ -49,7 +49,14 @@ class Rise:
     def times_the_start(self, loss: float) -> float:
         """How many times worse than the untrained model. It is 1 for a loss that is as bad."""
         first, level = self.series.first_level, self.excursion.level
-        scale = max(abs(first), abs(level), self.progress, self.excursion.noise, 1e-300)
+        scale = max(
+            abs(first),
+            abs(level),
+            self.progress,
+            self.excursion.noise,
+            self.series.least_rise,
+            1e-300,
+        )
         return 1 + (loss - max(first, level)) / scale
 
     @property

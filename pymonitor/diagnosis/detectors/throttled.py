@@ -25,7 +25,7 @@ _ADVICE = {
     "meant, remove it, or raise it above the norms of those steps, whose median is {norm:.3g}.",
     "adaptive": 'That is the ceiling of max_norm="auto". If the large gradients are part of the '
     "task, leave max_norm out.",
-    "overshoot": "At this learning rate SGD's steps would have diverged. Normalise the inputs or "
+    "overshoot": "The gradients showed this learning rate to be unstable. Normalise the inputs or "
     'lower the rate. Policy(on_spike="log") lifts the limit.',
     "running_stats": "Their batches made the running statistics jump or overflow. If those "
     'batches are sound, Policy(on_spike="log") lets the finite ones through.',

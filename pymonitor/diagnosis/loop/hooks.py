@@ -1,6 +1,5 @@
 """Hooks that stay for a step or a few, change nothing, and never raise into the program."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +68,7 @@ class Hooks:
         after: Callable[[Any], None] | None = None,
     ) -> None:
         """`before` gets the arguments and the keyword arguments, and `after` the output."""
+        torch_internals.unlist_hooks(module)
         first = _ModuleHook(self.guarded(before))
         first.handles.append(module.register_forward_pre_hook(first, with_kwargs=True))
         if after:
@@ -82,7 +82,7 @@ class Hooks:
             handle.remove()
 
 
-class _ModuleHook:
+class _ModuleHook(torch_internals.UnlistedHook):
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         self.handles: list[RemovableHandle] = []
@@ -98,12 +98,8 @@ class _ModuleHook:
             # Any hook would turn its fast path off, which rounds differently.
             for handle in self.handles:
                 handle.remove()
-        elif torch_internals.running_node() is None:  # else a checkpoint is being recomputed
+        elif not torch_internals.is_in_backward():  # else a checkpoint is being recomputed
             self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled or copied model gets a hook that does nothing, and loads without pymonitor.
-        return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 @torch_internals.never_compiled
@@ -123,4 +119,6 @@ def hookable_modules(model: nn.Module) -> set[nn.Module]:
             modules.difference_update(module.modules())
         elif isinstance(module, nn.TransformerEncoderLayer):
             modules.difference_update(list(module.modules())[1:])
+        elif torch_internals.are_hooks_fixed(module):
+            modules.discard(module)
     return modules

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -13,22 +12,14 @@ from torch import Tensor
 
 from pymonitor import torch_internals
 from pymonitor.backends.probe import Condition, Probe
-from pymonitor.diagnosis.tracing.sites import Site, is_called_from, site_of
+from pymonitor.diagnosis.tracing.nodes import NodeMakers, Operation
+from pymonitor.diagnosis.tracing.sites import current_site, is_called_from
 from pymonitor.model.views import MEASURABLE
 
 # Stand-ins for an operator's name.
 INPUT, PART, UNWRITTEN = "input", "part of a tensor", "empty"
 # They take nothing but the shape of their first argument.
 _IGNORING_THE_FIRST = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential")
-
-
-class Operation(NamedTuple):
-    name: str
-    site: Site
-    node: str | None = None  # of autograd, in the backward pass
-    forward: "Operation | None" = None  # of that node
-    constant: float | None = None  # a non-finite number among its arguments
-    has_empty_input: bool = False
 
 
 class Value(NamedTuple):
@@ -73,7 +64,7 @@ class Graph(torch_internals.DispatchMode):
         self.losses: list[int] = []
         self.gradients: dict[int, Tensor] = {}  # to their parameters
         self._memories: dict[int, _Memory] = {}
-        self._by_node: dict[int, tuple[Operation, int]] = {}
+        self._makers = NodeMakers()
 
     def condition(self, place: int) -> Condition | None:
         check = self.values[place].check
@@ -113,8 +104,7 @@ class Graph(torch_internals.DispatchMode):
     def _before(
         self, operator: _Operator, node: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Operation, tuple[int, ...]]:
-        caller = sys._getframe(2)
-        site = site_of(caller, is_in_backward=node is not None)
+        site = current_site(is_in_backward=node is not None)
         read = [*args[operator.ignores_first :], *(v for k, v in kwargs.items() if k != "out")]
         constant = next((a for a in read if type(a) is float and not math.isfinite(a)), None)
         inputs = _tensors_in(read)
@@ -126,13 +116,11 @@ class Graph(torch_internals.DispatchMode):
         )
         # Activation checkpointing runs a part of the forward pass again, inside a node.
         if node is not None and not site.is_checkpointed:
-            forward = self._forward_of(torch_internals.number_of(node))
+            forward = self._makers.forward_of(node, site)
             operation = operation._replace(node=node.name(), forward=forward)
-        else:
-            self._note_forward(operation)
-        if operator.name == "ones_like" and is_called_from(
-            caller, torch_internals.SEEDING_OF_BACKWARD
-        ):
+        if not operation.node or torch.is_grad_enabled():
+            self._makers.note(operation)
+        if operator.name == "ones_like" and is_called_from(torch_internals.SEEDING_OF_BACKWARD):
             self.losses += [self._read(loss, operation) for loss in _tensors_in(args[:1])]
         return operation, tuple([self._read(t, operation) for t in inputs if t.numel()])
 
@@ -186,17 +174,6 @@ class Graph(torch_internals.DispatchMode):
         owner = tensor.untyped_storage() if tensor.layout is torch.strided else tensor
         memory = self._memories.get(id(owner))
         return owner, memory if memory and memory.owner() is owner else None
-
-    def _note_forward(self, operation: Operation) -> None:
-        """The first operation under a number made that node. Each thread counts for itself."""
-        number, thread = torch_internals.latest_node_number(), threading.get_ident()
-        if self._by_node.get(number, (None, None))[1] != thread:
-            self._by_node[number] = operation, thread
-
-    def _forward_of(self, number: int) -> Operation | None:
-        # A write into a view gets further nodes after its own.
-        found = next(filter(None, map(self._by_node.get, range(number, number - 4, -1))), None)
-        return found and found[0]
 
 
 @functools.cache

@@ -5,7 +5,8 @@ import re
 import torch
 
 from pymonitor.backends.probe import Condition
-from pymonitor.diagnosis.tracing.graph import UNWRITTEN, Operation
+from pymonitor.diagnosis.tracing.graph import UNWRITTEN
+from pymonitor.diagnosis.tracing.nodes import Operation
 from pymonitor.diagnosis.tracing.provenance import Cause
 
 _ADD_EPSILON = "Add a small epsilon, or clamp its argument."

@@ -5,7 +5,7 @@ import io
 import itertools
 from pathlib import Path
 
-from pymonitor.formats import event_framing, steps
+from pymonitor.formats import event_framing, own_files, steps
 from pymonitor.formats.logs import (
     console,
     delimited,
@@ -20,7 +20,7 @@ from pymonitor.formats.logs.assembly import to_log
 from pymonitor.formats.logs.names import Keys
 from pymonitor.formats.logs.table import Log, Table
 
-MAX_BYTES = 2**30
+MAX_BYTES = 2**30  # of another program's log
 _HEAD_BYTES = 2**16
 _PACKED = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it first",
@@ -32,15 +32,19 @@ _PACKED = {
 
 def read(path: Path, keys: Keys) -> Log:
     files = folders.find_log(path) if path.is_dir() else [path]
-    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+    size = sum(file.stat().st_size for file in files)
+    if size > MAX_BYTES and (keys.pattern or not own_files.is_ours(files[0], steps.SIGNATURE)):
         raise ValueError(
             f"{path} is {size / 2**30:.1f} GiB, and the limit is {MAX_BYTES / 2**30:g} GiB. Cut "
             "out the part that matters"
         )
     try:
-        return _read_files(files, keys)
+        log = _read_files(files, keys)
     except ValueError as error:
         raise ValueError(f"cannot read {files[0] if len(files) == 1 else path}: {error}") from None
+    if log.folder:
+        log.source = folders.describe_run(log.folder, path if path.is_dir() else log.folder)
+    return log
 
 
 def _read_files(files: list[Path], keys: Keys) -> Log:
@@ -96,17 +100,17 @@ def _read_text(
             output = notebook.saved_output(json_rows.parse_document(text.read())[0] or {})
         console.read_by_pattern(output, table, table.keys.pattern)
         return to_log(table, "text, by the pattern")
-    if (version := steps.version_in(first.encode())) is not None:
+    if header := steps.header_in(first.encode()):
         is_as_written = text.buffer.peek().startswith(first.encode())  # and not saved again
         file = text.buffer if is_as_written else io.BytesIO(text.read().encode())
-        return steps_file.read(file, version, table.keys, path.parent)
+        return steps_file.read(file, header["version"], table.keys, path.parent)
     if json_rows.is_lines(lines):
         json_rows.read_lines(text, table)
         return to_log(table, "JSON Lines")
     if json_rows.is_document("".join(lines)):
         return to_log(table, _read_document(text, table))
-    if header := delimited.find_header(lines, table.keys):
-        delimited.read(text, header, table)
+    if names := delimited.find_header(lines, table.keys):
+        delimited.read(text, names, table)
         return to_log(table, "a table")
     if delimiter := transposed.find_delimiter(lines, table.keys):
         transposed.read(text, delimiter, table)

@@ -10,7 +10,7 @@ from pymonitor.formats.logs.choice import candidates, choose, runs_beside, why_n
 from pymonitor.formats.logs.columns import Column
 from pymonitor.formats.logs.fits import Chosen
 from pymonitor.formats.logs.names import BAR, PROGRESS, split_run
-from pymonitor.formats.logs.table import Fit, Log, Table, listed
+from pymonitor.formats.logs.table import Fit, Log, Table, Unread, listed
 
 
 def to_log(table: Table, kind: str) -> Log:
@@ -27,10 +27,13 @@ def to_log(table: Table, kind: str) -> Log:
     losses = [column.name for column in runs.values()] or [main.name] * bool(loss)
     return Log(
         concatenate([fit.curve for fit in found]),
-        f"{kind}: {_describe(table, chosen, losses)}",
+        f"{kind}: {_describe(chosen, losses)}",
         found,
         # Runs side by side need not be of one length.
         doubts=[] if runs else list(doubts.find(table, chosen, found)),
+        unread=table.unread,
+        other_losses=[name for name in candidates(table, "loss") if name not in losses],
+        is_console=table.is_console,
     )
 
 
@@ -55,6 +58,8 @@ def _with_counters(table: Table, main: Column, has_loss: bool, norm: Column | No
         main, counter = bars.without_redraws(table, main, epoch)
         table.replace(counter)
     step = choose(table, "step", main)
+    if step and (wordy := table.wordy_steps.get(step.name)):
+        main = _without_rows(main, wordy, table.unread)
     summaries = None
     if table.is_console and (counting := step or epoch):
         # If the loss is on the lines that count, one before them is a setting, and one between
@@ -67,6 +72,16 @@ def _with_counters(table: Table, main: Column, has_loss: bool, norm: Column | No
     if epoch and not table.keys.step and _counts_rows(epoch, main, step):
         step = epoch
     return Chosen(main, has_loss, norm, step, epoch, summaries)
+
+
+def _without_rows(loss: Column, units: dict[int, str], unread: Unread) -> Column:
+    """A row whose step is a word, such as "Total", must not replace the step before it."""
+    is_placed = ~np.isin(loss.rows, list(units))
+    if not is_placed.any():
+        return loss
+    for row in loss.rows[~is_placed].tolist():
+        unread.add(row + 1, unit=units[row])
+    return loss.take(is_placed)
 
 
 def _ahead_of_its_losses(epoch: Column, loss: Column) -> Column:
@@ -90,10 +105,9 @@ def _counts_rows(epoch: Column, main: Column, step: Column | None) -> bool:
     return not step
 
 
-def _describe(table: Table, chosen: Chosen, losses: list[str]) -> str:
+def _describe(chosen: Chosen, losses: list[str]) -> str:
     parts = [f"loss from {listed(losses, 5)}"] if losses else []
     for role, column in (("gradient norm", chosen.norm), ("step", chosen.step)):
         parts += [f"{role} from {column.name!r}"] if column else []
     parts += [] if chosen.step else ["steps counted from 0"]
-    others = [name for name in candidates(table, "loss") if name not in losses]
-    return ", ".join(parts) + (f" (other losses: {listed(others)})" if others else "")
+    return ", ".join(parts)

@@ -30,7 +30,20 @@ def without_redraws(table: Table, loss: Column, epoch: Column | None) -> tuple[C
         )
         loss = _keeping(loss, drawn, picks)
         counter = Column(BAR, rows[picks], steps)
+    elif counter.rows.size:
+        counter = _redrawn_before_their_lines(counter, loss.rows)
     return loss, counter
+
+
+def _redrawn_before_their_lines(counter: Column, lines: Rows) -> Column:
+    """`tqdm.write` wipes the bar, writes its line and draws the bar again. Only that drawing is
+    sure to be up to date, since tqdm makes the others ten times a second at most."""
+    after = counter.rows.searchsorted(lines).clip(max=len(counter.rows) - 1)
+    is_redrawn = np.isin(counter.rows[after] - lines, (1, 2))  # a return may make an empty row
+    is_redrawn &= counter.values[after] >= counter.latest(lines)  # and not the next epoch's bar
+    rows = counter.rows.copy()
+    rows[after[is_redrawn]] = lines[is_redrawn] - 1
+    return counter._replace(rows=rows)
 
 
 def _keeping(loss: Column, drawn: Rows, kept: Flags | Rows) -> Column:

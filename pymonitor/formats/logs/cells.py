@@ -50,9 +50,13 @@ def add_cells(
         _add_filled_metric(table.metrics, name, rows, cells, has_decimal_commas)
         return
     is_step = table.keys.rank("step", name) is not None
+    given = zip(rows, cells, strict=True)
     rows, values, fault = _read(name, rows, cells, is_step, has_decimal_commas)
-    # Words among the steps are passed over, such as "Total".
-    if fault and not is_step and table.keys.rank("epoch", name) is None:
+    if fault and is_step:
+        read = set(rows)
+        wordy = (row for row, cell in given if row not in read and not _is_missing(cell, name))
+        table.wordy_steps.setdefault(name, {}).update(dict.fromkeys(wordy, unit))
+    elif fault and table.keys.rank("epoch", name) is None:
         table.complain(name, f"{unit} {fault}")
     table.add(name, rows, values)
     if table.metrics.wants(name):
@@ -111,10 +115,11 @@ def _read(
     if not (is_step and has_decimal_commas):
         with contextlib.suppress(ValueError, TypeError, OverflowError):
             return rows, np.fromiter(map(float, cells), np.float64, len(cells)), None
-    texts = {row: str(cell).strip().lower() for row, cell in zip(rows, cells, strict=True)}
-    # A trainer that resumes may write its header again.
-    skipped = {*_MISSING, name.strip().lower()}
-    texts = {row: _bare(text) for row, text in texts.items() if text not in skipped}
+    texts = {
+        row: _bare(str(cell).strip().lower())
+        for row, cell in zip(rows, cells, strict=True)
+        if not _is_missing(cell, name)
+    }
     shows_decimal_comma = has_decimal_commas or any(
         "," in text and not _GROUPED[","].match(text) for text in texts.values()
     )
@@ -125,6 +130,11 @@ def _read(
         except ValueError as error:
             fault = fault or f"{row + 1} has {text[:40]!r} under {name!r}, {error}"
     return list(numbers), np.array(list(numbers.values()), np.float64), fault
+
+
+def _is_missing(cell: Any, name: str) -> bool:
+    """A trainer that resumes may write its header again."""
+    return (text := str(cell).strip().lower()) in _MISSING or text == name.strip().lower()
 
 
 def _may_be_nonfinite(cells: Sequence[Any]) -> bool:

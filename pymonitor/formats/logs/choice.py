@@ -6,7 +6,7 @@ import numpy as np
 
 from pymonitor.formats.logs.columns import Column
 from pymonitor.formats.logs.names import TOTAL_LOSS, is_held_out, may_rise, split_run
-from pymonitor.formats.logs.table import WATCHED_VALUES, Table, listed
+from pymonitor.formats.logs.table import Table, listed
 
 _MAX_PEERS = 10
 _OPTIONS = {"loss": "--loss-key", "grad_norm": "--grad-norm-key", "step": "--step-key"}
@@ -62,7 +62,7 @@ def runs_beside(table: Table, loss: Column) -> dict[str, Column]:
 def peers_of(table: Table, loss: Column, names: list[str]) -> list[str]:
     """Where no loss is the total, the others: more terms, or runs whose names say no more."""
     ranks = candidates(table, "loss")
-    if ranks.get(loss.name, TOTAL_LOSS) >= TOTAL_LOSS or len(loss.rows) > WATCHED_VALUES:
+    if ranks.get(loss.name, TOTAL_LOSS) >= TOTAL_LOSS:
         return []
     peers = [n for n in names if n in ranks and n != loss.name and not may_rise(n)]
     return peers[:_MAX_PEERS]

@@ -1,6 +1,7 @@
 """Console output. Each layout of line is worked out once, and its other lines only sliced."""
 
 import io
+import itertools
 import re
 from array import array
 from collections import Counter, deque
@@ -16,6 +17,7 @@ from pymonitor.formats.logs.names import (
     BAR,
     MEAN_BAR,
     MEAN_BAR_TOTAL,
+    is_any_loss,
     is_fit_label,
     is_held_out,
     is_learning_rate,
@@ -33,6 +35,7 @@ _THOUSANDS = re.compile(r",(?<=\d,)(?<!\.\d,)(?<!\.\d\d,)(?=\d{3}(?![\d.]))")
 _FRACTION = re.compile(r"(?<![\w.:])\d+\.\d+(?!\.)")
 _ALL_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _BAR_PARTS = (BAR, MEAN_BAR, MEAN_BAR_TOTAL)
+_LOSS, _WORD = re.compile(r"loss\w*", re.IGNORECASE), re.compile(r"[A-Za-z]{2,}")
 _GOES_ON = re.compile(r"[-:/]\d")  # as a date, a clock or a count does
 
 _Arrays = dict[str, tuple["array[int]", "array[float]"]]
@@ -51,6 +54,7 @@ class _Layout:
     step: slice | None = None  # the one that an alarm names
     is_plain: bool = True  # it has neither numbered names nor an alarm
     unread_names: tuple[str, ...] | None = None  # if it may be a step's line, but has no loss
+    beginning: str | None = None  # if it says "loss" where no number for one is read
 
 
 def read(text: io.TextIOBase, table: Table) -> None:
@@ -69,6 +73,8 @@ class _Reader:
         self.metrics: _Arrays = {}
         self.layouts: dict[bytes, _Layout] = {}
         self.alarms: dict[str, deque[Alarm]] = {}
+        self.beginnings: set[str] = set()  # of the lines that have a loss
+        self.wordings: set[tuple[str, ...]] = set()  # all the words of each
 
     def read(self, chunk: str) -> None:
         row, layouts, lines = self.row, self.layouts, chunk.split("\n")
@@ -84,22 +90,28 @@ class _Reader:
                 ):
                     # Very long lines are dumps of settings or data.
                     if len(line) > _MAX_LINE:
+                        if _LOSS.search(line):
+                            self.table.unread.add(row, self._beginning(line) in self.beginnings)
                         continue
                     layout = layouts[key] = self._find_layout(line)
                     used.append(layout)
                 if layout.alarm:
                     self._note_alarm(layout.alarm, line, row, layout.step)
             layout.rows.append(row)
+        damaged = (layout.rows for layout in used if layout.beginning in self.beginnings)
+        for number in sorted(itertools.chain.from_iterable(damaged)):
+            self.table.unread.add(number)
         for layout in used:
             if layout.rows:
                 self._slice(layout, lines)
         if not self.row:  # the start of a log is enough to show what it is made of
             kinds = Counter(layouts[key].unread_names for key in keys if key in layouts)
             del kinds[None]
-            self.table.unread_lines = max(kinds.values(), default=0)
+            self.table.other_lines = max(kinds.values(), default=0)
         self.row = row
         if self._hand_over_watched() or len(layouts) > _MAX_LAYOUTS:
             layouts.clear()
+            self.wordings.clear()
 
     def finish(self) -> None:
         for name, (rows, values) in self.columns.items():
@@ -174,8 +186,23 @@ class _Reader:
             is_aside = is_evaluation or cells or any(name in names for name in _BAR_PARTS)
             if _FRACTION.search(line) and not is_aside:
                 layout.unread_names = tuple(names)
+        if any(self._fills("loss", name) for name in names):
+            self.beginnings.update(filter(None, [self._beginning(line)]))
+            words = tuple(_WORD.findall(line))
+            half = words[: len(words) // 2]
+            if words == 2 * half and half in self.wordings:  # two lines that lost their newline
+                layout.beginning = self._beginning(line)
+            self.wordings.add(words)
+        elif not (layout.alarm or any(map(is_any_loss, names))):
+            layout.beginning = self._beginning(line)
         layout.is_plain = not (layout.alarm or layout.numbered_names)
         return layout
+
+    def _beginning(self, line: str) -> str | None:
+        """Its words up to the loss's name, which show a step's line whatever has become of it."""
+        given = self.table.keys.loss
+        match = re.search(re.escape(given), line) if given else _LOSS.search(line)
+        return match and " ".join(_WORD.findall(line, 0, min(match.end(), _MAX_LINE)))
 
     def _wants(self, name: str, is_finite: bool) -> bool:
         if name in _BAR_PARTS or is_fit_label(name):

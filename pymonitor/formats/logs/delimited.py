@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks, is_read
 from pymonitor.formats.logs.names import METRIC_NAMES, MODES, Keys, is_fit_label, is_held_out
-from pymonitor.formats.logs.table import Table
+from pymonitor.formats.logs.table import Table, is_comment
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
 _NUMBER = re.compile(
     r"[-+\N{MINUS SIGN}]?(\d[\d.,' \s]*|\.\d+)(e[-+]?\d+)?|-?(nan|inf)", re.IGNORECASE
 )
 _NAMED_LOSS = re.compile(r"(loss|trl)[\s:=]+-?\d|loss[\s:=]*$", re.IGNORECASE)
+_OF_A_ROW = re.compile(r"^\W*\d|[\0\ufffd]|loss", re.IGNORECASE)
 _BAR = re.compile(r"\d%(\|| [━╸─])")
 
 
@@ -70,7 +71,7 @@ def read(lines: Iterable[str], header: Header, table: Table) -> None:
         if names.count(name) > 1 and table.wants_nonfinite(name):
             table.complain(name, f"two columns are named {name!r}. Rename one")
     modes = [place for place, name in enumerate(names) if name.lower() in MODES]
-    for numbers, columns in _chunks(itertools.islice(lines, header.line + 1, None), header):
+    for numbers, columns in _chunks(itertools.islice(lines, header.line + 1, None), header, table):
         is_kept = [
             not is_held_out(" ".join(cells))
             for cells in zip(*(columns[p] for p in modes), strict=True)
@@ -86,9 +87,15 @@ def read(lines: Iterable[str], header: Header, table: Table) -> None:
                 add_cells(table, name, numbers, cells, "line", header.delimiter == ";")
 
 
-def _chunks(lines: Iterator[str], header: Header) -> Iterator[tuple[range, list[Sequence[str]]]]:
+def _chunks(
+    lines: Iterator[str], header: Header, table: Table
+) -> Iterator[tuple[range, list[Sequence[str]]]]:
     """The numbers of some rows, and their cells by column."""
     delimiter, width, start = header.delimiter, len(header.names), header.line + 1
+    ranks = {p: table.keys.rank("loss", name) for p, name in enumerate(header.names)}
+    losses = {place: rank for place, rank in ranks.items() if rank is not None}
+    loss_place = max(losses, key=losses.__getitem__, default=0)
+    lines = _with_quotes_closed(lines, header)
     for chunk in in_chunks(lines):
         text, counts = "".join(chunk), set(map(str.count, chunk, itertools.repeat(delimiter)))
         is_plain = counts == {width - 1} and delimiter != " " and '"' not in text
@@ -98,13 +105,34 @@ def _chunks(lines: Iterator[str], header: Header) -> Iterator[tuple[range, list[
             columns = [cells[place::width] for place in range(width)]
         else:
             # A quoted cell may go on into the lines after the chunk.
-            body = _without_torn_end(itertools.chain(chunk, lines), header)
+            body = _without_torn_end(itertools.chain(chunk, lines), header, table)
             rows = list(itertools.islice(split_rows(body, delimiter), len(chunk)))
             _refuse_wide_rows(enumerate(rows, start), width)
+            for number, row in enumerate(rows, start + 1):
+                is_filled = any(cell.strip("-=: ") for cell in row) and not is_comment(row[0])
+                if len(row) <= loss_place and is_filled:
+                    table.unread.add(number, any(map(_OF_A_ROW.search, row)))
             # A row of empty cells brings the columns to the header's width.
             columns = [c[:-1] for c in itertools.zip_longest(*rows, [""] * width, fillvalue="")]
         if count := len(columns[0]):
             yield range(start, start := start + count), columns
+
+
+def _with_quotes_closed(lines: Iterator[str], header: Header) -> Iterator[str]:
+    """A quote that is left open would make one cell of all the rows that follow."""
+    is_open = False
+    for line, following in itertools.pairwise(itertools.chain(lines, [""])):
+        if '"' in line and line.count('"') % 2:
+            if not is_open and _is_row(following, header):
+                line = line.replace('"', "")
+            else:
+                is_open = not is_open
+        yield line
+
+
+def _is_row(line: str, header: Header) -> bool:
+    cells = [] if line.count('"') % 2 else next(split_rows([line], header.delimiter), [])
+    return len(cells) == len(header.names) and sum(map(is_number, cells)) >= min(len(cells), 2)
 
 
 def _only(cells: Sequence[str], is_kept: list[bool]) -> list[str]:
@@ -121,13 +149,15 @@ def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
         raise ValueError(f"its quotes do not pair up, or a cell is too long ({error})") from None
 
 
-def _without_torn_end(lines: Iterable[str], header: Header) -> Iterator[str]:
+def _without_torn_end(lines: Iterable[str], header: Header, table: Table) -> Iterator[str]:
     for line in lines:
         if line.endswith("\n") or (
             line.count('"') % 2 == 0
             and len(next(split_rows([line], header.delimiter), [])) >= len(header.names)
         ):
             yield line
+        elif line.strip() and not is_comment(line):
+            table.unread.is_end_cut = True
 
 
 def _refuse_wide_rows(rows: Iterable[tuple[int, list[str]]], width: int) -> None:

@@ -24,7 +24,7 @@ def refuse_settings(table: Table, chosen: Chosen) -> None:
     ):
         raise ValueError(
             f"its only {main.name!r} is {main.values[0]:g}, which looks like a setting or a "
-            f"summary, and {table.unread_lines:,} lines have other numbers. To read those, "
+            f"summary, and {table.other_lines:,} lines have other numbers. To read those, "
             f"{WAY_OUT}. The names are {listed(table.names)}"
         )
 
@@ -37,13 +37,14 @@ def find(table: Table, chosen: Chosen, fits: list[Fit]) -> Iterator[Doubt]:
             first,
             f"No training loss was found, so only the norm {main.name!r} was judged. Choose one "
             f"of the log's names with --loss-key: {listed(table.names)}.",
+            listed(table.names),
         )
     elif _is_outnumbered(table, chosen):
         yield Doubt(
             "warning",
             first,
             f"{main.name!r} was found on only {len(main.rows)} of the lines, and "
-            f"{table.unread_lines:,} others have numbers that were not read as a loss. If they "
+            f"{table.other_lines:,} others have numbers that were not read as a loss. If they "
             f"hold one, {WAY_OUT}.",
         )
     elif max(len(fit.curve) for fit in fits) < _TOO_FEW_TO_JUDGE:
@@ -66,7 +67,7 @@ def find(table: Table, chosen: Chosen, fits: list[Fit]) -> Iterator[Doubt]:
 def _is_outnumbered(table: Table, chosen: Chosen) -> bool:
     points = len(chosen.main.rows)
     is_users = table.keys.loss or table.keys.pattern
-    return not is_users and points < _HANDFUL and table.unread_lines >= max(10 * points, _HANDFUL)
+    return not is_users and points < _HANDFUL and table.other_lines >= max(10 * points, _HANDFUL)
 
 
 def _last_step_without_loss(chosen: Chosen) -> float | None:

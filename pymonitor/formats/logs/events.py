@@ -24,7 +24,13 @@ def read(files: list[Path], table: Table) -> None:
     scalars, steps = Columns(), []
     first = 0
     for file in files:
-        for data, starts, ends in event_framing.unframe(file, _BLOCK_BYTES):
+        for part in event_framing.unframe(file, _BLOCK_BYTES):
+            if isinstance(part, event_framing.Gap):
+                table.unread.is_end_cut |= part.is_at_end
+                if not part.is_at_end:
+                    table.unread.add(first + 1, unit="event")
+                continue
+            data, starts, ends = part
             block = _Block(table, scalars, first, len(starts))
             block.read(data, starts, ends - starts)
             steps.append(block.steps)

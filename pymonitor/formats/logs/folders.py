@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from pymonitor.formats import run_folders
 from pymonitor.formats.logs import mlflow
 from pymonitor.formats.steps import FILE_NAME
 
@@ -25,11 +26,38 @@ def find_log(folder: Path) -> list[Path]:
         return files
     for depth in range(_DEPTH + 1):
         if files := _find_by_name(folder, depth) or _find_metrics(folder, depth):
-            return files
+            return _newest(files[0].parent) if files[0].name == FILE_NAME else files
     raise ValueError(
         f"{folder} holds no log: nothing in it is named {', '.join(_BY_PREFERENCE)}, and it has "
         "no metrics from MLflow"
     )
+
+
+def describe_run(folder: Path, given: Path) -> str:
+    """Which of the runs in the folder that was given this is."""
+    is_subfolder = folder != given and (folder.parent / FILE_NAME).is_file()
+    home, what = folder.parent if is_subfolder else folder, "a pymonitor run"
+    others = [run for run in run_folders.runs_in(home) if run != folder]
+    if others and run_folders.newest_runs(home) == [folder]:
+        what = f"the latest of {len(others) + 1} pymonitor runs in its folder"
+        where = f"this is subfolder {folder.name}, and " if is_subfolder else ""
+        what += f" ({where}for the earlier, see {_places(home, others)})"
+    if optimizers := [run.name for run in run_folders.other_optimizers(home)]:
+        what += f", but not its other optimizers (subfolder {', '.join(optimizers)})"
+    return what
+
+
+def _places(home: Path, runs: list[Path]) -> str:
+    moved = run_folders.earlier_runs(home)
+    ends = " to ".join(run.name for run in moved[:1] + moved[1:][-1:])
+    rest = (FILE_NAME if r == home else f"subfolder {r.name}" for r in runs if r not in moved)
+    return ", ".join(filter(None, (ends, *rest)))
+
+
+def _newest(home: Path) -> list[Path]:
+    if len(runs := run_folders.newest_runs(home)) > 1:
+        raise _several(home, runs)
+    return [runs[0] / FILE_NAME]
 
 
 def _find_metrics(folder: Path, depth: int) -> list[Path]:

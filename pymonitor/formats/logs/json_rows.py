@@ -3,19 +3,18 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 import jiter
 
 from pymonitor.formats.logs import alarms
 from pymonitor.formats.logs.cells import add_by_name, add_cells, add_labels, in_chunks, is_read
+from pymonitor.formats.logs.json_lines import parse_at_once, parse_line, parse_lines
 from pymonitor.formats.logs.names import METRIC_NAMES, MODES, is_fit_label, is_held_out
-from pymonitor.formats.logs.table import Alarm, Table
+from pymonitor.formats.logs.table import Alarm, Table, is_comment
 
 _MAX_ALARMS = 100
-_BLOCK_BYTES = 128 * 2**10  # its objects then fit in the cache, and in memory that is reused
-_PYTHONS_NONFINITE = re.compile(r"(?<=[:\s-])(nan|inf)\b")
-_AS_JSON = {"nan": "NaN", "inf": "Infinity"}
+_OF_A_ROW = re.compile(r'[{}\0\ufffd]|":|loss', re.IGNORECASE)
 # It may be under a comment, or inside Markdown's fence.
 _DOCUMENT = re.compile(r'(?:\s*(?:```|//|#).*\n)*\s*(?=\{\s*["}]|\[\s*[{\[\]])')
 
@@ -23,10 +22,10 @@ _DOCUMENT = re.compile(r'(?:\s*(?:```|//|#).*\n)*\s*(?=\{\s*["}]|\[\s*[{\[\]])')
 def is_lines(lines: list[str]) -> bool:
     filled = list(filter(str.strip, lines))
     starts = [line for line in filled if line[0] == "{"]
-    if is_document("".join(filled)) and _parse_line(filled[0]) is None:
+    if is_document("".join(filled)) and parse_line(filled[0]) is None:
         # In a document that has a row on each line, a comma follows each.
         starts = [line for line in starts if not line.rstrip().endswith(",")]
-    objects = [row for row in map(_parse_line, starts) if row is not None]
+    objects = [row for row in map(parse_line, starts) if row is not None]
     if len(objects) == 1:  # a whole document can be on one line
         return len(filled) <= 2 and not any(isinstance(v, list) for v in objects[0].values())
     return len(objects) > len(filled) / 2
@@ -36,46 +35,33 @@ def is_document(start: str) -> bool:
     return bool(_DOCUMENT.match(start))
 
 
-def parse_lines(file: BinaryIO) -> Iterator[list[dict[str, Any]]]:
-    """The objects, in chunks. A line that is not one, such as a torn one, is passed over."""
-    while block := file.read(_BLOCK_BYTES) + file.readline():
-        yield _parse_at_once(block.rstrip().replace(b"\n", b",")) or [
-            row
-            for line in block.decode(errors="replace").split("\n")
-            if (row := _parse_line(line)) is not None
-        ]
-
-
 def read_lines(lines: Iterable[str], table: Table) -> None:
-    start = 0
+    start = lines_read = 0
     for chunk in in_chunks(lines):
-        rows = _parse_at_once(",".join(chunk).encode())
-        rows = rows or list(_objects_and_alarms(chunk, start, table))
+        rows = parse_at_once(",".join(chunk).encode())
+        rows = rows or list(_objects_and_alarms(chunk, lines_read, start, table))
         _add(rows, range(start, start := start + len(rows)), "", table)
+        lines_read += len(chunk)
 
 
-def _parse_at_once(lines: bytes) -> list[dict[str, Any]]:
-    """Lines joined by commas. It gives nothing unless every one is an object."""
-    try:
-        rows: list[Any] = jiter.from_json(b"[%b]" % lines)
-    except ValueError:
-        return []
-    return rows if set(map(type, rows)) == {dict} else []
-
-
-def _objects_and_alarms(lines: list[str], count: int, table: Table) -> Iterator[dict[str, Any]]:
+def _objects_and_alarms(
+    lines: list[str], lines_read: int, count: int, table: Table
+) -> Iterator[dict[str, Any]]:
     """A line that is not JSON may still be the one that matters."""
-    for line in lines:
-        row = _parse_line(line)
-        if row is None and line.startswith("{"):
-            row = _parse_line(_PYTHONS_NONFINITE.sub(lambda m: _AS_JSON[m[0]], line))
-        if row is not None:
-            count += 1
-            yield row
-        elif len(table.alarms) < _MAX_ALARMS and (
-            kind := alarms.kind_of(line) or ("unread" * alarms.has_nan(line))
-        ):
+    parsed = zip(lines, parse_lines(lines), strict=True)
+    for number, (line, (rows, is_whole)) in enumerate(parsed, lines_read + 1):
+        if kind := not (is_whole or rows) and alarms.kind_of(line):
             table.alarms.append(Alarm(kind, line.strip()[:200], count - 1, None))
+        elif not (is_whole or is_comment(line)):
+            if not rows and alarms.has_nan(line):
+                table.alarms.append(Alarm("unread", line.strip()[:200], count - 1, None))
+            if line.startswith("{") and not line.endswith("\n"):
+                table.unread.is_end_cut = True
+            else:
+                table.unread.add(number, bool(_OF_A_ROW.search(line)))
+        del table.alarms[1:-_MAX_ALARMS]  # the first and the last tell most
+        count += len(rows)
+        yield from rows
 
 
 def parse_document(text: str) -> tuple[Any, bool]:
@@ -95,26 +81,19 @@ def parse_document(text: str) -> tuple[Any, bool]:
             raise ValueError(f"its JSON is damaged ({error})") from None
         # A list that a program appends to has a whole row on its last line, and no end.
         last_line = data.rstrip().rpartition(b"\n")[2].decode()
-        return jiter.from_json(data, partial_mode=True), _parse_line(last_line) is None
+        return jiter.from_json(data, partial_mode=True), parse_line(last_line) is None
 
 
 def read_document(document: Any, is_cut: bool, table: Table) -> None:
     rows, start = _rows_of(document, table), 0
+    table.unread.is_end_cut = is_cut
     for chunk in in_chunks(rows[:-1] if is_cut else rows):
-        objects = [row for row in chunk if isinstance(row, dict)]
-        _add(objects, range(start, start := start + len(objects)), "", table)
-
-
-def _parse_line(line: str) -> dict[str, Any] | None:
-    """A program that prints its own JSON may put a comma after each field, or after each line."""
-    line = line.rstrip().removesuffix(",")
-    if line.endswith("}") and (fields := line[:-1].rstrip()).endswith(","):
-        line = fields[:-1] + "}"
-    try:
-        row = jiter.from_json(line.encode())
-    except ValueError:
-        return None
-    return row if isinstance(row, dict) else None
+        numbered = dict(enumerate(chunk, start))
+        objects = {number: row for number, row in numbered.items() if isinstance(row, dict)}
+        for number in sorted(numbered.keys() - objects.keys()):
+            table.unread.add(number + 1, unit="entry")
+        _add(list(objects.values()), list(objects), "", table)
+        start += len(chunk)
 
 
 def _rows_of(document: Any, table: Table) -> list[Any]:

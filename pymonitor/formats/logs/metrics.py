@@ -10,6 +10,7 @@ from pymonitor.formats.logs.names import is_held_out, is_learning_rate, is_metri
 # A longer column is thinned, so that it does not make a long log slow to read.
 WHOLE_VALUES = 10_000
 _MAX_RATES = 8
+_MAX_NAME_LENGTH = 200  # two lines of a report
 # Of each kind. Settings have names too, so a name takes up a place only once it has recurred.
 _MAX_NAMES, _MAX_RECURRING, _RECURRING_VALUES = 500, 48, 10
 
@@ -50,6 +51,11 @@ class Metrics(Columns):
 
     def filled(self) -> list[str]:
         return list(filter(self.wants, super().filled()))
+
+
+def shortened(name: str) -> str:
+    half = _MAX_NAME_LENGTH // 2
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:half]}...{name[-half:]}"
 
 
 def _has_room(counts: Counter[str], name: str, limit: int) -> bool:

@@ -40,6 +40,7 @@ _FITS = {"fold", "trial", "seed", "run", "experiment"}
 _RUN = re.compile(r"^.+(?= - )|(?<![a-z])(run|seed|fold|trial|exp|version)[ _=-]?\d+", re.I)
 _MAIN = {"train", "training", "trl", "total", "lm", "step", "batch", "iter", "pymonitor"}
 _SUMMARY = {"avg", "average", "mean", "smooth", "smoothed", "ema", "running", "epoch"}
+_OF_A_STEP = {"step", "batch", "iter"}
 _GRADIENT = {"grad", "grads", "gradient", "gradients", "g"}
 _NOT_A_GRADIENT_NORM = {"min", "max", "clip", "param", "params", "weight", "weights", "update"}
 _RATE = re.compile(r"\b(lr\d*|learning ?rates?)\b")
@@ -137,9 +138,21 @@ def is_metric(name: str) -> bool:
     )
 
 
+def is_standard(name: str) -> bool:
+    """Whether every word of it is one that we know, as in "val_loss" or "eval/top1"."""
+    known = _SPLITS | _MAIN | _SUMMARY | _LOSS | {"lr", "learning", "rate"}
+    return all(word in known or _SCORE.fullmatch(word) for word in words_in(name))
+
+
 def without_split(name: str) -> tuple[str, ...]:
     """What "train/acc", "val_acc" and W&B's "brisk-sun-3 - acc" have in common."""
     return tuple(word for word in split_run(name)[1] if word not in _SPLITS)
+
+
+def is_mean_of(name: str, other: str) -> bool:
+    """As Lightning's "train_loss_epoch" is of "train_loss_step", or "avg loss" of "loss"."""
+    words, others = set(words_in(name)), set(words_in(other))
+    return bool(words & _SUMMARY) and words - _SUMMARY - _OF_A_STEP == others - _OF_A_STEP
 
 
 def may_rise(name: str) -> bool:

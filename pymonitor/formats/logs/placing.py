@@ -6,7 +6,7 @@ from pymonitor.formats.curve import Flags, Floats, Rows
 from pymonitor.formats.logs import numbering
 from pymonitor.formats.logs.choice import peers_of
 from pymonitor.formats.logs.columns import Column, Series
-from pymonitor.formats.logs.metrics import Metrics, distinct_rates
+from pymonitor.formats.logs.metrics import Metrics, distinct_rates, shortened
 from pymonitor.formats.logs.names import (
     is_any_loss,
     is_held_out,
@@ -46,7 +46,9 @@ class Placer:
             if is_loss and name not in peers and np.isfinite(column.values).all():
                 continue
             if not is_loss and len(column.rows) >= WATCHED_VALUES:
-                continue  # its end is not known
+                if not table.metrics.wants(name):
+                    continue  # its end is not known
+                column = table.metrics.column(name)  # which is thinned, but goes on to the end
             column = column.take(column.rows < end)
             numbers, steps = self._place(column.rows)
             for number in np.unique(numbers):
@@ -72,7 +74,9 @@ class Placer:
             for number in np.flatnonzero(np.bincount(numbers)):
                 mine = np.flatnonzero((numbers == number) & is_kept[before])
                 mine = mine[steps[mine] < numbering.lowest_after(steps[mine])]
-                series = Series(name, steps[mine], column.values[mine], metrics.is_whole(name))
+                series = Series(
+                    shortened(name), steps[mine], column.values[mine], metrics.is_whole(name)
+                )
                 if _is_worth_drawing(series):
                     fits[number].metrics.append(series)
         for fit in fits:

@@ -34,6 +34,24 @@ class Doubt(NamedTuple):
     severity: Severity
     step: float
     message: str
+    quoted: str | None = None  # the log's own words in it. See Note [What is shared].
+
+
+@dataclass
+class Unread:
+    """The lines of a log that could not be read, or not wholly."""
+
+    count: int = 0
+    rows: int = 0  # those of them that may have held a step, unlike a remark between the steps
+    first: int = 0  # its number, from 1. Of a row, if there is one.
+    unit: str = "line"  # what that number counts
+    is_end_cut: bool = False  # as after a kill, or while the run writes. That line is not counted.
+
+    def add(self, number: int, may_be_row: bool = True, unit: str = "line") -> None:
+        if not (self.rows if may_be_row else self.count):
+            self.first, self.unit = number, unit
+        self.count += 1
+        self.rows += may_be_row
 
 
 @dataclass
@@ -54,7 +72,7 @@ class Fit:
 
 @dataclass
 class Log:
-    """`curve` has every row, those before a restart and those of every fit included."""
+    """As it is read, `curve` has every row, those before a restart and of every fit included."""
 
     curve: Curve
     source: str  # what was read, in words
@@ -63,6 +81,9 @@ class Log:
     doubts: list[Doubt] = field(default_factory=list)
     muted: tuple[str, ...] = ()
     rewinds: list[dict[str, Any]] = field(default_factory=list)  # as the steps recorded them
+    unread: Unread = field(default_factory=Unread)
+    other_losses: list[str] = field(default_factory=list)
+    is_console: bool = False  # so any word before a number was taken for a name
 
 
 class Table(Columns):
@@ -75,7 +96,9 @@ class Table(Columns):
         self.label_codes: dict[str, int] = {}  # the names of fits, which columns hold as numbers
         self.is_console = False
         self.alarms: list[Alarm] = []
-        self.unread_lines = 0  # of the commonest kind that has numbers and no loss
+        self.unread = Unread()
+        self.wordy_steps: dict[str, dict[int, str]] = {}  # rows with no number, and their unit
+        self.other_lines = 0  # of the commonest kind that has numbers and no loss
         self._ranks: dict[str, list[int]] = {role: [] for role in ROLES}
         self._watched: Counter[str] = Counter()
 
@@ -117,6 +140,11 @@ class Table(Columns):
                 ranks.append(rank)
                 return True
         return False
+
+
+def is_comment(line: str) -> bool:
+    """Or the edge of a block of Markdown."""
+    return line.lstrip().startswith(("#", "//", "```"))
 
 
 def listed(names: Iterable[str], limit: int = 20) -> str:

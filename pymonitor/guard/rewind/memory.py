@@ -1,7 +1,6 @@
 """Host memory for snapshots."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,25 +12,38 @@ from pymonitor.backends import devices
 
 _LARGEST_BLOCK = 2**30
 _ALIGNMENT = 64
-# A container's limit, and its statistics with the key for what it cannot reclaim: cgroup v2 and v1.
+# For cgroup v2 and v1: the controller's name, its folder, the file with its limit, and the
+# statistics of what cannot be reclaimed.
 _CGROUPS = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    (
-        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-        "/sys/fs/cgroup/memory/memory.stat",
-        "total_rss",
-    ),
+    ("", "/sys/fs/cgroup", "memory.max", ("anon", "shmem")),
+    ("memory", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 )
 
 
 def available_bytes() -> int:
-    """This process's share of what is free, since each rank on the machine needs as much."""
-    free = psutil.virtual_memory().available
-    for limit, statistics, key in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # no such limit
-            used = dict(map(str.split, Path(statistics).read_text().splitlines()))[key]
-            free = min(free, int(Path(limit).read_text()) - int(used))
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    """What the machine has free, or less in a container or a scheduler's job."""
+    return min([psutil.virtual_memory().available, *_free_in_cgroups()])
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """A limit can be on any group above the process's own. Slurm's is on the job's."""
+    for controller, root, limit, keys in _CGROUPS:
+        own = _cgroup_of(controller)
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no such limit
+                folder = Path(root, group)
+                lines = (folder / "memory.stat").read_text().splitlines()
+                used = dict(map(str.split, lines))
+                yield int((folder / limit).read_text()) - sum(int(used[key]) for key in keys)
+
+
+def _cgroup_of(controller: str) -> Path:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller in controllers.split(","):
+                return Path(group.lstrip("/"))
+    return Path()
 
 
 def bytes_of(tensor: Tensor) -> int:

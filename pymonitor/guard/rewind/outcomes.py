@@ -17,6 +17,7 @@ LAG = 4
 class _Outcome(NamedTuple):
     state: Tensor  # on the host
     rate: float
+    slope: float | None
     arrival: "torch.cuda.Event | None"
 
 
@@ -28,9 +29,9 @@ class Outcomes:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, state: Tensor, rate: float) -> None:
+    def add(self, state: Tensor, rate: float, slope: float | None) -> None:
         if devices.is_host(state.device):
-            self._waiting.append(_Outcome(state.clone(), rate, None))
+            self._waiting.append(_Outcome(state.clone(), rate, slope, None))
             return
         with devices.make_current(state.device), torch.inference_mode(False):
             if not self._buffers:
@@ -38,14 +39,14 @@ class Outcomes:
                 self._buffers.extend(words.chunk(LAG + 1))
             self._buffers.rotate()
             copied = self._buffers[0].copy_(state, non_blocking=True)
-            self._waiting.append(_Outcome(copied, rate, devices.record_event(state.device)))
+            self._waiting.append(_Outcome(copied, rate, slope, devices.record_event(state.device)))
 
-    def take(self) -> tuple[Tensor, float]:
-        """The oldest step's state, and the learning rate that it used."""
-        state, rate, arrival = self._waiting.popleft()
+    def take(self) -> tuple[Tensor, float, float | None]:
+        """The oldest step's state, the learning rate that it used, and its slope."""
+        state, rate, slope, arrival = self._waiting.popleft()
         if arrival is not None:
             arrival.synchronize()
-        return state, rate
+        return state, rate, slope
 
     def clear(self) -> None:
         self._waiting.clear()

@@ -30,6 +30,10 @@ class Snapshot:
         self._buffers: dict[Path, Tensor] = {}
         self._tree: Any = None
 
+    @property
+    def buffers(self) -> list[Tensor]:
+        return list(self._buffers.values())
+
     def buffer_at(self, *path: Hashable) -> Tensor:
         return self._buffers[path]
 

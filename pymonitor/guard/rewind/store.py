@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,17 +42,13 @@ class SnapshotStore:
         self._pinned: int = earlier._pinned if earlier else 0  # bytes, which torch never gives back
         self._snapshots = [Snapshot() for _ in range(_native.SNAPSHOT_SLOTS)]
         self._peaks: dict[int, list[float]] = {}
+        self._steps: dict[int, int] = {}
 
     def is_current(self) -> bool:
         is_same = self._params is self._guard.model.parameters.tensors
         has_thawed = any(param.requires_grad for param in self._frozen)
-        return is_same and not has_thawed and self.can_restore()
-
-    def can_restore(self) -> bool:
-        """Whether the optimizer still has these weights, in the shape and dtype that they had."""
-        params = self._guard.model.parameters.tensors
-        has_all = params is self._params or set(params).issuperset(self.weights)
-        return has_all and not self.is_stale and _layouts_of(self.weights) == self._layouts
+        is_alike = not self.is_stale and _layouts_of(self.weights) == self._layouts
+        return is_same and not has_thawed and is_alike
 
     @contextlib.contextmanager
     def noting_own_keys(self) -> Iterator[None]:
@@ -74,8 +71,9 @@ class SnapshotStore:
         if after_step and not any(tree["state"]) and _has_only_skipped(self._guard):
             size += 2 * weights  # as Adam will need
         needed, slots = size * len(self._snapshots), len(self._snapshots)
+        free = self._share_of_free_memory()
         # After a step, the first snapshot is taken already.
-        available = memory.available_bytes() + max(self._pinned, weights * after_step)
+        available = free + max(self._pinned, weights * after_step)
         fits = needed <= available
         try:
             for snapshot in self._snapshots if fits else ():
@@ -99,10 +97,11 @@ class SnapshotStore:
     @torch.no_grad()
     def take(self, slot: int) -> None:
         self._peaks.pop(slot, None)
+        self._steps[slot] = self._guard.steps
         self._snapshots[slot].take(self._tree(), self._params)
 
     @torch.no_grad()
-    def restore(self, slot: int, ends_streak: bool) -> None:
+    def restore(self, slot: int) -> None:
         guard, stats = self._guard, self._guard.model.running_stats
         state = guard.backend.read_state()  # which also waits for the snapshot's copies
         groups = self._groups()
@@ -120,17 +119,34 @@ class SnapshotStore:
             torch._foreach_copy_([live.data for live in stats.live], stats.saved)
         # What the rule learned from the abandoned steps would make it too lenient.
         state[_BASELINE] = tree["rule"][_BASELINE]
-        # A device may have halted since the step that led here, which the host would not have.
-        if ends_streak or _native.GuardState(state).halted:
-            _native.clear_halt(state)
+        _native.clear_halt(state)  # a streak of skips ends with the weights that caused it
         guard.backend.write_state(state)
 
     def peaks_in(self, slot: int) -> list[float]:
         """The largest magnitude in each weight of a snapshot. The device must be idle."""
         if slot not in self._peaks:
-            snapshot, places = self._snapshots[slot], range(len(self.weights))
-            self._peaks[slot] = peaks_of(snapshot.buffer_at("weights", place) for place in places)
+            self._peaks[slot] = peaks_of(self.weights_in(slot))
         return self._peaks[slot]
+
+    def weights_in(self, slot: int) -> list[Tensor]:
+        """This rank's part of each, on the host."""
+        return [self._snapshots[slot].buffer_at("weights", n) for n in range(len(self.weights))]
+
+    def step_of(self, slot: int) -> int:
+        return self._steps[slot]
+
+    def known_tensors(self) -> list[Tensor]:
+        """All that belongs to the optimizer or to the snapshots."""
+        gradients = [param.grad for param in self._params if param.grad is not None]
+        buffers = [buffer for snapshot in self._snapshots for buffer in snapshot.buffers]
+        return [*self._params, *gradients, *buffers, *local_tensors_in(self._tree()).values()]
+
+    def _share_of_free_memory(self) -> int:
+        """Each rank on the machine needs as much. All have looked before any has counted them."""
+        free = memory.available_bytes()
+        # Only a launcher knows of ranks outside the group, and Lightning does not say.
+        launched = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return free // max(launched, self._guard.ranks.count_on_this_machine())
 
     def _tree(self) -> dict[str, Any]:
         guard, stats = self._guard, self._guard.model.running_stats

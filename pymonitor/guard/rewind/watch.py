@@ -2,11 +2,12 @@
 
 import contextlib
 import enum
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from pymonitor import _native, torch_internals
+from pymonitor import _native
 from pymonitor.backends import devices
 from pymonitor.backends.scalars import Scalar
 from pymonitor.backends.verdict import HostVerdict, Verdict
@@ -14,25 +15,24 @@ from pymonitor.diagnosis import rewinds, stopped
 from pymonitor.diagnosis.rewinds import Episode, HeldRates
 from pymonitor.formats.messages import say
 from pymonitor.guard.halt import TrainingDiverged, diverged
-from pymonitor.guard.rewind import inspection, outcomes
+from pymonitor.guard.rewind import copies, inspection, outcomes
+from pymonitor.guard.rewind.edits import Edits
 from pymonitor.guard.rewind.rates import GroupShares, scaled_rates, scheduled_rates
 from pymonitor.guard.rewind.rivals import Rivals
+from pymonitor.guard.rewind.slope import Slope
 from pymonitor.guard.rewind.store import SnapshotStore
 from pymonitor.guard.step import Guard, StepRecorder
 from pymonitor.records import Finding
 
 # In the order of Task in csrc/core/rewind.h.
-_Task = enum.IntEnum(
-    "_Task", "NOTHING SNAPSHOT INSPECT RAISE TRY TRY_NEXT KEEP UNDO REWIND GIVE_UP", start=0
-)
+_Task = enum.IntEnum("_Task", "NOTHING SNAPSHOT INSPECT RAISE STAY RELEASE REWIND GIVE_UP", start=0)
 _SKIPPED = HostVerdict(
     skips=True, divisor=1, restores_statistics=True, halts=False, is_notable=True
 )
-# An edit of the weights this many steps before a rise is taken for its cause.
-_EDIT_REACH = 4
 _STEPS_TO_EXPECT_A_LOSS = 10
 # The least that stands in for the earlier largest weight when there are no snapshots.
 _ANY_WEIGHT = 1e8
+_HEAD_TENSORS = 2  # the last layer's weight and bias
 
 
 class RewindRecorder(StepRecorder, Protocol):
@@ -47,14 +47,13 @@ class DivergenceWatch:
         self._rewinder = _native.Rewinder(self._may_rewind)
         self._store: SnapshotStore | None = None
         self.shares = GroupShares()
-        self._outcomes, self._rivals = outcomes.Outcomes(), Rivals()
-        self._versions: int | None = None
-        self._edited_at = self._sudden_edit_at = -2
+        self._outcomes, self._rivals, self._edits = outcomes.Outcomes(), Rivals(), Edits()
+        self._slope: Slope | None = None
         self._bad_weight: str | None = None
         self._first_gradients: list[int | None] = []  # how many were not zero
-        self._peaks: list[float] = []  # at first if there are no snapshots, or else on a trial
+        self._first_gains: list[float] = []
+        self._peaks: list[float] = []  # at first, if there are no snapshots
         self._steps_with_no_loss = 0
-        self._has_warned_of_trial = False
 
     @property
     def rewinds(self) -> int:
@@ -65,10 +64,6 @@ class DivergenceWatch:
         return HeldRates(self._rewinder.held_to, bool(self.shares.kept))
 
     def save(self) -> bytes | None:
-        # The trial cannot end here, since one rank may be saving alone.
-        if self._rewinder.is_on_trial and self._guard.is_leader and not self._has_warned_of_trial:
-            self._has_warned_of_trial = True
-            say(rewinds.saved_on_trial(Episode(*self._rewinder.episode)))
         return self._rewinder.history if self._is_active or self.rewinds else None
 
     def load(self, history: bytes | None, shares: Sequence[float]) -> None:
@@ -76,6 +71,7 @@ class DivergenceWatch:
         self._rewinder, self.shares = _native.Rewinder(self._may_rewind), GroupShares(shares)
         if history is not None:
             self._rewinder.history = history
+        self._slope = None
         if self._store:
             self._store.is_stale = True
         if self._rewinder.held_to < 1 and self._guard.is_leader:
@@ -104,45 +100,34 @@ class DivergenceWatch:
         rates = scheduled_rates(groups)
         factor = self._rewinder.rate_factor(scheduled := max(rates, default=0.0))
         factors = self.shares.factors(rates, factor)
+        slope = self._measure_slope(scaling)
         try:
             with self._store.noting_own_keys(), scaled_rates(groups, factors):
                 result = guard.step(loss, scaling, recorder)
             if is_first and self._may_rewind:
                 self._reserve(self._store, after_step=True)
-            self._follow(scheduled * factor, recorder)
+            self._follow(scheduled * factor, slope, recorder)
         except TrainingDiverged as halt:
             if halt.reason == "divergence" or not self._rescue(halt, recorder):
                 raise
             return _SKIPPED, None
         return result
 
-    def finish(self, recorder: RewindRecorder) -> None:
-        """A run must not end on old weights that have not proved themselves."""
-        if self._rewinder.is_on_trial:
-            self._cut_trial_short(self._has_new_weights(), recorder)
+    def remove_hooks(self) -> None:
+        self._slope = None
 
-    def _has_new_weights(self) -> bool:
-        """Whether the program has put in weights of its own since the trial's latest step."""
-        assert self._store is not None
-        is_edited = self._versions not in (None, self._add_up_versions())
-        if not is_edited or self._edited_at == self._guard.steps - 1:
-            return False
+    def _measure_slope(self, scaling: dict[str, Scalar]) -> float | None:
+        self._follow_check()
+        if self._slope is None:
+            return None
         with self._waiting():
-            return inspection.are_replaced(inspection.peaks_of(self._store.weights), self._peaks)
+            return self._slope.take(scaling, self._guard.ranks)
 
-    def _cut_trial_short(self, has_new_weights: bool, recorder: RewindRecorder) -> None:
-        assert self._store is not None
-        _, slot, _ = self._rewinder.undo()
-        episode = Episode(*self._rewinder.episode)
-        if has_new_weights or not self._store.can_restore():
-            self._store.is_stale = True
-            if self._guard.is_leader:
-                say(rewinds.replaced_on_trial(episode))
-            return
-        with self._waiting():
-            self._store.restore(slot, ends_streak=False)
-        self._versions = None
-        recorder.note_rewind(rewinds.describe(episode, False, self._held, True))
+    def _follow_check(self) -> None:
+        if (slot := self._rewinder.checked_slot) < 0:
+            self._slope = None
+        elif self._slope is None and self._store:
+            self._slope = Slope(self._store.weights, self._store.weights_in(slot))
 
     def _prepare(self, has_loss: bool, recorder: RewindRecorder) -> bool:
         """Returns whether the snapshots begin, or begin again, with this step."""
@@ -159,25 +144,16 @@ class DivergenceWatch:
                 "Call step(loss=loss)."
             )
         guard.follow_parameters()
-        if self._store and self._rewinder.is_on_trial:
-            with self._waiting():
-                (has_new_weights,) = guard.ranks.on_any_rank([self._has_new_weights()])
-            # New snapshots would take the place of the weights that the trial has put aside.
-            if has_new_weights or not self._store.is_current():
-                self._cut_trial_short(has_new_weights, recorder)
         if self._store and self._store.is_current():
-            if self._versions not in (None, self._add_up_versions()):
-                # An edit after every step, such as a constraint, explains nothing.
-                if self._edited_at < guard.steps - 1:
-                    self._sudden_edit_at = guard.steps
-                self._edited_at = guard.steps
-            self._versions = None
+            self._edits.note_start_of_step(self._store.weights, guard.steps)
             return False
-        self._store, self._versions = SnapshotStore(guard, self._store), None
+        self._store = SnapshotStore(guard, self._store)
+        self._edits.forget_versions()
         self._outcomes.clear()
         slot = self._rewinder.begin(guard.steps)
         with self._waiting():
             self._first_gradients = inspection.count_nonzero_gradients(self._store.weights)
+            self._first_gains = inspection.gains_of(self._store.weights)
             self._peaks = [] if self._may_rewind else inspection.peaks_of(self._store.weights)
         if self._may_rewind:
             self._reserve(self._store, after_step=False)
@@ -195,23 +171,22 @@ class DivergenceWatch:
             store.reserve(after_step)
         store.is_stale = False
 
-    def _follow(self, rate: float, recorder: RewindRecorder) -> None:
+    def _follow(self, rate: float, slope: float | None, recorder: RewindRecorder) -> None:
         guard, rewinder = self._guard, self._rewinder
-        self._outcomes.add(guard.backend.state, rate)
-        is_prompt = rewinder.is_on_trial or devices.is_host(guard.model.parameters.device)
+        self._outcomes.add(guard.backend.state, rate, slope)
+        is_prompt = slope is not None or devices.is_host(guard.model.parameters.device)
         while len(self._outcomes) > (0 if is_prompt else outcomes.LAG):
-            state, used_rate = self._outcomes.take()
+            state, used_rate, used_slope = self._outcomes.take()
             if _native.GuardState(state).halted:
                 # The guard would see it much later, and by then a restore could have cleared it.
                 self._outcomes.clear()
                 with self._waiting():
                     guard.raise_if_halted(may_communicate=True)
             else:
-                self._obey(rewinder.advance(state, used_rate, guard.steps), recorder)
-        self._versions = self._add_up_versions()
-        if rewinder.is_on_trial and self._store:
-            with self._waiting():
-                self._peaks = inspection.peaks_of(self._store.weights)
+                self._obey(rewinder.advance(state, used_rate, used_slope, guard.steps), recorder)
+        assert self._store is not None
+        self._edits.note_end_of_step(self._store.weights)
+        self._follow_check()
 
     def _rescue(self, halt: TrainingDiverged, recorder: RewindRecorder) -> bool:
         """Whether the streak of skips came from broken weights, which are now replaced."""
@@ -222,65 +197,92 @@ class DivergenceWatch:
         return self.rewinds > earlier
 
     def _obey(self, order: tuple[int, int, int], recorder: RewindRecorder) -> None:
-        task, slot, spare = order
+        task, slot, newer = order
         if task == _Task.NOTHING:
             return
         assert self._store is not None
         if task == _Task.SNAPSHOT:
             if self._may_rewind:
                 self._take_snapshot(self._store, slot)
-            return
-        if task == _Task.INSPECT:
-            self._obey(self._inspect(self._store, slot, spare), recorder)
-            return
-        if task == _Task.TRY:
-            self._store.take(spare)
-            self._has_warned_of_trial = False
-        if task not in (_Task.RAISE, _Task.KEEP):
-            with self._waiting():
-                self._store.restore(slot, ends_streak=task in (_Task.REWIND, _Task.GIVE_UP))
-        if task in (_Task.KEEP, _Task.REWIND) and self._rewinder.held_to < 1:
-            self.shares.go_back_to(slot, scheduled_rates(self._guard.optimizer.param_groups))
+        elif task == _Task.INSPECT:
+            self._slope = None
+            self._obey(self._inspect(self._store, slot, newer), recorder)
+        else:
+            is_rewind = task in (_Task.REWIND, _Task.GIVE_UP)
+            self._announce(_Task(task), is_rewind and self._go_back(self._store, slot), recorder)
+
+    def _go_back(self, store: SnapshotStore, slot: int) -> bool:
+        """Returns whether the program is left with a broken copy of the weights."""
+        guard, self._slope = self._guard, None
+        with self._waiting():
+            guard.backend.wait(math.inf)
+            earlier = store.peaks_in(slot)
+            are_broken = inspection.are_wrecked(inspection.peaks_of(store.weights), earlier)
+            broken = list(itertools.compress(zip(store.weights, earlier, strict=True), are_broken))
+            has_copy = copies.has_broken_copy(broken, store.weights, store.known_tensors())
+            store.restore(slot)
+            (has_copy,) = guard.ranks.on_any_rank([has_copy])
+        if self._rewinder.held_to < 1:
+            self.shares.go_back_to(slot, scheduled_rates(guard.optimizer.param_groups))
         self._outcomes.clear()  # they are of weights that have gone
-        if task not in (_Task.TRY, _Task.TRY_NEXT):
-            self._announce(_Task(task), recorder)
+        self._edits.forget_versions()
+        return has_copy
 
     def _inspect(self, store: SnapshotStore, oldest: int, newest: int) -> tuple[int, int, int]:
         guard, weights, began = self._guard, store.weights, Episode(*self._rewinder.episode).began
         with self._waiting():
             guard.backend.wait(math.inf)
+            peaks = inspection.peaks_of(weights)
             if self._may_rewind:
-                earlier = store.peaks_in(oldest)
+                earlier, newer = store.peaks_in(oldest), store.peaks_in(newest)
             else:  # a mask may be infinite by design
-                earlier = [max(_ANY_WEIGHT, peak) for peak in self._peaks]
-            flags = inspection.are_wrecked(inspection.peaks_of(weights), earlier)
-            newer = store.peaks_in(newest) if self._may_rewind else earlier
-            flags.append(any(inspection.are_wrecked(newer, earlier)))
-            flags.append(self._sudden_edit_at >= max(began - _EDIT_REACH, 0))
-            flags.append(any(map(math.isnan, earlier)) and any(map(math.isnan, newer)))
-            flags = guard.ranks.on_any_rank([*flags, self._rivals.are_present])
-            *are_bad, is_newer_bad, was_edited, is_hopeless, has_rival = flags
-            is_dead = inspection.has_dead_units(weights, self._first_gradients, guard.ranks)
-        bad = (weight for weight, is_bad in zip(weights, are_bad, strict=True) if is_bad)
-        self._bad_weight = next(map(guard.model.parameters.name_of.get, bad), None)
+                earlier = newer = [max(_ANY_WEIGHT, peak) for peak in self._peaks]
+            are_bad = guard.ranks.on_any_rank(inspection.are_wrecked(peaks, earlier))
+            are_wiped = guard.ranks.on_any_rank(self._find_wiped(store, newest, began))
+            own = inspection.Inspection(
+                has_bad_weights=any(are_bad),
+                has_bad_snapshot=any(inspection.are_wrecked(newer, earlier)),
+                has_dead_units=inspection.has_dead_units(
+                    weights, self._first_gradients, guard.ranks
+                ),
+                was_edited=self._edits.may_explain(began),
+                has_rival=self._rivals.are_present,
+                has_grown_weights=inspection.has_any_grown(peaks, newer),
+                has_doubled_matrices=inspection.have_doubled(
+                    inspection.gains_of(weights), self._first_gains
+                ),
+                has_wiped_layer=any(are_wiped[:-_HEAD_TENSORS]),
+                has_wiped_head=any(are_wiped[-_HEAD_TENSORS:]),
+            )
+            is_hopeless = any(map(math.isnan, earlier)) and any(map(math.isnan, newer))
+            is_hopeless, *found = guard.ranks.on_any_rank([is_hopeless, *own])
+        suspects = itertools.compress(weights, are_bad if any(are_bad) else are_wiped)
+        self._bad_weight = next(map(guard.model.parameters.name_of.get, suspects), None)
         if is_hopeless and any(are_bad):
             raise diverged(began, "divergence", rewinds.why_hopeless(self._bad_weight))
-        return self._rewinder.after_inspection(
-            any(are_bad), is_newer_bad, is_dead, was_edited, has_rival
-        )
+        return self._rewinder.after_inspection(inspection.Inspection(*found))
 
-    def _announce(self, task: _Task, recorder: RewindRecorder) -> None:
+    def _find_wiped(self, store: SnapshotStore, slot: int, began: int) -> list[bool]:
+        if not self._rewinder.may_be_wiped:
+            return [False] * len(store.weights)
+        return [
+            inspection.is_wiped(weight, saved)
+            and not self._edits.is_meant(weight, store.step_of(slot), began)
+            for weight, saved in zip(store.weights, store.weights_in(slot), strict=True)
+        ]
+
+    def _announce(self, task: _Task, has_broken_copy: bool, recorder: RewindRecorder) -> None:
         episode = Episode(*self._rewinder.episode, weight=self._bad_weight)
         if task == _Task.RAISE:
             raise diverged(episode.began, "divergence", rewinds.why_raised(episode))
         if task == _Task.GIVE_UP:
             message = rewinds.why_given_up(episode, _native.MAX_REWINDS)
             raise diverged(episode.began, "divergence", message)
-        recorder.note_rewind(rewinds.describe(episode, task != _Task.UNDO, self._held))
-
-    def _add_up_versions(self) -> int:
-        return sum(map(torch_internals.version_of, self._guard.model.parameters.tensors))
+        if task == _Task.REWIND:
+            recorder.note_rewind(rewinds.went_back(episode, self._held, has_broken_copy))
+        else:
+            describe = rewinds.stayed if task == _Task.STAY else rewinds.lifted_limit
+            recorder.note_rewind(describe(episode, self._held))
 
     def _waiting(self) -> contextlib.AbstractContextManager[Any]:
-        on_gpu = devices.is_cuda(self._guard.model.parameters.device)
-        return devices.waits_allowed() if on_gpu else contextlib.nullcontext()
+        return devices.waits_allowed(self._guard.model.parameters.device)

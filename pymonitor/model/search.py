@@ -2,12 +2,13 @@
 
 import contextlib
 import gc
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from pymonitor.distributed.groups import find_ddp
+from pymonitor.model.naming import find_ddp
 
 
 class Gathered(nn.ModuleDict):
@@ -33,9 +34,8 @@ def find_model(params: Iterable[Tensor]) -> nn.Module | None:
 
 def _outermost(wanted: set[int]) -> list[nn.Module]:
     """One search of the heap costs less than a hook, and also finds a copied or unpickled model."""
-    kinds = set(_family(nn.Module))
     reached, parents = [], dict[int, list[nn.Module]]()
-    for module in [item for item in gc.get_objects() if type(item) in kinds]:
+    for module in _all_modules():
         with contextlib.suppress(Exception):  # one that is half built
             if not wanted.isdisjoint(map(id, module.parameters(recurse=False))):
                 reached.append(module)
@@ -46,6 +46,14 @@ def _outermost(wanted: set[int]) -> list[nn.Module]:
         reached += [parent for parent in parents.get(id(module), ()) if id(parent) not in seen]
         seen.update(map(id, parents.get(id(module), ())))
     return [module for module in reached if id(module) not in parents]
+
+
+def _all_modules() -> list[nn.Module]:
+    # In one call that runs no Python. Another thread fails if we hold a tuple that it is building.
+    heap = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    items, typed = itertools.tee(heap)
+    kinds = set(map(id, _family(nn.Module)))
+    return list(itertools.compress(items, map(kinds.__contains__, map(id, map(type, typed)))))
 
 
 def _family(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:

@@ -1,0 +1,53 @@
+"""Copies of a module's buffers, which live on the module."""
+
+import contextlib
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pymonitor import torch_internals
+
+_Kind = TypeVar("_Kind", bound="Copies")
+
+
+class Copies:
+    """It is a load hook, so that a load replaces the copies before the next batch can poison the
+    buffers, and so that all the optimizers of a model share them."""
+
+    def __init__(self) -> None:
+        self.saved: dict[str, Tensor] = {}
+
+    @classmethod
+    def of(cls: type[_Kind], module: nn.Module) -> _Kind | None:
+        hook = torch_internals.load_hooks_of(module).get(cls.__name__)
+        return hook if isinstance(hook, cls) else None
+
+    @classmethod
+    def attach(cls: type[_Kind], module: nn.Module) -> _Kind:
+        copies = torch_internals.load_hooks_of(module)[cls.__name__] = cls.of(module) or cls()
+        copies(module)
+        return copies
+
+    def __call__(self, module: nn.Module, incompatible_keys: object = None) -> None:
+        buffers = torch_internals.buffers_of(module)
+        for name in list(self.saved):
+            if torch_internals.is_plain(live := torch_internals.buffer_in(buffers, name)):
+                copy_into(self.saved, name, live)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled or copied model gets a hook that does nothing, and loads without pymonitor.
+        return getattr, (contextlib.nullcontext(), "__exit__")
+
+
+def copy_into(copies: dict[str, Tensor], name: str, values: Tensor) -> None:
+    """In place where it can be, since a captured graph may hold the copy's address."""
+    if name in copies and are_alike(copies[name], values):
+        copies[name].copy_(values.detach())
+    else:
+        with torch.inference_mode(False):
+            copies[name] = values.detach().clone()
+
+
+def are_alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
