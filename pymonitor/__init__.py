@@ -24,16 +24,15 @@ _MODULES = {
     "TrainingDiverged": "guard.halt",
     "diagnose": "diagnosis.offline",
     "grad_stats": "ops",
-    "replay": "diagnosis.replay",
-    "trace_nonfinite": "diagnosis.tracing.trace",
-    "track": "tracking.track",
+    "replay": "tracing.replay",
+    "trace_nonfinite": "tracing.trace",
+    "track": "capture.track",
 }
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
+    from pymonitor.capture.track import track as track
     from pymonitor.diagnosis.offline import diagnose as diagnose
-    from pymonitor.diagnosis.replay import replay as replay
-    from pymonitor.diagnosis.tracing.trace import trace_nonfinite as trace_nonfinite
     from pymonitor.guard.halt import TrainingDiverged as TrainingDiverged
     from pymonitor.ops import GradStats as GradStats
     from pymonitor.ops import LossStats as LossStats
@@ -42,7 +41,8 @@ if TYPE_CHECKING:
     from pymonitor.policy import Policy as Policy
     from pymonitor.records import Finding as Finding
     from pymonitor.records import StepRecord as StepRecord
-    from pymonitor.tracking.track import track as track
+    from pymonitor.tracing.replay import replay as replay
+    from pymonitor.tracing.trace import trace_nonfinite as trace_nonfinite
 
 
 def __getattr__(name: str) -> Any:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from pymonitor import _native
 from pymonitor.backends.scalars import capture_loss, capture_scalar, is_loss
-from pymonitor.diagnosis.listener import Listener
+from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.distributed.groups import GroupChoice, portable_choice, restore_choice
-from pymonitor.formats import checkpoint
+from pymonitor.guard import checkpoint
 from pymonitor.guard.arguments import Evaluated, inner_arguments, takes_closure_first
 from pymonitor.guard.delegate import SCALER_ATTRIBUTES, DelegatingOptimizer, SupportsScaling
 from pymonitor.guard.eligibility import as_one_optimizer, check_wrappable
@@ -75,7 +75,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         if not isinstance(policy, Policy):
             raise TypeError(f"policy must be a pymonitor.Policy, not {type(policy).__name__}")
         destinations = Destinations.from_arguments(log_dir, name, sinks)
-        listener = Listener(on_finding, mute)
+        listener = FindingFilter(on_finding, mute)
         self._settings = Settings(
             policy, log_dir, name, destinations.sinks, process_group, on_finding, listener.muted
         )
@@ -229,7 +229,9 @@ class MonitoredOptimizer(DelegatingOptimizer):
         self._guard = Guard(optimizer, state["model"], state["policy"], group)
         destinations = Destinations(state["folder"], state["name"], ())
         # Not started, so that a copy that never steps does not compete for the folder.
-        self._recorder = Recorder(self._guard, destinations, Listener(None, state.get("mute", ())))
+        self._recorder = Recorder(
+            self._guard, destinations, FindingFilter(None, state.get("mute", ()))
+        )
         self._recorder.load(saved)
         self._settings = Settings(state["policy"], state["folder"], mute=state.get("mute", ()))
         super().__init__(optimizer)

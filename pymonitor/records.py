@@ -107,7 +107,7 @@ class StepFacts(NamedTuple):
     tracked: BatchFacts | None = None
     vitals: Vitals | None = None
     seconds: float | None = None
-    delivery: int = 0  # the number under which diagnosis finds the step's batches
+    batches_id: int = 0  # the number under which diagnosis finds the step's batches
     unguarded: bool = False  # `pymonitor run` only watched, so a skip is a loss scaler's
     rewind: dict[str, int] | None = None  # one that was kept or undone after the previous step
     drift: Drift | None = None
@@ -157,7 +157,8 @@ class StepRecord:
         loss: `None` if the step was given none.
         grad_norm: The norm of all gradients, before clipping.
         clip_coef: What the gradients were multiplied by: 1 unless `action` is `"clip"`.
-        param_norms: Another name for `grad_norms`.
+        grad_norms: Name to gradient norm, for parameters that have a gradient. A sink gets them
+            every 100 steps and on every skip or spike; otherwise the mapping is empty.
         nonfinite: Name to count of NaN and infinite elements, for the affected tensors only.
         metrics: What was passed to `log` for this step.
         tokens: The sum of the `tokens` passed to `observe`, or `None`.
@@ -177,22 +178,16 @@ class StepRecord:
     loss: float | None
     grad_norm: float
     clip_coef: float
-    param_norms: Mapping[str, float]
+    grad_norms: Mapping[str, float]
     nonfinite: Mapping[str, int]
     metrics: Mapping[str, float]
     tokens: float | None
     time: float
     layer: str | None
     ranks: tuple[int, ...]
-    _facts: StepFacts | None = field(repr=False, compare=False)
+    _facts: StepFacts | None = field(default=None, repr=False, compare=False)
     weight_norms: Mapping[str, float] = field(default_factory=lambda: EMPTY)
     update_ratios: Mapping[str, float] = field(default_factory=lambda: EMPTY)
-
-    @property
-    def grad_norms(self) -> Mapping[str, float]:
-        """Name to gradient norm, for parameters that have a gradient. A sink gets them every 100
-        steps and on every skip or spike; otherwise the mapping is empty."""
-        return self.param_norms
 
     def scalars(self) -> dict[str, float]:
         """A flat dict for W&B or MLflow. Its keys are the TensorBoard tags."""
@@ -205,7 +200,7 @@ class StepRecord:
             scalars["pymonitor/loss"] = self.loss
         if self.tokens is not None:
             scalars["pymonitor/tokens"] = self.tokens
-        for name, norm in self.param_norms.items():
+        for name, norm in self.grad_norms.items():
             scalars[f"grad_norm/{name}"] = norm
         for name, norm in self.weight_norms.items():
             scalars[f"weight_norm/{name}"] = norm

@@ -23,7 +23,7 @@ pytest.register_assert_rewrite(
     "tests.device.script",
     "tests.support",
     "tests.tensor_cases",
-    "tests.watch.programs",
+    "tests.run.programs",
 )
 
 

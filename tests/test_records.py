@@ -12,7 +12,7 @@ def test_record_is_immutable_throughout():
     record = Run().step()
     with pytest.raises(dataclasses.FrozenInstanceError):
         record.step = 1
-    for mapping in (record.param_norms, record.nonfinite, record.metrics):
+    for mapping in (record.grad_norms, record.nonfinite, record.metrics):
         with pytest.raises(TypeError, match="immutable"):
             mapping["x"] = 1
 
@@ -20,7 +20,7 @@ def test_record_is_immutable_throughout():
 def test_record_pickles_and_converts_to_json():
     record = Run().step()
     assert pickle.loads(pickle.dumps(record)) == record
-    assert json.loads(json.dumps(dataclasses.asdict(record)))["param_norms"] == record.param_norms
+    assert json.loads(json.dumps(dataclasses.asdict(record)))["grad_norms"] == record.grad_norms
 
 
 def test_scalars_are_flat_numbers():
@@ -34,7 +34,6 @@ def test_scalars_are_flat_numbers():
     assert scalars["grad_norm/0.bias"] == pytest.approx(run.model[0].bias.grad.norm().item())
 
 
-def test_grad_norms_are_the_param_norms():
+def test_grad_norms_add_up_to_the_whole_norm():
     record = Run().step(norm=2)
-    assert record.grad_norms == record.param_norms
     assert math.hypot(*record.grad_norms.values()) == pytest.approx(2)

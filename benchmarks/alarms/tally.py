@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pymonitor import Finding
-from pymonitor.diagnosis.detectors import analyse
+from pymonitor.checks.curve import analyse
+from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.offline import make_report
-from pymonitor.formats.curve import Curve
-from pymonitor.formats.logs.names import Keys
+from pymonitor.logs.names import Keys
 
 # These depend on the machine, and are counted apart.
 ABOUT_TIME = ("slowdown", "data_stall", "memory_growth")

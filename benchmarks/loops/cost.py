@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from pymonitor import MonitoredOptimizer
+from pymonitor.checks.loop import LoopChecks
+from pymonitor.checks.loop.view import INTERVAL
 from pymonitor.cli import bench_cases, demo_task
 from pymonitor.cli.bench_timing import Contender, Spread, interleave
-from pymonitor.diagnosis.loop import LoopChecks
-from pymonitor.diagnosis.loop.view import INTERVAL
 
 _ROUNDS = 15
 

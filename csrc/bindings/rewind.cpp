@@ -1,4 +1,4 @@
-// The rewinder, as pymonitor/guard/rewind/watch.py drives it.
+// The rewinder, as pymonitor/rewind/guard.py drives it.
 #include "core/rewind.h"
 
 #include "bindings/parts.h"

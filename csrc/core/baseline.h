@@ -28,7 +28,7 @@ struct Outliers {
 };
 
 // What the rule has learned. See Note [State is plain words]. It is saved in checkpoints, so a
-// change to it or to its meaning needs a migration in pymonitor/formats/checkpoint.py.
+// change to it or to its meaning needs a migration in pymonitor/guard/checkpoint.py.
 struct Baseline {
   int64_t steps;
   Level log_norm;

@@ -68,7 +68,7 @@ struct Rise {
 };
 
 // See Note [State is plain words]. It is saved in checkpoints, so a change to it or to its meaning
-// needs a migration in pymonitor/formats/checkpoint.py.
+// needs a migration in pymonitor/guard/checkpoint.py.
 struct Course {
   int64_t losses;
   RecentLosses recent;

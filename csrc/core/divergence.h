@@ -5,7 +5,7 @@
 
 namespace pymonitor {
 
-// pymonitor/diagnosis/rewinds.py lists the names of these in the same order.
+// pymonitor/rewind/wording.py lists the names of these in the same order.
 enum class Trouble : Word {
   kNone,
   kExplosion,     // far beyond what the untrained model scored

@@ -10,7 +10,7 @@
 
 namespace pymonitor {
 
-// pymonitor/guard/rewind/watch.py lists these in the same order.
+// pymonitor/rewind/guard.py lists these in the same order.
 enum class Task : Word {
   kNothing,
   kSnapshot,  // fill `slot`

@@ -131,7 +131,7 @@ def _assemble(
         loss=loss if has_loss else None,
         grad_norm=norm,
         clip_coef=coef,
-        param_norms=grad_norms,
+        grad_norms=grad_norms,
         nonfinite=nonfinite,
         metrics=metrics,
         tokens=tokens,

@@ -16,7 +16,7 @@ from pymonitor.backends.reinstall import build_problem, how_to_rebuild
 from pymonitor.backends.torch_ops import TorchOpsBackend
 from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.backends.weight_stats import WeightContext
-from pymonitor.formats.messages import say
+from pymonitor.messages import say
 from pymonitor.model.table import Rows
 from pymonitor.model.views import view_all
 from pymonitor.policy import Policy
@@ -135,7 +135,7 @@ def _skips_a_bad_step(device: torch.device) -> bool:
         return False
     records = list(decode(ring.take(), lambda *_: StepContext(Rows.of(names, (), False), [0])))
     return [
-        (r.reason, r.loss, r.param_norms, r.nonfinite, r.weight_norms, r.update_ratios)
+        (r.reason, r.loss, r.grad_norms, r.nonfinite, r.weight_norms, r.update_ratios)
         for r in records
     ] == [
         (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pymonitor.diagnosis.offline import Report, choose_keys, make_report
 from pymonitor.formats import own_files, run_folders
-from pymonitor.formats.logs.names import Keys
+from pymonitor.logs.names import Keys
 from pymonitor.records import SEVERITIES
 from pymonitor.report import comparison, text
 from pymonitor.report.verdict import judge

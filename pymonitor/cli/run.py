@@ -5,8 +5,8 @@ import os
 import time
 from pathlib import Path
 
-from pymonitor.watch.program import run_program
-from pymonitor.watch.session import Options, Session
+from pymonitor.run.program import run_program
+from pymonitor.run.session import Options, Session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

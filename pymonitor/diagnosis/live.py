@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from pymonitor.capture.batches import SAMPLED_STEPS, Batch, StepBatches
+from pymonitor.checks.batch import reread
+from pymonitor.checks.batch.inspector import Inspector, blames_batch
+from pymonitor.checks.curve import analyse
 from pymonitor.diagnosis import stopped
-from pymonitor.diagnosis.batches import reread
-from pymonitor.diagnosis.batches.inspector import Inspector, blames_batch
-from pymonitor.diagnosis.detectors import analyse
-from pymonitor.diagnosis.ledger import Ledger
-from pymonitor.diagnosis.listener import Listener
-from pymonitor.formats.curve import Curve
+from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.filter import FindingFilter
+from pymonitor.diagnosis.store import FindingStore
 from pymonitor.formats.incidents import Incidents
-from pymonitor.formats.messages import say
 from pymonitor.formats.steps import step_fields
+from pymonitor.messages import say
+from pymonitor.outputs.run_folder import RunFolder
 from pymonitor.records import Finding, StepRecord, is_notable, unbroken_runs
-from pymonitor.telemetry.run_folder import RunFolder
-from pymonitor.tracking.batches import SAMPLED_STEPS, Batch, Delivery
 
 # So that memory stays flat, only this many steps are looked at again.
 WINDOW = 16_384
@@ -41,9 +41,9 @@ class LiveDiagnosis:
     name = "the diagnosis"
     batch_size = 4096
 
-    def __init__(self, label: str | None, listener: Listener) -> None:
+    def __init__(self, label: str | None, listener: FindingFilter) -> None:
         # Indices outlast their batches here. Bounded, in case the records never come.
-        self.deliveries: deque[Delivery] = deque(maxlen=8192)
+        self.step_batches: deque[StepBatches] = deque(maxlen=8192)
         self._speaker = "pymonitor" if label is None else f"pymonitor ({label})"
         self._lock = threading.Lock()
         self._listener = listener
@@ -54,7 +54,7 @@ class LiveDiagnosis:
         self._begin_run()
 
     def _begin_run(self) -> None:
-        self._ledger = Ledger(self._speaker, self._listener)
+        self._ledger = FindingStore(self._speaker, self._listener)
         self._waiting: list[StepRecord] = []
         self._inspector = Inspector()
         self._reported: list[Finding] = []
@@ -104,7 +104,7 @@ class LiveDiagnosis:
 
     def write(self, records: Sequence[StepRecord]) -> None:
         with self._lock, np.errstate(all="ignore"):
-            may_be_urgent = self._urgent_turns > 0 and bool(self.deliveries)
+            may_be_urgent = self._urgent_turns > 0 and bool(self.step_batches)
             before = self._inspector.findings() if may_be_urgent else None
             self._waiting += records
             self._take_waiting(self._count_ready())
@@ -188,9 +188,9 @@ class LiveDiagnosis:
 
     def _count_ready(self) -> int:
         """A device's record can get here before the training thread has copied its batch."""
-        unsettled = [d.number for d in self.deliveries.copy() if not d.is_settled]
+        unsettled = [d.number for d in self.step_batches.copy() if not d.is_settled]
         for count, record in enumerate(self._waiting if unsettled else ()):
-            number = record._facts.delivery if record._facts else 0
+            number = record._facts.batches_id if record._facts else 0
             if number in unsettled and (is_notable(record) or number <= SAMPLED_STEPS):
                 return count
         return len(self._waiting)
@@ -200,8 +200,10 @@ class LiveDiagnosis:
         for run in unbroken_runs(records) if records else ():
             if not self._listener.is_off:
                 self._add(run)
-            for record in run if self.deliveries else ():
-                if record._facts and (delivery := self._delivery_numbered(record._facts.delivery)):
+            for record in run if self.step_batches else ():
+                if record._facts and (
+                    delivery := self._delivery_numbered(record._facts.batches_id)
+                ):
                     with np.errstate(all="ignore"):
                         self._inspect(record, delivery)
 
@@ -221,14 +223,14 @@ class LiveDiagnosis:
             self._parts.append(Curve.of_steps(list(map(step_fields, records))))
         return self._parts
 
-    def _delivery_numbered(self, number: int) -> Delivery | None:
+    def _delivery_numbered(self, number: int) -> StepBatches | None:
         """Those before it lost their records."""
-        while self.deliveries and self.deliveries[0].number <= number:
-            if (delivery := self.deliveries.popleft()).number == number:
+        while self.step_batches and self.step_batches[0].number <= number:
+            if (delivery := self.step_batches.popleft()).number == number:
                 return delivery
         return None
 
-    def _inspect(self, record: StepRecord, delivery: Delivery) -> None:
+    def _inspect(self, record: StepRecord, delivery: StepBatches) -> None:
         is_bad = blames_batch(record) and (not record.ranks or self._job_rank in record.ranks)
         is_early, batches = delivery.number <= SAMPLED_STEPS, delivery.batches
         if not self._listener.is_off and (

@@ -8,19 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from pymonitor import _rule
+from pymonitor import _rule, logs
+from pymonitor.checks.curve import analyse
+from pymonitor.checks.curve.loss_spike import with_known_causes
 from pymonitor.diagnosis import other_columns, reading, stopped
-from pymonitor.diagnosis.detectors import analyse
-from pymonitor.diagnosis.detectors.loss_spike import with_known_causes
+from pymonitor.diagnosis.curve import Curve, Flags
 from pymonitor.diagnosis.finding import ONLY_LIVE, in_order
 from pymonitor.formats import findings as findings_file
-from pymonitor.formats import logs
-from pymonitor.formats.curve import Curve, Flags
-from pymonitor.formats.logs.assembly import concatenate
-from pymonitor.formats.logs.fits import SUMMARY
-from pymonitor.formats.logs.names import Keys
-from pymonitor.formats.logs.numbering import lowest_after
-from pymonitor.formats.logs.table import Fit, Log
+from pymonitor.logs.assembly import concatenate
+from pymonitor.logs.fits import SUMMARY
+from pymonitor.logs.names import Keys
+from pymonitor.logs.numbering import lowest_after
+from pymonitor.logs.table import Fit, Log
 from pymonitor.records import Finding
 
 _MAX_RESTARTS = 10

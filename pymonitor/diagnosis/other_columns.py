@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymonitor.diagnosis.detectors import analyse
-from pymonitor.diagnosis.detectors.dead_run import start_of_final
+from pymonitor.checks.curve import analyse
+from pymonitor.checks.curve.dead_run import start_of_final
+from pymonitor.diagnosis.curve import Curve, Floats
 from pymonitor.diagnosis.finding import counted, found
-from pymonitor.formats.curve import Curve, Floats
-from pymonitor.formats.logs.columns import Series
-from pymonitor.formats.logs.names import is_held_out, is_mean_of
-from pymonitor.formats.logs.table import WATCHED_VALUES, Fit, listed
+from pymonitor.logs.columns import Series
+from pymonitor.logs.names import is_held_out, is_mean_of
+from pymonitor.logs.table import WATCHED_VALUES, Fit, listed
 from pymonitor.records import Finding, Severity
 
 _ZEROS = 3

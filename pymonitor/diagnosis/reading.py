@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import counted, found
-from pymonitor.formats.curve import Curve
-from pymonitor.formats.logs.doubts import WAY_OUT
-from pymonitor.formats.logs.table import Alarm, Doubt, Fit, Unread
+from pymonitor.logs.doubts import WAY_OUT
+from pymonitor.logs.table import Alarm, Doubt, Fit, Unread
 from pymonitor.records import Finding
 
 _OF_TRAINING = re.compile(r"loss|step|iter|epoch|batch|grad|tensor|^\W*\d+\W?\s", re.IGNORECASE)

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-
-from pymonitor.formats.curve import Rows
+from numpy.typing import NDArray
 
 _LENGTH = struct.Struct("<Q")
 _HEADER_BYTES = 12  # the length and its checksum
@@ -22,8 +21,8 @@ class Block(NamedTuple):
     """A part of a file, with where each of its events starts and ends."""
 
     data: bytes
-    starts: Rows
-    ends: Rows
+    starts: NDArray[np.intp]
+    ends: NDArray[np.intp]
 
 
 class Gap(NamedTuple):
@@ -65,7 +64,7 @@ def unframe(path: Path, block_bytes: int) -> Iterator[Block | Gap]:
             yield Gap(is_at_end=True)
 
 
-def _sound_edges(data: bytes) -> tuple[Rows, bool]:
+def _sound_edges(data: bytes) -> tuple[NDArray[np.intp], bool]:
     """Also whether damage ends them. Only the headers are checked until one is wrong."""
     edges = _edges(data)
     starts = edges[edges + _HEADER_BYTES <= len(data)]
@@ -90,7 +89,7 @@ def _next_frame(data: bytes) -> int:
     return next(sound, len(data) - _HEADER_BYTES + 1)
 
 
-def _edges(data: bytes) -> Rows:
+def _edges(data: bytes) -> NDArray[np.intp]:
     edges, edge, size, length_at = [0], 0, len(data), _LENGTH.unpack_from
     with contextlib.suppress(struct.error):  # too few bytes are left to hold a length
         while (edge := edge + length_at(data, edge)[0] + 16) <= size:

@@ -85,8 +85,8 @@ def step_fields(record: StepRecord) -> dict[str, Any]:
         fields["ranks"] = record.ranks
     if record.nonfinite:
         fields["nonfinite"] = record.nonfinite
-    if record.param_norms:
-        fields["param_norms"] = record.param_norms
+    if record.grad_norms:
+        fields["param_norms"] = record.grad_norms
     if record.weight_norms:
         fields["weight_norms"] = record.weight_norms
         fields["update_ratios"] = record.update_ratios

@@ -12,36 +12,36 @@ from pathlib import Path
 from pymonitor import _native
 from pymonitor.backends.scalars import Scalar, read_scalars
 from pymonitor.backends.verdict import Verdict
-from pymonitor.diagnosis.listener import Listener
+from pymonitor.capture.tracker import BatchTracker
+from pymonitor.checks.loop import LoopChecks
+from pymonitor.checks.loop.view import Loop
+from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.diagnosis.live import LiveDiagnosis
-from pymonitor.diagnosis.loop import LoopChecks
-from pymonitor.diagnosis.loop.view import Loop
-from pymonitor.diagnosis.tracing.trace import Tracer
 from pymonitor.distributed.collectives import job_rank
-from pymonitor.formats import checkpoint, run_folders, steps
-from pymonitor.guard import shutdown
+from pymonitor.formats import run_folders, steps
+from pymonitor.guard import checkpoint, shutdown
 from pymonitor.guard.pending import Pending
-from pymonitor.guard.rewind.watch import DivergenceWatch
 from pymonitor.guard.step import Guard
+from pymonitor.outputs.progress_stats import ProgressStats
+from pymonitor.outputs.run_folder import RunFolder
 from pymonitor.records import Finding, StepFacts
+from pymonitor.rewind.guard import DivergenceWatch
 from pymonitor.telemetry import vitals
 from pymonitor.telemetry.alerts import Alerts
 from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT, CloseTimeout, deadline_after
 from pymonitor.telemetry.destinations import Destinations, open_files
-from pymonitor.telemetry.output import Complaints, Output, Sink, is_output_thread
+from pymonitor.telemetry.output import Output, Sink, WarnOnce, is_output_thread
 from pymonitor.telemetry.ring import RingReader
-from pymonitor.telemetry.run_folder import RunFolder
-from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.writer import Writer, wait_for_writers_leaving
-from pymonitor.tracking.tracker import BatchTracker
+from pymonitor.tracing.trace import Tracer
 
 
 class Recorder:
     _ring_type = RingReader
 
-    def __init__(self, guard: Guard, destinations: Destinations, listener: Listener) -> None:
+    def __init__(self, guard: Guard, destinations: Destinations, listener: FindingFilter) -> None:
         self.guard, self.destinations, self.listener = guard, destinations, listener
-        self.tally, self.divergence = Tally(), DivergenceWatch(guard)
+        self.tally, self.divergence = ProgressStats(), DivergenceWatch(guard)
         self._rewind: dict[str, int] | None = None  # to be marked on the coming step
         self._writer: Writer | None = None
         self.folder = RunFolder()
@@ -302,9 +302,9 @@ class Recorder:
         return writer
 
     def _begin_diagnosis(self) -> None:
-        self._complaints, self._alerts = Complaints(), Alerts(self.destinations.name)
+        self._complaints, self._alerts = WarnOnce(), Alerts(self.destinations.name)
         self.diagnosis = LiveDiagnosis(self.destinations.name, self.listener)
-        self.tracker = BatchTracker(self.diagnosis.deliveries, not self.listener.is_off)
+        self.tracker = BatchTracker(self.diagnosis.step_batches, not self.listener.is_off)
         self._begin_checks()
 
     def _begin_checks(self) -> None:

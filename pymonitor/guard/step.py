@@ -17,12 +17,12 @@ from pymonitor.backends.verdict import Verdict
 from pymonitor.distributed import groups
 from pymonitor.distributed.collectives import job_rank
 from pymonitor.distributed.ranks import Ranks, find_ranks
-from pymonitor.formats.messages import say
 from pymonitor.guard.eligibility import check_disjoint
 from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.pending import Pending
 from pymonitor.guard.sgd import add_sgd_rates
 from pymonitor.guard.weight_checks import WeightChecks
+from pymonitor.messages import say
 from pymonitor.model import shards
 from pymonitor.model.naming import Model
 from pymonitor.model.optimizer_list import members_of

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pymonitor import MonitoredOptimizer
+from pymonitor.capture.read_ahead import Fetched, ReadAhead
+from pymonitor.capture.track import hand_over, is_tracked
 from pymonitor.integrations._lightning_package import (
     is_combined_loaders_module,
     is_param_in_hook_signature,
 )
 from pymonitor.integrations._shared import FollowedLoader, unwrap
-from pymonitor.tracking.read_ahead import Fetched, ReadAhead
-from pymonitor.tracking.track import hand_over, is_tracked
 
 _MAX_DEPTH = 4
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.backends.scalars import Scalar, capture_loss
-from pymonitor.diagnosis.listener import Listener
+from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.guard.settings import Settings
 from pymonitor.integrations._lightning_data import DataPatch
@@ -47,7 +47,7 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         mute: str | Iterable[str] = (),
     ) -> None:
         self.monitors: list[MonitoredOptimizer] = []
-        muted = Listener(on_finding, mute).muted
+        muted = FindingFilter(on_finding, mute).muted
         self._settings = Settings(
             policy, log_dir, None, tuple(sinks), process_group, on_finding, muted
         )

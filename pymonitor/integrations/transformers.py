@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
-from pymonitor.diagnosis.listener import Listener
+from pymonitor.capture.sampling import is_plain_loader, number_dataset
+from pymonitor.capture.track import follow_epoch, is_tracked
+from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.guard.settings import Settings
 from pymonitor.integrations._shared import FollowedLoader, adopt, limit_coming_step, observe, unwrap
-from pymonitor.tracking.sampling import is_plain_loader, number_dataset
-from pymonitor.tracking.track import follow_epoch, is_tracked
 
 __all__ = ["MonitoredTrainer"]
 
@@ -50,7 +50,7 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         self.monitor: MonitoredOptimizer | None = None
         self._monitored_epoch: int | None = None
         self._monitored_pass: tuple[Iterator[Any], Iterator[Any]] | None = None  # theirs, and ours
-        muted = Listener(on_finding, mute).muted
+        muted = FindingFilter(on_finding, mute).muted
         self._monitor_settings = Settings(
             policy, log_dir, None, tuple(sinks), process_group, on_finding, muted
         )

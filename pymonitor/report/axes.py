@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymonitor.formats.curve import Floats
+from pymonitor.diagnosis.curve import Floats
 
 _LARGEST = 1e100  # so that no difference overflows
 _FIRST_VALUES = 10

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pymonitor.diagnosis.offline import Report
-from pymonitor.formats.logs.columns import Series
-from pymonitor.formats.logs.names import is_held_out, is_score, without_split
-from pymonitor.formats.logs.table import Fit
+from pymonitor.logs.columns import Series
+from pymonitor.logs.names import is_held_out, is_score, without_split
+from pymonitor.logs.table import Fit
 from pymonitor.report import progress
 from pymonitor.report.axes import Axis
 from pymonitor.report.lines import Chart, Line, Marks, draw

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from pymonitor.diagnosis.curve import Curve, Floats, LayerField, Rows
 from pymonitor.diagnosis.offline import Report
-from pymonitor.formats.curve import Curve, Floats, LayerField, Rows
 from pymonitor.report.axes import Axis, Tick, number
 from pymonitor.report.charts import rewind_marks
 from pymonitor.report.lines import DrawnMarks, draw_marks

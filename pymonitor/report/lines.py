@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymonitor.formats.curve import Floats
+from pymonitor.diagnosis.curve import Floats
 from pymonitor.report.axes import Axis, Tick, number
 
 SIZE = 2000  # of the square that paths are drawn in

@@ -9,9 +9,9 @@ import jinja2
 import numpy as np
 
 from pymonitor.diagnosis.offline import Report
-from pymonitor.formats.logs.columns import Series
-from pymonitor.formats.logs.names import is_standard
-from pymonitor.formats.logs.table import Fit
+from pymonitor.logs.columns import Series
+from pymonitor.logs.names import is_standard
+from pymonitor.logs.table import Fit
 from pymonitor.records import as_shared, by_severity
 from pymonitor.report import charts, comparison, layer_maps, lines, text
 from pymonitor.report.verdict import judge

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymonitor.diagnosis.excursions import block_medians
+from pymonitor.checks.curve.excursions import block_medians
+from pymonitor.diagnosis.curve import Floats
 from pymonitor.diagnosis.offline import Report
-from pymonitor.formats.curve import Floats
-from pymonitor.formats.logs.columns import Series
-from pymonitor.formats.logs.names import is_held_out_loss, without_split
-from pymonitor.formats.logs.table import Fit
 from pymonitor.formats.steps import is_step
+from pymonitor.logs.columns import Series
+from pymonitor.logs.names import is_held_out_loss, without_split
+from pymonitor.logs.table import Fit
 
 _BLOCK_ROWS = 8
 

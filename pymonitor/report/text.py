@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from pymonitor.diagnosis.curve import Curve, Rows
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
-from pymonitor.formats.curve import Curve, Rows
-from pymonitor.formats.logs.names import is_score
-from pymonitor.formats.logs.table import listed
+from pymonitor.logs.names import is_score
+from pymonitor.logs.table import listed
 from pymonitor.records import Finding, by_severity
 from pymonitor.report import comparison, progress
 from pymonitor.report.verdict import Verdict, judge

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from pymonitor.formats.messages import say
+from pymonitor.messages import say
 from pymonitor.records import StepRecord, describe_nonfinite, describe_ranks, is_notable
 from pymonitor.telemetry.output import Output
 
@@ -55,8 +55,8 @@ def _cause(record: StepRecord) -> str:
     if record.nonfinite:
         name, elements = next(iter(record.nonfinite.items()))
         facts.append(describe_nonfinite(name, elements, len(record.nonfinite)))
-    elif record.param_norms:
-        largest = max(record.param_norms, key=record.param_norms.__getitem__)
+    elif record.grad_norms:
+        largest = max(record.grad_norms, key=record.grad_norms.__getitem__)
         facts.append(f"a gradient norm of {record.grad_norm:.4g}, largest in {largest}")
     where = f", on {describe_ranks(record.ranks)}" if record.ranks else ""
     return ", with ".join(facts) + where

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from pymonitor.outputs.run_folder import RunFolder, check_writable
+from pymonitor.outputs.steps_file import StepsFile
 from pymonitor.records import StepRecord
 from pymonitor.telemetry.output import Output
-from pymonitor.telemetry.run_folder import RunFolder, check_writable
-from pymonitor.telemetry.steps_file import StepsFile
 
 SinkFunction = Callable[[StepRecord], object]
 
@@ -44,7 +44,7 @@ class Destinations:
 
 def open_files(folder: RunFolder, muted: Sequence[str]) -> list[Output]:
     # Imported here because protobuf is slow to load, and only runs with a log_dir need it.
-    from pymonitor.telemetry.tensorboard import EventFile
+    from pymonitor.outputs.tensorboard import EventFile
 
     assert folder.home is not None
     check_writable(folder.home)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
-from pymonitor.formats.messages import say
+from pymonitor.messages import say
 from pymonitor.records import StepRecord
 
 
@@ -37,7 +37,7 @@ class Sink(Output):
         self._function(records[0])
 
 
-class Complaints:
+class WarnOnce:
     """Warns of each trouble once, since a full disk is still full on the next step."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pymonitor.records import StepRecord, is_notable
 from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT, CloseTimeout
-from pymonitor.telemetry.output import Complaints, Output, Sink
+from pymonitor.telemetry.output import Output, Sink, WarnOnce
 
 # The queue is bounded by the numbers it holds, since one record can carry thousands of norms.
 # This is room for 50,000 ordinary records, in about 15 MB.
@@ -17,7 +17,7 @@ _COUNTED = 'Training goes on, and summary()["dropped"] counts the records missed
 
 class OutputQueue:
     def __init__(
-        self, output: Output, complaints: Complaints, on_progress: Callable[[], None]
+        self, output: Output, complaints: WarnOnce, on_progress: Callable[[], None]
     ) -> None:
         self.dropped = 0
         self.output = output
@@ -155,4 +155,4 @@ class OutputQueue:
 
 
 def weight(record: StepRecord) -> int:
-    return 8 + len(record.param_norms) + 2 * len(record.weight_norms) + len(record.metrics)
+    return 8 + len(record.grad_norms) + 2 * len(record.weight_norms) + len(record.metrics)

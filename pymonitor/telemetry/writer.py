@@ -6,12 +6,12 @@ from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from pymonitor.outputs.progress_stats import ProgressStats
+from pymonitor.outputs.run_folder import RunFolder
 from pymonitor.telemetry.close_timeout import CloseTimeout
-from pymonitor.telemetry.output import Complaints, Output, Sink
+from pymonitor.telemetry.output import Output, Sink, WarnOnce
 from pymonitor.telemetry.output_queue import OutputQueue, weight
 from pymonitor.telemetry.ring import RingReader
-from pymonitor.telemetry.run_folder import RunFolder
-from pymonitor.telemetry.tally import Tally
 from pymonitor.telemetry.vitals import add_memory
 
 # Each wake-up takes the GIL from the training thread, so records go in batches.
@@ -28,8 +28,8 @@ class Writer:
     def __init__(
         self,
         outputs: Sequence[Output],
-        complaints: Complaints,
-        tally: Tally,
+        complaints: WarnOnce,
+        tally: ProgressStats,
         ring: RingReader,
         folder: RunFolder,
     ) -> None:

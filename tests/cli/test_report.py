@@ -8,7 +8,7 @@ import pytest
 
 from pymonitor import diagnose
 from pymonitor.cli import main, report
-from tests.formats.logs import CSV, write
+from tests.logs.logs import CSV, write
 from tests.support import Run, codes
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from pymonitor import diagnose
 from pymonitor.cli import main
+from tests.run.programs import BAD_SAMPLE
 from tests.support import ROOT, only, read_steps
-from tests.watch.programs import BAD_SAMPLE
 
 RUN = ("-m", "pymonitor", "run", "--log-dir", "log")
 ABOUT_ITSELF = """
@@ -100,7 +100,7 @@ def test_bad_arguments_are_refused_before_the_program_starts(arguments, message,
 def test_run_with_workers_that_is_cut_short_ends_with_the_report(tmp_path, method, error, status):
     source = f"""
         import math, torch
-        from tests.watch.programs import loss_on, make_data, make_network
+        from tests.run.programs import loss_on, make_data, make_network
 
         class Samples:  # a worker finds this by importing the main module again
             def __init__(self): self.data = make_data(math.nan)
@@ -158,7 +158,7 @@ def test_wrapper_imports_nothing_of_the_command(tmp_path):
             for batch in track(torch.utils.data.DataLoader(torch.ones(2, 1)), own):
                 model(batch).sum().backward()
                 own.step()
-        print({"pymonitor.watch", "pymonitor.cli"} & set(sys.modules))
+        print({"pymonitor.run", "pymonitor.cli"} & set(sys.modules))
     """
     assert python(tmp_path, "-c", textwrap.dedent(source)).stdout == "set()\n"
 
@@ -167,7 +167,7 @@ def test_wrapper_imports_nothing_of_the_command(tmp_path):
 def test_sample_that_made_the_program_exit_is_named(tmp_path):
     source = """
         import math, sys, torch
-        from tests.watch.programs import loss_on, make_loader
+        from tests.run.programs import loss_on, make_loader
 
         def train():
             model = torch.nn.Linear(4, 1)
@@ -191,7 +191,7 @@ def test_sample_that_made_the_program_exit_is_named(tmp_path):
 RANK = """
     import math, os, torch
     from torch import distributed as dist
-    from tests.watch.programs import is_finite, loss_on, make_loader
+    from tests.run.programs import is_finite, loss_on, make_loader
 
     def train(rank, /, **where):
         dist.init_process_group("gloo", **where)
@@ -236,7 +236,7 @@ def test_ranks_share_one_run_and_one_report(tmp_path, launcher, options):
 @pytest.mark.slow
 def test_rank_that_leaves_out_a_step_does_not_hang_the_job(tmp_path):
     source = RANK.replace("optimizer.step()", "batch[0].isnan().any() or optimizer.step()")
-    impatient = "from pymonitor.watch import attendance; attendance.PATIENCE_SECONDS[False] = 2"
+    impatient = "from pymonitor.run import attendance; attendance.PATIENCE_SECONDS[False] = 2"
     write(tmp_path / "train.py", f"    {impatient}{source}")
     watched = python(tmp_path, *TORCHRUN, *RUN, "train.py")
     assert watched.returncode == 0, watched.stderr

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from pymonitor import track
-from pymonitor.diagnosis.batches import reread
+from pymonitor.capture import tracker
+from pymonitor.checks.batch import reread
 from pymonitor.telemetry import writer
-from pymonitor.tracking import tracker
 from tests.device.script import BAD, GOOD, SCRIPT, ScriptedRun
 from tests.support import only
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pymonitor import Policy, TrainingDiverged
-from pymonitor.guard.rewind import memory
-from pymonitor.guard.rewind.outcomes import LAG
+from pymonitor.rewind import memory
+from pymonitor.rewind.outcomes import LAG
 from tests.device.script import ScriptedRun
 from tests.rewind.training import REWIND
 from tests.support import assert_bit_identical, only, snapshot

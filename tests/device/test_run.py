@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pymonitor import MonitoredOptimizer, TrainingDiverged
 from pymonitor.torch_internals import has_fused_adagrad
+from tests.run.programs import BAD_SAMPLE, make_data, watch
 from tests.support import assert_bit_identical, only, snapshot
-from tests.watch.programs import BAD_SAMPLE, make_data, watch
 
 MOMENTUM_SGD = functools.partial(SGD, lr=0.01, momentum=0.9)
 FUSED_ADAMW = functools.partial(AdamW, fused=True)

@@ -76,7 +76,7 @@ def test_last_step_waits_and_is_whole(card):
     run = ScriptedRun(card.device)
     with card.running_behind():
         record = run.play(stop=3).optimizer.last_step()
-    assert (record.step, record.tokens, len(record.param_norms)) == (2, 1, 4)
+    assert (record.step, record.tokens, len(record.grad_norms)) == (2, 1, 4)
     assert record.metrics == {"on device": pytest.approx(1.98), "on host": 2}
 
 

@@ -83,7 +83,7 @@ def test_step_of_gpt2s_tensor_count_takes_four_launches(card):
         optimizer.step()
         launches.append(len(card.emulator.kernels) - before)
     assert launches == [13, 13, 13, 4]  # the first steps also measure the weights
-    assert len(optimizer.last_step().param_norms) == 148
+    assert len(optimizer.last_step().grad_norms) == 148
 
 
 @pytest.mark.emulator_only

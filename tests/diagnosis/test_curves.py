@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pymonitor.diagnosis.detectors import analyse
-from pymonitor.formats.curve import Curve
+from pymonitor.checks.curve import analyse
+from pymonitor.diagnosis.curve import Curve
 from tests.support import codes, only
 
 STEPS = np.arange(1000)

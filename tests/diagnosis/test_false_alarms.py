@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from pymonitor.diagnosis.detectors import analyse
-from pymonitor.formats.curve import Curve
+from pymonitor.checks.curve import analyse
+from pymonitor.diagnosis.curve import Curve
 from tests.diagnosis.test_curves import STEPS, findings_for, healthy, noise
 from tests.support import codes, only
 

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from pymonitor import Finding, diagnose, diagnosis, track
-from pymonitor.diagnosis.ledger import Ledger
-from pymonitor.diagnosis.listener import Listener
+import pymonitor
+from pymonitor import Finding, diagnose, track
+from pymonitor.diagnosis.filter import FindingFilter
+from pymonitor.diagnosis.store import FindingStore
 from pymonitor.records import CODES
 from tests.support import Run, codes
 
@@ -41,8 +42,8 @@ def test_each_new_finding_is_told_once_off_the_training_thread():
 
 def test_rise_whose_onset_shifts_is_told_once():
     told = []
-    listener = Listener(told.append, ())
-    ledger = Ledger("pymonitor", listener)
+    listener = FindingFilter(told.append, ())
+    ledger = FindingStore("pymonitor", listener)
     for steps in ([100], [96], [96, 400]):
         ledger.revise([Finding("divergence", "warning", step, "", {}) for step in steps])
         ledger.publish(spikes_before=0)
@@ -121,5 +122,5 @@ def test_bad_arguments(arguments, error, words):
 
 
 def test_every_code_can_be_muted():
-    source = "".join(path.read_text() for path in Path(diagnosis.__file__).parent.rglob("*.py"))
+    source = "".join(path.read_text() for path in Path(pymonitor.__file__).parent.rglob("*.py"))
     assert set(re.findall(r'found\(\s*"(\w+)"', source)) == set(CODES)

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from benchmarks.loops.harness import FIRST, FOURTH, SECOND, THIRD
 from benchmarks.loops.parts import adam, classes, descend, mlp, regularised
 from pymonitor import MonitoredOptimizer, diagnose
+from pymonitor.checks.loop import losses
 from pymonitor.diagnosis.finding import FROM_LOOP
-from pymonitor.diagnosis.loop import losses
 from pymonitor.torch_internals import count_hooks
 from tests.support import assert_bit_identical, codes, only, wait_until
 

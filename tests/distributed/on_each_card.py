@@ -16,8 +16,8 @@ from pymonitor.backends.base import HALT_LAG
 from tests.device.card import Card
 from tests.device.script import SCRIPT, ScriptedRun, assert_same_result
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
+from tests.run.programs import watch
 from tests.simt.stand_in import emulated_cuda
-from tests.watch.programs import watch
 
 RANK = int(os.environ["RANK"])
 

@@ -114,7 +114,7 @@ def test_norms_verdicts_and_weights_match_one_process(layout, make):
         train_step(alone, reference, torch.cat(batches))
         record, expected = optimizer.last_step(), reference.last_step()
         assert (record.action, record.reason) == (expected.action, expected.reason)
-        assert record.param_norms == pytest.approx(expected.param_norms, rel=1e-6, abs=1e-7)
+        assert record.grad_norms == pytest.approx(expected.grad_norms, rel=1e-6, abs=1e-7)
         assert record.loss == pytest.approx(expected.loss, rel=1e-6)
         assert record.clip_coef == pytest.approx(expected.clip_coef, rel=1e-6)
     assert optimizer.summary()["clipped"] > 0
@@ -226,8 +226,8 @@ def test_rank_with_no_gradient_or_loss_still_joins():
     record = optimizer.last_step()
     assert record.loss == 3
     assert 1.5 < record.grad_norm <= 2
-    assert "0.bias" not in record.param_norms
-    assert_same_on_every_rank((record.action, record.param_norms))
+    assert "0.bias" not in record.grad_norms
+    assert_same_on_every_rank((record.action, record.grad_norms))
 
 
 def test_every_rank_raises_the_same_exception_though_one_shard_is_broken():

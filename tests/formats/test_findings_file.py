@@ -9,7 +9,7 @@ import torch
 
 from pymonitor import MonitoredOptimizer, diagnose
 from pymonitor.diagnosis.offline import make_report
-from pymonitor.formats.logs.names import Keys
+from pymonitor.logs.names import Keys
 from pymonitor.report import page, text
 from tests.support import ROOT, Run, codes, make_batch, make_norm_model, train_step
 

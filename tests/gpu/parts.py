@@ -24,7 +24,7 @@ _FEATURES = {
     "several optimizers": "tests/device/test_optimizers.py",
     "checks of the loop": "tests/device/test_loop.py",
 }
-_TRACING = ("tests/diagnosis/test_tracing.py", "tests/diagnosis/test_tracing_threads.py")
+_TRACING = ("tests/tracing/test_trace.py", "tests/tracing/test_threads.py")
 _USE_CARD = "import torch; print('sum', torch.ones(2, device='cuda').sum().item())"
 _FIND_CARD = """
 import sys, torch

@@ -54,7 +54,7 @@ def test_gradients_are_unscaled_exactly_once_before_judging(make, max_norm, unsc
         train_step(plain.model, plain.optimizer, make_batch(seed))
         expected = plain.optimizer.last_step()
         assert record.action == expected.action
-        assert record.param_norms == pytest.approx(expected.param_norms, rel=1e-4, abs=1e-6)
+        assert record.grad_norms == pytest.approx(expected.grad_norms, rel=1e-4, abs=1e-6)
     torch.testing.assert_close(scaled.model.state_dict(), plain.model.state_dict())
 
 

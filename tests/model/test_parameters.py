@@ -11,7 +11,7 @@ from tests.support import Run, make_model, set_gradients
 def names_after_a_step(optimizer, model):
     set_gradients(model, 1)
     optimizer.step()
-    return list(optimizer.last_step().param_norms)
+    return list(optimizer.last_step().grad_norms)
 
 
 def test_names_come_from_the_model_then_the_optimizer_then_the_position():
@@ -45,7 +45,7 @@ def test_added_group_is_guarded_and_earlier_records_keep_their_names():
     model[0].bias.grad[0] = math.nan
     optimizer.step()
     optimizer.close()
-    assert list(records[0].param_norms) == ["2.weight", "2.bias"]
+    assert list(records[0].grad_norms) == ["2.weight", "2.bias"]
     assert records[1].nonfinite == {"0.bias": 1}
 
 
@@ -53,10 +53,10 @@ def test_frozen_parameter_joins_when_unfrozen():
     model = make_model()
     model[0].requires_grad_(False)
     run = Run(model=model)
-    assert list(run.step().param_norms) == ["2.weight", "2.bias"]
+    assert list(run.step().grad_norms) == ["2.weight", "2.bias"]
     model.requires_grad_(True)
     before = model[0].weight.clone()
-    assert len(run.step().param_norms) == 4
+    assert len(run.step().grad_norms) == 4
     assert not model[0].weight.equal(before)
 
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn, optim
 
-from pymonitor import MonitoredOptimizer
-from pymonitor.formats import logs
-from pymonitor.formats.logs.names import Keys
+from pymonitor import MonitoredOptimizer, logs
+from pymonitor.logs.names import Keys
 from tests.support import Run, read_events
 
 

@@ -7,7 +7,27 @@ import pytest
 from tests.release.interface import describe
 from tests.support import ROOT, run_python
 
-RELEASED = json.loads((ROOT / "tests/fixtures/version_1/interface.json").read_text())
+# CHANGELOG.md gives the upgrade step for each.
+RENAMED = {"param_norms": "grad_norms"}
+
+
+def read_released_interface():
+    text = (ROOT / "tests/fixtures/version_1/interface.json").read_text()
+    for old, new in RENAMED.items():
+        text = text.replace(old, new)
+    return {
+        name: [parameter for parameter in parameters if not parameter[0].startswith("_")]
+        for name, parameters in json.loads(text).items()
+    }
+
+
+RELEASED = read_released_interface()
+
+
+@pytest.mark.parametrize("name", RENAMED)
+def test_changelog_gives_the_step_for_a_renamed_name(name):
+    lines = (ROOT / "CHANGELOG.md").read_text().splitlines()
+    assert any(name in line and RENAMED[name] in line for line in lines)
 
 
 @pytest.mark.parametrize("name", RELEASED)

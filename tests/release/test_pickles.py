@@ -34,7 +34,7 @@ def test_records_are_whole(objects):
     assert repr([record.scalars() for record in records]) == repr(objects["scalars"])
     assert {"pymonitor/lr", "pymonitor/memory_bytes"} <= first.scalars().keys()
     with pytest.raises(TypeError, match="immutable"):
-        first.param_norms.clear()
+        first.grad_norms.clear()
 
 
 def test_findings_errors_and_measurements_are_whole(objects):

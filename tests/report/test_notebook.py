@@ -3,7 +3,7 @@ import math
 import pickle
 
 from pymonitor import Finding, diagnose
-from tests.formats.logs import CSV, write
+from tests.logs.logs import CSV, write
 from tests.support import Run
 
 

@@ -14,10 +14,10 @@ from torch import nn
 from pymonitor import Finding, track
 from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats import steps
-from pymonitor.formats.logs.names import Keys
+from pymonitor.logs.names import Keys
 from pymonitor.report import charts, layer_maps, lines, page, text
 from pymonitor.report.axes import Axis
-from tests.formats.logs import CSV, write
+from tests.logs.logs import CSV, write
 from tests.support import Run
 
 

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, Dataset
 from pymonitor import Finding, diagnose
 from pymonitor.cli import main
 from pymonitor.records import as_shared
-from tests.formats.logs import CSV, write
+from tests.logs.logs import CSV, write
+from tests.run.programs import watch
 from tests.support import ROOT, only
-from tests.watch.programs import watch
 
 SECRET = "hunter"
 STEPS = "".join(f"step {n} loss {2 - n / 50}\n" for n in range(40))

@@ -5,11 +5,11 @@ import pytest
 
 from pymonitor import Finding
 from pymonitor.diagnosis.offline import make_report
-from pymonitor.formats.logs.names import Keys
+from pymonitor.logs.names import Keys
 from pymonitor.records import CODES
 from pymonitor.report import text
 from pymonitor.report.verdict import judge
-from tests.formats.logs import CSV, lines, write
+from tests.logs.logs import CSV, lines, write
 from tests.support import Run
 
 FALLING = [1 + 4 * math.exp(-n / 10) + (n % 3) / 100 for n in range(100)]

@@ -9,8 +9,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from pymonitor.guard.rewind import memory
 from pymonitor.model import shards
+from pymonitor.rewind import memory
 from tests.distributed.fixtures import assert_same_on_every_rank, world  # noqa: F401
 from tests.rewind.training import Training, adamw, make_model, sgd, spoil
 from tests.support import assert_bit_identical

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pymonitor.guard.rewind import memory
+from pymonitor.rewind import memory
 
 GB = 10**9
 JOB = "/system.slice/slurmstepd.scope/job_7"

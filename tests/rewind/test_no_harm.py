@@ -13,7 +13,7 @@ from benchmarks.guards.ours import monitored
 from benchmarks.guards.peers import unguarded
 from benchmarks.guards.scenarios.generative import gan
 from pymonitor import Policy
-from pymonitor.guard.rewind import memory
+from pymonitor.rewind import memory
 from tests.rewind.training import RAISE, REWIND, Training, adamw, make_model, sgd, spoil
 from tests.support import assert_bit_identical, only
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from pymonitor import Policy, diagnose
-from pymonitor.diagnosis import rewinds
+from pymonitor.rewind import wording as rewinds
 from tests.rewind.training import Training, sgd, spoil
 from tests.support import codes, only, read_events, read_steps
 

@@ -6,7 +6,7 @@ import pytest
 
 from pymonitor.cli import main
 from pymonitor.diagnosis.offline import make_report
-from pymonitor.formats.logs.names import Keys
+from pymonitor.logs.names import Keys
 from tests.support import Run, read_steps
 
 NAMES = [

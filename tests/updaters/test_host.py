@@ -104,7 +104,7 @@ def test_zero_absent_and_empty_gradients_are_applied():
     params = [nn.Parameter(torch.ones(size)) for size in (3, 0)]
     optimizer = MonitoredOptimizer(optim.SGD(params, lr=0.5, weight_decay=1))
     optimizer.step()
-    assert (optimizer.last_step().action, optimizer.last_step().param_norms) == ("apply", {})
+    assert (optimizer.last_step().action, optimizer.last_step().grad_norms) == ("apply", {})
     for param in params:
         param.grad = torch.zeros_like(param)
     optimizer.step()

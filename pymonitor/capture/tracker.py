@@ -1,0 +1,241 @@
+"""Gathers what `track` saw between two steps. Only the training thread calls it."""
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+from torch import Tensor
+
+from pymonitor.backends.verdict import Verdict
+from pymonitor.capture.batches import ORDINARY_BYTES, SAMPLED_STEPS, Batch, StepBatches, Tracer
+from pymonitor.capture.contents import Contents
+from pymonitor.records import BatchFacts, StepFacts
+
+# The limit for each of: the coming step's batches, those whose verdict is still on the device, and
+# the copies of bad ones that wait for diagnosis.
+MAX_BYTES = 256 * 2**20
+# A tensor from a DataLoader worker holds a file descriptor, and the usual limit is 1024.
+MAX_ARRAYS = 128
+# However large they are. A device is usually a step behind, so fewer would lose every bad batch.
+_MIN_BATCHES = 2
+_MAX_BATCHES_A_STEP = 1024
+_LARGEST_COPY = 2**30
+# Empty rows that do no harm show in so many steps, or else are too rare to meet a NaN by chance.
+_STEPS_SEARCHED_FOR_EMPTY_ROWS = 256
+
+
+class _HeldBatches:
+    """Keeps the contents of its latest batches, within the limits."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[Batch, int, int]] = deque()
+        self._bytes = self._arrays = 0
+        self._by_address: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
+
+    def add(self, batch: Batch) -> None:
+        if contents := batch.contents:
+            self._entries.append((batch, contents.bytes, len(contents.arrays)))
+            for address in contents.addresses:
+                self._by_address[address] = contents
+            self._bytes += contents.bytes
+            self._arrays += len(contents.arrays)
+        while self._arrays > MAX_ARRAYS or (
+            self._bytes > MAX_BYTES and len(self._entries) > _MIN_BATCHES
+        ):
+            self._take_oldest().let_go()
+
+    def hand_on(self, batch: Batch) -> None:
+        """Stops counting the batch, if it is still here. They leave in the order that they came."""
+        if self._entries and self._entries[0][0] is batch:
+            self._take_oldest()
+
+    def note_later_batch(self, later: Contents) -> None:
+        """Memory that we still hold can come again only from a loader that reuses it."""
+        for address in later.addresses:
+            held = self._by_address.get(address)
+            if address and held and held is not later and address in held.addresses:
+                held.overwritten.add(address)
+
+    def _take_oldest(self) -> Batch:
+        batch, size, arrays = self._entries.popleft()
+        self._bytes -= size
+        self._arrays -= arrays
+        return batch
+
+
+class BatchTracker:
+    def __init__(self, deliveries: deque[StepBatches], is_diagnosed: bool) -> None:
+        self.epochs = 0  # begun
+        self.saves_incidents = False
+        self._is_under_trainer = False  # which says exactly what batches a step has
+        self.tracer: Tracer | None = None
+        self._deliveries, self._is_diagnosed = deliveries, is_diagnosed
+        self._steps = 0
+        self._latest: Batch | None = None  # for a further step on the same batch
+        self._held: Batch | None = None  # the same batch, as the coming step holds it
+        self._fetched = 0  # in this pass, since its last step
+        self._fetched_for: list[int] = []  # the first two steps of this pass
+        self.last_pass_length: int | None = None
+        self._shapes: list[tuple[int, ...]] = []
+        self._has_new_shapes = True
+        self._size = self._length = 0
+        # Since the last step.
+        self._coming: list[Batch] = []
+        self._accumulated: _HeldBatches | None = None
+        self._batches = self._samples = self._longest = 0
+        self._wait = 0.0
+        self._delivered: StepBatches | None = None  # to the step that is under way
+        self._queued: deque[tuple[Verdict, StepBatches]] = deque()
+        self._undecided = _HeldBatches()
+        self._copies: weakref.WeakSet[Contents] = weakref.WeakSet()
+
+    def begin_epoch(self, trainers_epoch: int | None) -> None:
+        """A trainer numbers its own, and goes on with the same one after a resume."""
+        self._is_under_trainer = trainers_epoch is not None
+        self.epochs = self.epochs + 1 if trainers_epoch is None else trainers_epoch + 1
+
+    def add(self, batch: Batch, contents: Contents, wait: float, is_part: bool = False) -> None:
+        """`is_part` is for a further loader's share of the micro-batch that was added last."""
+        if is_part:
+            self.before_fetch()  # which knows only of the latest
+        elif (shapes := contents.shapes) != self._shapes:
+            self._shapes, self._has_new_shapes = shapes, True
+            self._size = next(filter(None, shapes), (0,))[0]
+            self._length = max([shape[1] for shape in shapes if len(shape) > 1], default=0)
+        self._latest = Batch(batch.contents, is_one_sample=batch.is_one_sample)
+        self._held = batch
+        self._wait += wait
+        if not is_part:
+            self._batches += 1
+            self._fetched += 1
+            self._samples += 1 if batch.is_one_sample else self._size
+        if self._length > self._longest:
+            self._longest = self._length
+        if self._queued:
+            self._undecided.note_later_batch(contents)
+        # A step's only batch is the program's own, so holding it costs nothing.
+        if self._coming:
+            self._accumulate(batch, contents)
+        else:
+            self._coming.append(batch)
+
+    def before_fetch(self) -> None:
+        """The loader is about to run, and may free or refill what it gave last."""
+        held, self._held, self._latest = self._held, None, None
+        if held and held.contents:
+            held.contents.give_back_borrowed(ORDINARY_BYTES)
+
+    def end_pass(self) -> None:
+        self.before_fetch()
+        self.tracer, self._fetched_for, self._fetched = None, [], 0
+
+    def deliver(self, groups: list[dict[str, Any]]) -> StepFacts | None:
+        """Hands the coming step's batches to diagnosis, and returns what is known about them."""
+        if self._delivered:
+            self.catch_up()
+        if not (batches := self._coming):
+            if not (latest := self._latest):
+                return None
+            self._held = Batch(latest.contents, is_one_sample=latest.is_one_sample)
+            batches.append(self._held)
+        if self._reads_ahead() and not self._is_under_trainer:
+            for batch in batches:
+                batch.contents = batch.indices = None
+        facts = BatchFacts(
+            epoch=self.epochs - 1,
+            batches=self._batches,
+            wait=int(self._wait * 1e6) / 1e6,
+            lr=[r if type(r := group.get("lr")) is float else _on_host(r) for group in groups],
+            samples=self._samples or None,
+            length=self._longest or None,
+            shapes=list(map(list, self._shapes[:8])) if self._has_new_shapes else None,
+        )
+        self._steps += 1
+        self._delivered = StepBatches(self._steps, batches, self.saves_incidents)
+        if self.tracer:
+            self.tracer.pause(True)  # the step itself is no part of the trace
+            self._delivered.trace = self.tracer.conclude()
+        self._deliveries.append(self._delivered)
+        self._coming, self._accumulated = [], None
+        self._batches = self._samples = self._longest = 0
+        self._wait, self._has_new_shapes = 0.0, False
+        return StepFacts(facts, batches_id=self._steps)
+
+    def settle(self, verdict: Verdict) -> None:
+        """Copies the step's batches if it was notable, or holds them until a device has said."""
+        delivery, self._delivered = self._delivered, None
+        if self.tracer:
+            self.tracer.pause(False)
+        if self._queued:
+            self.catch_up()
+        if not delivery:
+            return
+        if not self._queued and (is_notable := verdict.is_notable) is not None:
+            self._settle(delivery, is_notable)
+            return
+        self._queued.append((verdict, delivery))
+        for batch in delivery.batches:
+            self._undecided.add(batch)
+
+    def catch_up(self) -> None:
+        """Settles the steps whose verdict is known by now. Call it between steps."""
+        while self._queued and (is_notable := self._queued[0][0].is_notable) is not None:
+            _, delivery = self._queued.popleft()
+            for batch in delivery.batches:
+                self._undecided.hand_on(batch)
+            self._settle(delivery, is_notable)
+        if raised := self._delivered:  # such a step is worth a look
+            self._delivered = None
+            self._settle(raised, is_notable=True)
+
+    def _reads_ahead(self) -> bool:
+        """A loop that prefetches takes more for its first step, and never steps on its latest."""
+        if self._fetched and len(self._fetched_for) < 2:
+            self._fetched_for.append(self._fetched)
+        self._fetched = 0
+        return len(self._fetched_for) == 2 and self._fetched_for[0] > self._fetched_for[1]
+
+    def _settle(self, delivery: StepBatches, is_notable: bool) -> None:
+        """Another thread cannot safely read the program's own arrays, which it may resize."""
+        try:
+            if is_notable and (self._is_diagnosed or delivery.saves_incidents):
+                for batch in delivery.batches:
+                    self._keep_evidence(batch)
+            elif self._is_diagnosed and delivery.number <= SAMPLED_STEPS:
+                last = delivery.batches[-1]
+                last.copy = last.contents and last.contents.copy(ORDINARY_BYTES)
+            if self._is_diagnosed and (
+                is_notable or delivery.number <= _STEPS_SEARCHED_FOR_EMPTY_ROWS
+            ):
+                for batch in delivery.batches:
+                    batch.find_empty_rows(is_traced=is_notable)
+        except Exception:  # such as no memory. The finding will say that the batch was gone
+            pass
+        for batch in delivery.batches:
+            batch.let_go()
+        delivery.is_settled = True
+
+    def _keep_evidence(self, batch: Batch) -> None:
+        batch.find_underlying()
+        if not (contents := batch.contents) or contents.bytes > _LARGEST_COPY:
+            return
+        waiting = [copy.bytes for copy in self._copies]
+        if len(waiting) < _MIN_BATCHES or sum(waiting) + contents.bytes <= MAX_BYTES:
+            batch.copy = contents.copy(math.inf)
+            self._copies.add(batch.copy)
+
+    def _accumulate(self, batch: Batch, contents: Contents) -> None:
+        if self._accumulated is None:
+            self._accumulated = _HeldBatches()
+            self._accumulated.add(self._coming[0])
+        self._accumulated.note_later_batch(contents)
+        self._accumulated.add(batch)
+        self._coming.append(batch)
+        del self._coming[:-_MAX_BATCHES_A_STEP]
+
+
+def _on_host(rate: object) -> float | None:
+    if isinstance(rate, Tensor):
+        return float(rate.item()) if rate.is_cpu and rate.numel() == 1 else None
+    return float(rate) if isinstance(rate, int | float) else None

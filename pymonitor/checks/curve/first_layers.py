@@ -1,0 +1,164 @@
+"""Adds to a spike or a divergence which layers moved first.
+
+A parameter is named only if it stands out from its own past and from the other parameters.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pymonitor.checks.curve import divergence, loss_spike
+from pymonitor.diagnosis.curve import Curve, Flags, Floats, LayerMap
+from pymonitor.formats.steps import NORM_INTERVAL
+from pymonitor.records import Finding
+
+_USUAL_SAMPLES = 5
+_NAMED = 3
+_LEAD_STEPS = 2  # a bad gradient shows in the loss only after its update
+_EARLY_LEAD_STEPS = 10
+_UNNAMED = re.compile(r"group\d+\.param\d+")
+
+
+class _Sign(NamedTuple):
+    step: int
+    names: list[str]
+    words: str
+
+
+def add_to(finding: Finding, curve: Curve) -> Finding:
+    if not curve.details or "count" in finding.evidence:
+        return finding
+    onset = min(finding.step, finding.evidence.get("warning_step") or finding.step)
+    end = finding.step + (finding.evidence.get("recovery_steps") or NORM_INTERVAL)
+    reach = (onset - (_USUAL_SAMPLES + 2) * NORM_INTERVAL, finding.step + NORM_INTERVAL)
+    near = curve.take(slice(*curve["step"].searchsorted(reach)))
+    # The weights come first, since one layer's change shows in the gradients of all the others.
+    message, source = finding.message, "weights"
+    if sign := next(_in_weights(near, onset, end), None):
+        for unexplained in (loss_spike.UNEXPLAINED, divergence.UNEXPLAINED):
+            message = message.replace(f" {unexplained}", "")
+    elif sign := _in_gradients(near, onset - _LEAD_STEPS, finding.step, end):
+        source = "gradients"
+    else:
+        return finding
+    evidence = {"layers": sign.names, "layers_step": sign.step, "layers_from": source}
+    return replace(
+        finding, message=f"{message} {sign.words}", evidence={**finding.evidence, **evidence}
+    )
+
+
+def largest_by_layer(names: list[str], values: Floats) -> dict[str, float]:
+    """A layer is the module that holds a parameter."""
+    layers: dict[str, float] = {}
+    for name, value in zip(names, values.tolist(), strict=True):
+        if not np.isnan(value):
+            layer = name if _UNNAMED.fullmatch(name) else name.rpartition(".")[0] or name
+            layers[layer] = max(layers.get(layer, 0), value)
+    return layers
+
+
+def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[_Sign]:
+    """From the last sample before the onset on."""
+    steps, names, norms = curve.by_layer("weight_norms")
+    ratios = _aligned(curve.by_layer("update_ratios"), steps, names)
+    updates = ratios * norms
+    for now in range(max(int(np.searchsorted(steps, onset)) - 1, 0), len(steps)):
+        step, past = steps[now], slice(max(now - _USUAL_SAMPLES, 0), now)
+        # Layers leave their initial values at very different speeds, which is only learning.
+        is_first_stretch = steps[max(now - 1, 0)] < NORM_INTERVAL
+        if is_first_stretch and step < onset - _EARLY_LEAD_STEPS:
+            continue
+        # What starts from zero, as a bias or half of a LoRA pair does, grows fast by nature.
+        is_recent = np.abs(np.array(steps) - step) < 2 * NORM_INTERVAL
+        is_grown = ~(norms[:, is_recent] == 0).any(axis=1)
+        growth = norms[:, now] / norms[:, max(now - 1, 0)]
+        # Once most weights have moved, whatever stands out is only an after-effect.
+        if _typical(growth[is_grown]) >= 1.5:
+            continue
+        when = f"at step {step}" + (", before the loss rose," if step < onset else "")
+        if now and step < end:
+            rises = updates[:, now] / np.fmax.reduce(updates[:, past], axis=1)
+            is_large = ratios[:, now] >= _typical(ratios[:, now])
+            if top := _standing_out(rises, is_large, 5 * max(_typical(rises), 1)):
+                size = f"{rises[top[0]]:,.0f} times its usual size"
+                yield _sign(step, names, top, f"{when} its update was {size}")
+        if now:
+            is_sudden = growth - 1 > ratios[:, now - 1] * (step - steps[now - 1])
+            if top := _standing_out(growth, is_grown & is_sudden, 10 if is_first_stretch else 2):
+                between = f"between steps {steps[now - 1]} and {step}"
+                yield _sign(step, names, top, f"{between} its norm grew {growth[top[0]]:,.1f}-fold")
+        limit = max(0.1, 20 * _typical(ratios[:, now]))
+        if step < end and (top := _standing_out(ratios[:, now], is_grown, limit)):
+            size = f"{ratios[top[0], now]:.2g} times its own norm"
+            yield _sign(step, names, top, f"{when} its update was {size}")
+
+
+def _in_gradients(curve: Curve, onset: int, rose_at: int, end: int) -> _Sign | None:
+    steps, names, norms = curve.by_layer("param_norms")
+    earlier = [i for i, step in enumerate(steps) if step < onset and curve.is_scheduled(step)]
+    # The first step's gradients are like no later ones.
+    earlier = earlier[1:] if len(earlier) > 1 and steps[earlier[0]] == 0 else earlier
+    if not earlier:
+        return None
+    usual = np.median(norms[:, earlier[-_USUAL_SAMPLES:]], axis=1)
+    for now in (i for i, step in enumerate(steps) if onset <= step < end):
+        rises, step = norms[:, now] / usual, steps[now]
+        # By layer, since large inputs raise the gradient of every weight, but not of its bias.
+        if len(layers := largest_by_layer(names, rises)) < 2:
+            return None
+        typical = _typical(np.array(list(layers.values())))
+        # A gradient that is only rounding noise can rise by any factor.
+        matters = norms[:, now] >= np.fmax.reduce(norms[:, now]) / 10
+        top = _standing_out(rises, matters, 3 * max(typical, 1))
+        if typical >= 3:
+            most = f", and most of all in {names[top[0]]}" if top else ""
+            words = f"by step {step} the gradient had risen in most of them{most}"
+            return _Sign(step, [], f"No layer was seen to move first: {words}.")
+        if not top:
+            continue
+        where = (
+            f"in {_listed(names, top)}: at step {step} it was up to {rises[top[0]]:,.0f} times its "
+            f"usual norm there, and {typical:,.1f} times in a typical layer."
+        )
+        # Once the loss is up, an uneven gradient may only be the mark of an unusual batch.
+        if step >= rose_at:
+            return _Sign(step, [], f"As the loss rose, the gradient rose most {where}")
+        return _Sign(step, [names[row] for row in top], f"The gradient moved first {where}")
+    return None
+
+
+def _aligned(layers: LayerMap, steps: list[int], names: list[str]) -> Floats:
+    padded = np.pad(layers.values, (0, 1), constant_values=np.nan)
+    rows = {name: row for row, name in enumerate(layers.names)}
+    columns = {step: column for column, step in enumerate(layers.steps)}
+    return padded[[rows.get(n, -1) for n in names]][:, [columns.get(s, -1) for s in steps]]
+
+
+def _typical(values: Floats) -> float:
+    """The lower median, so that one of two layers can stand out."""
+    known = np.sort(values[np.isfinite(values) & (values > 0)])
+    return float(known[(len(known) - 1) // 2]) if len(known) else np.inf
+
+
+def _standing_out(values: Floats, is_eligible: Flags, limit: float) -> list[int]:
+    rows = np.flatnonzero(is_eligible & np.isfinite(values) & (values >= limit))
+    rows = rows[np.argsort(-values[rows], kind="stable")][:_NAMED]
+    # One that is far behind the first has only followed it.
+    return [int(row) for row in rows if values[row] >= values[rows[0]] / 10]
+
+
+def _sign(step: int, names: list[str], top: list[int], what: str) -> _Sign:
+    others = f" Next came {_listed(names, top[1:])}." if top[1:] else ""
+    words = (
+        f"Of the layers, {names[top[0]]} moved first: {what}, unlike most others.{others} "
+        "Check that layer's learning rate, and any code that changes it or its gradient."
+    )
+    return _Sign(step, [names[row] for row in top], words)
+
+
+def _listed(names: list[str], rows: list[int]) -> str:
+    *others, last = (names[row] for row in rows)
+    return f"{', '.join(others)} and {last}" if others else last

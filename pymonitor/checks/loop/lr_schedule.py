@@ -1,0 +1,69 @@
+"""The learning rate is zero, or next to it, and training goes on."""
+
+import numbers
+from typing import Any
+
+from torch import Tensor
+
+from pymonitor.backends import devices
+from pymonitor.checks.loop.view import Loop, Watch
+from pymonitor.diagnosis.finding import found
+
+_STRIDE, _PATIENCE = 4, 12  # steps
+# Shares of the highest rate. OneCycleLR ends at 4e-6, and four cuts to a tenth at 1e-4.
+_LOW, _NOTHING = 1e-4, 1e-6
+
+
+def watch(loop: Loop) -> Watch:
+    groups = loop.optimizer.param_groups
+    peak, low_from, nothing_from, step = _highest(groups, "initial_lr") or 0.0, 0, 0, loop.step
+    has_run = is_nothing = False
+    while True:
+        # One group at zero is a way to freeze it, so the highest rate is what counts.
+        rate = _highest(loop.optimizer.param_groups, "lr")
+        if rate is not None and rate > peak:
+            peak = rate
+        if rate is None or rate > _NOTHING * peak:
+            has_run, is_nothing = True, False
+            if rate is None or rate > _LOW * peak:
+                low_from = loop.age
+        elif not is_nothing:
+            is_nothing, nothing_from, step = True, loop.age, loop.step
+        elif rate == 0 or has_run:  # else it is a warm-up that starts very low
+            # A schedule that ends on time spends far longer coming down than at the bottom.
+            ending = min((nothing_from - low_from) / 2, nothing_from / 20) if rate else 0
+            if loop.age - nothing_from >= max(_PATIENCE, ending):
+                break
+        yield _STRIDE
+    steps = loop.age - nothing_from + 1
+    if has_run:
+        state = f"has fallen from {peak:.3g} to {rate:.3g}"
+        advice = (
+            "Check that the scheduler was given the run's whole length, and that one which counts "
+            "epochs is not stepped on every batch."
+        )
+    elif peak:
+        state = f"is 0, although its schedule is built on {peak:.3g}"
+        advice = (
+            "Call scheduler.step() after every optimizer.step(): a warm-up that is stepped once an "
+            "epoch wastes the first. If the run was resumed, its schedule may have ended already."
+        )
+    else:
+        state, advice = "is 0", "Set lr above zero in the optimizer's param_groups."
+    message = f"The learning rate {state}, so nothing has been learned for {steps} steps. {advice}"
+    loop.reports.report(found("lr_schedule", "warning", step, message, lr=rate, peak_lr=peak))
+
+
+def _highest(groups: list[dict[str, Any]], key: str) -> float | None:
+    """`None` if a group chooses its own rate, or keeps it on a device."""
+    highest = None
+    for group in groups:
+        if type(rate := group.get(key)) is not float:
+            if isinstance(rate, Tensor) and devices.is_host(rate.device) and rate.numel() == 1:
+                rate = rate.item()
+            if not isinstance(rate, numbers.Real):
+                return None
+            rate = float(rate)
+        if highest is None or abs(rate) > highest:
+            highest = abs(rate)
+    return highest

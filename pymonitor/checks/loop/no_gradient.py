@@ -1,0 +1,131 @@
+"""A trainable parameter of the optimizer gets no gradient.
+
+Most such parameters are harmless, such as an unused head. It is a warning only if nothing at all
+is trained, or if a layer's output is seen to lose its graph on the way to a later layer.
+"""
+
+from collections.abc import Generator
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from pymonitor import torch_internals
+from pymonitor.checks.loop.cuts import CutFinder
+from pymonitor.checks.loop.view import FOLLOW_UP, INTERVAL, Loop, Watch, describe, first_of
+from pymonitor.diagnosis.finding import found
+from pymonitor.records import Finding
+
+_ById = dict[int, Tensor]
+
+
+def watch(loop: Loop) -> Watch:
+    if loop.module is None:
+        return
+    judged: set[int] = set()  # which includes those that get a gradient now and then
+    standing: list[tuple[Finding, list[Tensor]]] = []
+    while True:
+        step, is_start = loop.step, loop.age == 0
+        if is_start or _lacking(loop).keys() - judged:
+            steps = INTERVAL - 1 if is_start else FOLLOW_UP
+            starved, finder = yield from _follow(loop, steps, judged)
+            if starved and (verdict := _judge(loop, starved, finder, step, is_start)):
+                loop.reports.report(verdict[0])
+                standing.append(verdict)
+        if not standing:
+            yield loop.until_next_look
+            continue
+        for _ in range(loop.until_next_look):
+            yield 1
+            standing = [verdict for verdict in standing if _still_stands(loop, *verdict)]
+
+
+def _lacking(loop: Loop) -> _ById:
+    if None not in (versions := loop.gradient_versions()):
+        return {}
+    return {
+        id(param): param
+        for param, version in zip(loop.parameters.tensors, versions, strict=True)
+        if version is None
+        and param.requires_grad
+        and not is_lazy(param)
+        and param.numel()
+        and not torch_internals.is_fsdp1_shard(param)  # its gradient may be on another rank
+    }
+
+
+def _follow(
+    loop: Loop, steps: int, judged: set[int]
+) -> Generator[int, None, tuple[_ById, CutFinder]]:
+    """Those that lack a gradient throughout. The last step's forward pass is watched."""
+    lacking = _lacking(loop)
+    starved = {key: param for key, param in lacking.items() if key not in judged}
+    finder = CutFinder()
+    for remaining in reversed(range(steps)):
+        with loop.hooks(__name__) as hooks:
+            if starved and not remaining:
+                finder.attach(loop, hooks, starved.keys())
+            yield 1
+        earlier, lacking = lacking, _lacking(loop)
+        judged.update(earlier.keys() - lacking.keys())
+        starved = {key: param for key, param in starved.items() if key in lacking}
+    judged.update(starved)
+    return starved, finder
+
+
+def _judge(
+    loop: Loop, starved: _ById, finder: CutFinder, step: int, is_start: bool
+) -> tuple[Finding, list[Tensor]] | None:
+    cut = finder.cut
+    if cut and (before_cut := {key: starved[key] for key in starved if key in cut.parameters}):
+        starved, kind = before_cut, "cut"
+        cause = (
+            f"The output of {cut.source} has a graph, but what reaches {cut.target} has none. "
+            "Look between them for detach(), .data, .numpy() or torch.tensor(). To freeze a "
+            "parameter on purpose, call requires_grad_(False) on it."
+        )
+    elif cause := _why_nothing_is_trained(loop, finder.is_model_idle):
+        kind = "all"
+    elif is_start:
+        kind = "unused"
+        cause = (
+            "That is as it should be for a part of the model that is unused, or frozen by "
+            "no_grad(). Otherwise, check that the loss depends on it, with no detach() in between."
+        )
+    else:
+        return None
+    named = loop.names_by_id()
+    names = [named[key] for key in starved]
+    steps = INTERVAL if is_start else FOLLOW_UP + 1
+    message = f"No gradient reached {describe(names)} in {steps} steps in a row. {cause}"
+    evidence = {"kind": kind, "parameters": first_of(names), "count": len(names)}
+    finding = found(
+        "no_gradient", "info" if kind == "unused" else "warning", step, message, **evidence
+    )
+    return finding, list(starved.values())
+
+
+def _why_nothing_is_trained(loop: Loop, is_model_idle: bool) -> str:
+    if loop.trained():
+        return ""
+    in_model = torch_internals.parameters_by_id(loop.module)
+    if all(param.grad is None for param in in_model.values()):
+        if is_model_idle:  # such as a critic that joins in later
+            return ""
+        return (
+            "Nothing is being trained. Call loss.backward() before step(), with no zero_grad() "
+            "between the two, and check that the loss is not detached or rebuilt by torch.tensor()."
+        )
+    if in_model.keys().isdisjoint(map(id, loop.parameters.tensors)):
+        return (
+            "The model gets gradients, but the optimizer holds none of its parameters. Build the "
+            "optimizer after the model has been copied, replaced or sharded."
+        )
+    return ""
+
+
+def _still_stands(loop: Loop, finding: Finding, params: list[Tensor]) -> bool:
+    """Takes the finding back if a gradient comes after all."""
+    if all(param.grad is None for param in (params[:1] if loop.age % INTERVAL else params)):
+        return True
+    loop.reports.withdraw(finding)
+    return False

@@ -1,0 +1,97 @@
+"""Picks out the columns that hold the loss, the norm and the step."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pymonitor.logs.columns import Column
+from pymonitor.logs.names import TOTAL_LOSS, is_held_out, may_rise, split_run
+from pymonitor.logs.table import Table, listed
+
+_MAX_PEERS = 10
+_OPTIONS = {"loss": "--loss-key", "grad_norm": "--grad-norm-key", "step": "--step-key"}
+
+
+def candidates(table: Table, role: str) -> dict[str, int]:
+    names = dict.fromkeys([*table.filled(), *table.complaints])
+    ranks = {name: table.keys.rank(role, name) for name in names if table.names.get(name, True)}
+    return {name: rank for name, rank in ranks.items() if rank is not None}
+
+
+def choose(
+    table: Table, role: str, main: Column | None = None, among: Iterable[str] | None = None
+) -> Column | None:
+    """The best name among the columns that are about as full as the fullest."""
+    ranks = candidates(table, role)
+    columns = [table.column(name) for name in ranks if among is None or name in among]
+    if main:
+        counting = [_counting(column, is_whole=role == "step") for column in columns]
+        columns = [c for c in counting if c and c.name != main.name and _moves(c, main)]
+    if not columns:
+        if given := table.keys.given(role):
+            raise ValueError(
+                f"no usable column is named {given!r} ({_OPTIONS[role]}). The names are "
+                f"{listed(table.names)}"
+            )
+        return None
+    enough = 0.6 * min(max(len(c.rows) for c in columns), len(main.rows) if main else np.inf)
+    best = max(columns, key=lambda c: (len(c.rows) >= enough, ranks[c.name], len(c.rows)))
+    if best.name in table.complaints:
+        raise ValueError(table.complaints[best.name])
+    is_too_rare = main and role == "step" and 2 * len(best.rows) < len(main.rows)
+    return None if is_too_rare and not table.keys.step else best
+
+
+def runs_beside(table: Table, loss: Column) -> dict[str, Column]:
+    """The same loss of each run, if the table has a column for each. A stub counts if it died."""
+    run, metric = split_run(loss.name)
+    if not run or table.keys.loss:
+        return {}
+    names = [name for name in candidates(table, "loss") if split_run(name)[1] == metric]
+    for name in set(names) & set(table.complaints):
+        raise ValueError(table.complaints[name])
+    columns = {split_run(name)[0]: table.column(name) for name in names}
+    runs = {
+        run: column
+        for run, column in columns.items()
+        if run and (10 * len(column.rows) >= len(loss.rows) or not np.isfinite(column.values).all())
+    }
+    return runs if len(runs) > 1 else {}
+
+
+def peers_of(table: Table, loss: Column, names: list[str]) -> list[str]:
+    """Where no loss is the total, the others: more terms, or runs whose names say no more."""
+    ranks = candidates(table, "loss")
+    if ranks.get(loss.name, TOTAL_LOSS) >= TOTAL_LOSS:
+        return []
+    peers = [n for n in names if n in ranks and n != loss.name and not may_rise(n)]
+    return peers[:_MAX_PEERS]
+
+
+def why_no_loss(table: Table, kind: str) -> str:
+    if not table.names:
+        return (
+            f"read as {kind}, it has no named numbers. If it is a training log, give --pattern "
+            "a regular expression with the groups (?P<loss>...) and (?P<step>...)"
+        )
+    held_out = any(is_held_out(name) and "loss" in name.lower() for name in table.names)
+    alarm = next((alarm for alarm in table.alarms[::-1] if alarm.kind != "unread"), None)
+    return (
+        f"read as {kind}, it has no values for a training loss"
+        f"{', only for a held-out one' * held_out}. "
+        + (f"The run may have stopped first, with {alarm.text!r}. " if alarm else "")
+        + f"Choose one of its names with --loss-key: {listed(table.names)}"
+    )
+
+
+def _counting(column: Column, is_whole: bool) -> Column | None:
+    """Its values that can be steps or epochs, if it is such a column."""
+    values = column.values
+    fits = (np.abs(values) < 2**53) & (values == np.floor(values) if is_whole else True)
+    if fits.sum() <= len(fits) / 2:
+        return None
+    return column if fits.all() else column.take(fits)
+
+
+def _moves(counter: Column, main: Column) -> bool:
+    return len(main.rows) == 1 or bool(np.ptp(counter.latest(main.rows)) > 0)

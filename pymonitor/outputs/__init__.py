@@ -1,0 +1,1 @@
+"""Where records go besides the sinks: the run's folder, TensorBoard and the progress bar."""

@@ -1,0 +1,91 @@
+"""The progress bar, which must never be what ends a run."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.std import TqdmDefaultWriteLock, tqdm  # type: ignore[attr-defined]
+
+from pymonitor.messages import FINDINGS_LOGGER, LOGGER
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    # Only its lock for threads. Making the one for processes would fix their start method.
+    _lock = TqdmDefaultWriteLock.th_lock
+
+
+class ProgressBar:
+    def __init__(self, loader: Iterable[Any], title: str | None, last_length: int | None) -> None:
+        stream = _Stderr()
+        self._bar = _Bar(
+            desc=title,
+            total=length_of(loader) or last_length,
+            file=stream,
+            unit="batch",
+            miniters=1,
+            dynamic_ncols=True,
+            # A log file keeps every redraw.
+            mininterval=0.2 if stream.isatty() or "ipykernel" in sys.modules else 10,
+        )
+        for logger in (LOGGER, FINDINGS_LOGGER):
+            logger.addFilter(self._clear_line)
+
+    def show(self, batches_done: int, figures: str) -> None:
+        self._bar.set_postfix_str(figures, refresh=False)
+        self._bar.update(batches_done - self._bar.n)
+
+    def close(self) -> None:
+        for logger in (LOGGER, FINDINGS_LOGGER):
+            logger.removeFilter(self._clear_line)
+        self._bar.close()
+
+    def _clear_line(self, record: logging.LogRecord) -> bool:
+        """So that a warning does not run on from the bar. It takes no lock, which a step needs."""
+        self._bar.clear(nolock=True)
+        return True
+
+
+class _Stderr:
+    """It may be closed, broken or home-made. An error inside tqdm would leave its lock held."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+        self.encoding = getattr(self._stream, "encoding", None)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._stream  # how tqdm.write finds the bars to clear
+
+    def write(self, text: str) -> None:
+        self._try("write", text)
+
+    def flush(self) -> None:
+        self._try("flush")
+
+    def isatty(self) -> bool:
+        return bool(self._try("isatty"))
+
+    def fileno(self) -> Any:
+        return self._try("fileno")
+
+    def _try(self, method: str, *arguments: str) -> Any:
+        with contextlib.suppress(Exception):
+            return getattr(self._stream, method)(*arguments)
+        return None
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader) if _has_plain_length(loader) else None
+    except Exception:  # such as a data set that cannot tell
+        return None
+
+
+def _has_plain_length(sized: object) -> bool:
+    """A program's own `__len__` may count batches by drawing them, which would change the epoch."""
+    method = getattr(type(sized), "__len__", None)
+    package = getattr(method, "__module__", "builtins").partition(".")[0]
+    parts = (getattr(sized, name, None) for name in ("batch_sampler", "sampler"))
+    is_plain = method is not None and package in ("builtins", "torch", "accelerate")
+    return is_plain and all(part is None or _has_plain_length(part) for part in parts)

@@ -1,0 +1,85 @@
+"""Where in the program an operation runs."""
+
+import enum
+import functools
+import inspect
+import site
+import sysconfig
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from pymonitor import torch_internals
+
+_TORCH, _OURS = Path(torch.__file__).parent, Path(__file__).parents[1]
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_FRAMES_OF_MODES = 12
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class Site(NamedTuple):
+    line: Line | None  # the user's own innermost one
+    library_line: Line | None  # further in, in an installed package
+    module: nn.Module | None
+    is_checkpointed: bool
+    has_called_backward: bool  # this thread has, so it is not one that only serves the pass
+
+
+class _Owner(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    FRAMEWORK = enum.auto()
+    CHECKPOINT = enum.auto()
+
+
+def current_site(is_in_backward: bool) -> Site:
+    """In backward it stops at the engine, since the line that called `backward` is no cause.
+
+    On a thread of autograd's, the stack may hold nothing but the tracer's own frames.
+    """
+    line = library_line = module = None
+    is_checkpointed, frame = False, inspect.currentframe()
+    while frame and (is_in_backward or not line or module is None):
+        owner = _owner_of(frame.f_code.co_filename)
+        if frame.f_code.co_name == "__torch_function__":  # it only passes on its caller's call
+            line = library_line = None
+        elif owner is _Owner.USER:
+            line = line or Line(frame.f_code.co_filename, frame.f_lineno)
+        elif owner is _Owner.LIBRARY and not line:
+            library_line = library_line or Line(frame.f_code.co_filename, frame.f_lineno)
+        elif module is None and frame.f_code is torch_internals.MODULE_CALL:
+            module = frame.f_locals["self"]
+        elif is_in_backward and frame.f_code is torch_internals.START_OF_BACKWARD:
+            return Site(line, library_line, module, is_checkpointed, has_called_backward=True)
+        is_checkpointed |= owner is _Owner.CHECKPOINT
+        frame = frame.f_back
+    return Site(line, library_line, module, is_checkpointed, has_called_backward=False)
+
+
+def is_called_from(code: CodeType) -> bool:
+    """With nothing but torch and its modes in between."""
+    frame = inspect.currentframe()
+    for _ in range(_FRAMES_OF_MODES):
+        if frame is None or frame.f_code is code:
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
+@functools.cache
+def _owner_of(file: str) -> _Owner:
+    path = Path(file)
+    if path == _TORCH / "utils/checkpoint.py":
+        return _Owner.CHECKPOINT
+    if path.is_relative_to(_OURS / "cli"):  # the demo
+        return _Owner.USER
+    if path.is_relative_to(_TORCH) or path.is_relative_to(_OURS) or file.startswith("<frozen"):
+        return _Owner.FRAMEWORK
+    return _Owner.LIBRARY if any(map(path.is_relative_to, _INSTALLED)) else _Owner.USER
