@@ -1,8 +1,6 @@
-"""Plants each fault of catalog.toml in a copy of the sources, and shows which test catches it.
+"""Plants each fault of the catalogs in a copy of the sources, and shows which test catches it."""
 
-Words on the command line pick the mutants whose names hold one of them.
-"""
-
+import argparse
 import re
 import shutil
 import sys
@@ -16,11 +14,14 @@ COPY = ROOT / "build/mutants"
 def copy_sources():
     """Only what differs, so that an earlier build of the copy stays good."""
     names = run(["git", "ls-files", "-co", "--exclude-standard"]).stdout.splitlines()
-    for name in (*names, next(ROOT.glob("pymonitor/_rule*.so")).relative_to(ROOT)):
+    for name in (*names, *(path.relative_to(ROOT) for path in ROOT.glob("pymonitor/*.so"))):
         source, target = ROOT / name, COPY / name
         if source.exists() and not (target.exists() and target.read_bytes() == source.read_bytes()):
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
+    for target in (*COPY.glob("pymonitor/**/*.py"), *COPY.glob("tests/**/*.py")):
+        if not (ROOT / target.relative_to(COPY)).exists():
+            target.unlink()
 
 
 def plant(mutant):
@@ -30,43 +31,88 @@ def plant(mutant):
         (COPY / edit["path"]).write_text(text.replace(edit["old"], edit["new"], 1))
 
 
-def first_failure(suite):
-    if suite == "machine code":
-        settings = {"PYMONITOR_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "9.0"}
-        extension = build("nvcc", root=COPY, env=settings)
-        attempts = [["tests/native/test_machine_code.py"]]
-    elif suite == "kernels":
-        extension = next(ROOT.glob("pymonitor/_native*.so"))  # these tests compile for themselves
-        attempts = [["tests/simt/test_harness.py"]]
-    else:
-        extension = build("emulated", "-DPYMONITOR_EMULATE=ON", root=COPY)
-        attempts = [[f"tests/device/{suite}"], ["tests/device", f"--ignore=tests/device/{suite}"]]
-    pytest = [sys.executable, "-m", "pytest", "-qx", "-m", "not slow", f"--extension={extension}"]
-    for arguments in attempts:
-        result = run([*pytest, *arguments], cwd=COPY, check=False)
-        if failed := re.search(r"^(?:FAILED|ERROR) tests/(\S+::\w+)", result.stdout, re.M):
-            return failed[1]
-        # A crash, or a file that does not load, proves nothing about the tests.
-        assert result.returncode == 0, result.stdout[-4000:]
+def rebuild_extensions():
+    for target in ("_native", "_rule"):
+        built = build(
+            "host", "-DCMAKE_CXX_FLAGS=-O0", target=target, root=COPY, env={"PYMONITOR_CUDA": "0"}
+        )
+        shutil.copyfile(built, COPY / "pymonitor" / built.name)
+
+
+def first_failure(*arguments):
+    pytest = [sys.executable, "-m", "pytest", "-qx", "-m", "not slow", *arguments]
+    # The path is for the programs that a test starts, which would import the installed package.
+    result = run(pytest, env={"PYTHONPATH": COPY}, cwd=COPY, check=False)
+    if failed := re.search(r"^(?:FAILED|ERROR) tests/(\S+::\w+)", result.stdout, re.M):
+        return failed[1]
+    # A crash, or a file that does not load, proves nothing about the tests.
+    assert result.returncode == 0, result.stdout[-4000:]
     return None
 
 
-def main(words):
-    mutants = [m for m in catalog.load() if not words or any(word in m.name for word in words)]
+def first_failure_without_a_card(suite):
+    if suite == "machine code":
+        settings = {"PYMONITOR_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "9.0"}
+        extension = build("nvcc", root=COPY, env=settings)
+        return first_failure(f"--extension={extension}", "tests/native/test_machine_code.py")
+    if suite == "kernels":  # these tests compile for themselves
+        return first_failure("tests/simt/test_harness.py")
+    emulated = f"--extension={build('emulated', '-DPYMONITOR_EMULATE=ON', root=COPY)}"
+    likeliest = f"tests/device/{suite}"
+    return first_failure(emulated, likeliest) or first_failure(
+        emulated, "tests/device", f"--ignore={likeliest}"
+    )
+
+
+def failure_with_no_fault(mutants):
     copy_sources()
-    for suite in {m.suite if "." not in m.suite else "test_step.py" for m in mutants}:
-        if failure := first_failure(suite):
-            sys.exit(f"{failure} fails with no fault planted")
+    tests = sorted({test for mutant in mutants for test in mutant.tests})
+    if tests and (failure := first_failure(*tests)):
+        return failure
+    suites = {m.suite if "." not in m.suite else "test_step.py" for m in mutants if not m.tests}
+    return next(filter(None, map(first_failure_without_a_card, suites)), None)
+
+
+def failure_with(mutant):
+    copy_sources()
+    plant(mutant)
+    if not mutant.tests:
+        return first_failure_without_a_card(mutant.suite)
+    if mutant.needs_build:
+        rebuild_extensions()
+    return first_failure(*mutant.tests)
+
+
+def choose_mutants():
+    parser = argparse.ArgumentParser("python -m tests.mutants", description=__doc__)
+    parser.add_argument("words", nargs="*", help="only mutants whose names hold one of these")
+    parser.add_argument(
+        "--catalog", action="append", choices=catalog.names(), help="only this one; may be repeated"
+    )
+    options = parser.parse_args()
+    mutants = [
+        mutant
+        for name in options.catalog or catalog.names()
+        for mutant in catalog.load(name)
+        if not options.words or any(word in mutant.name for word in options.words)
+    ]
+    if not mutants:
+        parser.error("no mutant's name holds any of those words")
+    return mutants
+
+
+def main():
+    mutants = choose_mutants()
+    if failure := failure_with_no_fault(mutants):
+        sys.exit(f"{failure} fails with no fault planted")
     survivors = 0
     # File by file, which takes the fewest rebuilds.
     for mutant in sorted(mutants, key=lambda m: m.edits[-1]["path"], reverse=True):
-        copy_sources()
-        plant(mutant)
-        failure = first_failure(mutant.suite)
+        failure = failure_with(mutant)
         survivors += failure is None
         print(f"{mutant.name}\n    {failure or 'SURVIVED'}", flush=True)
     print(f"{len(mutants) - survivors} of {len(mutants)} caught")
     return bool(survivors)
 
 
-sys.exit(main(sys.argv[1:]))
+sys.exit(main())
