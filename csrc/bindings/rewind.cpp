@@ -7,7 +7,7 @@
 namespace pymonitor::bindings {
 namespace {
 
-Sample latest_sample(const GuardState& state, double rate, int64_t losses_seen) {
+ObservedStep latest_step(const GuardState& state, double rate, int64_t losses_seen) {
   const Record& record = state.latest;
   const Reason reason = record.reason;
   const bool is_sound =
@@ -25,48 +25,49 @@ Sample latest_sample(const GuardState& state, double rate, int64_t losses_seen) 
           has_earlier ? state.baseline.highest_loss : -HUGE_VAL};
 }
 
-// The name of each word of a RewindHistory, in order, and whether it is a double.
-py::list history_fields() {
+// The checkpoint's key for each word of a RewindState, in order, and whether it is a double.
+py::list state_fields() {
   py::list fields;
-  const RewindHistory history{};
+  const RewindState state{};
   const auto add = [&](const std::string& name, const auto& word) {
     const auto offset =
-        reinterpret_cast<const char*>(&word) - reinterpret_cast<const char*>(&history);
+        reinterpret_cast<const char*>(&word) - reinterpret_cast<const char*>(&state);
     if (static_cast<size_t>(offset) != fields.size() * sizeof(Word)) {
-      throw std::logic_error("a field before " + name + " is missing from history_fields()");
+      throw std::logic_error("a field before " + name + " is missing from state_fields()");
     }
     fields.append(py::make_tuple(name, std::is_floating_point_v<std::decay_t<decltype(word)>>));
   };
-#define FIELD(name) add(#name, history.name)
-#define USUAL(name) FIELD(name.level), FIELD(name.noise), FIELD(name.norm), FIELD(name.rate)
+#define FIELD(name) add(#name, state.name)
   FIELD(rewinds), FIELD(tries), FIELD(resumed_at);
   FIELD(limit.cut), FIELD(limit.ceiling), FIELD(limit.jump), FIELD(limit.scheduled);
-  FIELD(course.losses), FIELD(course.recent.count);
-  for (int64_t index = 0; index < RecentLosses::kLength; ++index) {
-    add("course.recent." + std::to_string(index), history.course.recent.values[index]);
-  }
-  FIELD(course.first_loss), FIELD(course.untrained), FIELD(course.first_level);
-  FIELD(course.record), FIELD(course.rare_peak), FIELD(course.rare_share);
-  FIELD(course.has_negative_loss), FIELD(course.proven_rate);
-  USUAL(course.usual), USUAL(course.best);
-  FIELD(course.rise.losses), FIELD(course.rise.began), USUAL(course.rise.before);
-  FIELD(course.rise.first), FIELD(course.rise.peak), FIELD(course.rise.onset),
-      FIELD(course.rise.earlier);
-  FIELD(course.rise.follows_edit), FIELD(course.since_blow_up), FIELD(course.was_rewound);
-#undef USUAL
 #undef FIELD
-  if (fields.size() != kWordsIn<RewindHistory>) throw std::logic_error("history_fields() is short");
+// Released checkpoints call the loss's history "course".
+#define FIELD(name) add("course." #name, state.history.name)
+#define AVERAGES(name) FIELD(name.level), FIELD(name.noise), FIELD(name.norm), FIELD(name.rate)
+  FIELD(losses), FIELD(recent.count);
+  for (int64_t index = 0; index < RecentLosses::kLength; ++index) {
+    add("course.recent." + std::to_string(index), state.history.recent.values[index]);
+  }
+  FIELD(first_loss), FIELD(untrained), FIELD(first_level);
+  FIELD(record), FIELD(rare_peak), FIELD(rare_share), FIELD(has_negative_loss), FIELD(proven_rate);
+  AVERAGES(usual), AVERAGES(best);
+  FIELD(rise.losses), FIELD(rise.began), AVERAGES(rise.before);
+  FIELD(rise.first), FIELD(rise.peak), FIELD(rise.onset), FIELD(rise.earlier);
+  FIELD(rise.follows_edit), FIELD(since_blow_up), FIELD(was_rewound);
+#undef AVERAGES
+#undef FIELD
+  if (fields.size() != kWordsIn<RewindState>) throw std::logic_error("state_fields() is short");
   return fields;
 }
 
-py::tuple as_tuple(const Order& order) {
-  return py::make_tuple(static_cast<Word>(order.task), order.slot, order.newer);
+py::tuple as_tuple(const Command& command) {
+  return py::make_tuple(static_cast<Word>(command.kind), command.slot, command.newer);
 }
 
 }  // namespace
 
 void bind_rewind(py::module_& module) {
-  module.attr("REWIND_FIELDS") = history_fields();
+  module.attr("REWIND_FIELDS") = state_fields();
   module.attr("SNAPSHOT_SLOTS") = Snapshots::kSlots;
   module.attr("MAX_REWINDS") = Rewinder::kMaxTries;
 
@@ -78,11 +79,10 @@ void bind_rewind(py::module_& module) {
            [](Rewinder& rewinder, py::handle tensor, double rate, py::object slope,
               int64_t next_step) {
              const Buffer state(tensor, "state", kHost, kWordsIn<GuardState>);
-             const int64_t losses = rewinder.history.course.losses;
-             const Sample sample = latest_sample(*state.as<GuardState>(), rate, losses);
+             const int64_t losses = rewinder.state.history.losses;
+             const ObservedStep now = latest_step(*state.as<GuardState>(), rate, losses);
              const double value = slope.is_none() ? 0 : slope.cast<double>();
-             return as_tuple(
-                 rewinder.advance(sample, slope.is_none() ? nullptr : &value, next_step));
+             return as_tuple(rewinder.advance(now, slope.is_none() ? nullptr : &value, next_step));
            })
       .def("inspect_at_halt",
            [](Rewinder& rewinder, int64_t first_skip, int64_t next_step) {
@@ -98,23 +98,22 @@ void bind_rewind(py::module_& module) {
            })
       .def_property_readonly("checked_slot", &Rewinder::checked_slot)
       .def_property_readonly("may_be_wiped", &Rewinder::may_be_wiped)
-      .def_property_readonly("rewinds", [](const Rewinder& r) { return r.history.rewinds; })
-      .def_property_readonly("held_to", [](const Rewinder& r) { return r.history.limit.factor(); })
+      .def_property_readonly("rewinds", [](const Rewinder& r) { return r.state.rewinds; })
+      .def_property_readonly("held_to", [](const Rewinder& r) { return r.state.limit.factor(); })
       .def_property_readonly("episode",
                              [](const Rewinder& rewinder) {
-                               const Episode& e = rewinder.episode;
-                               return py::make_tuple(static_cast<Word>(e.alarm.trouble), e.began,
+                               const DivergenceEvent& e = rewinder.event;
+                               return py::make_tuple(static_cast<Word>(e.alarm.cause), e.began,
                                                      e.from_step, e.to_step, e.usual_loss, e.loss);
                              })
       .def_property(
           "history",
           [](const Rewinder& rewinder) {
-            return py::bytes(reinterpret_cast<const char*>(&rewinder.history),
-                             sizeof(RewindHistory));
+            return py::bytes(reinterpret_cast<const char*>(&rewinder.state), sizeof(RewindState));
           },
           [](Rewinder& rewinder, std::string_view words) {
-            if (words.size() != sizeof(RewindHistory)) throw py::value_error("not a history");
-            memcpy(&rewinder.history, words.data(), words.size());
+            if (words.size() != sizeof(RewindState)) throw py::value_error("not a history");
+            memcpy(&rewinder.state, words.data(), words.size());
           });
 }
 

@@ -55,22 +55,23 @@ struct LoggedLoss {
   double rate;
 };
 
-// For each row, the Trouble that on_divergence would have acted on. After each, the new level is
+// For each row, the Cause that on_divergence would have acted on. After each, the new level is
 // accepted, as when a check clears the weights.
 PyObject* replay_alarms(PyObject*, PyObject* arguments) {
-  Py_buffer steps, troubles;
-  if (!PyArg_ParseTuple(arguments, "y*w*", &steps, &troubles)) return nullptr;
-  const int64_t count = std::min(steps.len / sizeof(LoggedLoss), troubles.len / sizeof(double));
-  Course course{};
+  Py_buffer steps, causes;
+  if (!PyArg_ParseTuple(arguments, "y*w*", &steps, &causes)) return nullptr;
+  const int64_t count = std::min(steps.len / sizeof(LoggedLoss), causes.len / sizeof(double));
+  LossHistory history{};
   for (int64_t row = 0; row < count; ++row) {
     const LoggedLoss& step = static_cast<const LoggedLoss*>(steps.buf)[row];
-    const Sample sample{row, step.loss, true, step.grad_norm, step.rate, false, false, -HUGE_VAL};
-    const Trouble trouble = watch_loss(course, sample).trouble;
-    static_cast<double*>(troubles.buf)[row] = static_cast<double>(trouble);
-    if (trouble != Trouble::kNone) accept_level(course);
+    const ObservedStep now{row,       step.loss, true,  step.grad_norm,
+                           step.rate, false,     false, -HUGE_VAL};
+    const Cause cause = check_loss(history, now).cause;
+    static_cast<double*>(causes.buf)[row] = static_cast<double>(cause);
+    if (cause != Cause::kNone) accept_level(history);
   }
   PyBuffer_Release(&steps);
-  PyBuffer_Release(&troubles);
+  PyBuffer_Release(&causes);
   Py_RETURN_NONE;
 }
 

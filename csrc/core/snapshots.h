@@ -1,18 +1,18 @@
 // When to take a snapshot, which to keep, and which to go back to. The host holds their tensors.
 #pragma once
 
-#include "core/course.h"
+#include "core/loss_history.h"
 
 namespace pymonitor {
 
-struct Snapshot {
+struct SnapshotInfo {
   int64_t slot;  // of the host's memory
   int64_t step;  // the first that was taken from these weights
   bool is_held;
-  Course course;
+  LossHistory history;
 
-  PM_HOST_DEVICE double level(const Course& now) const {
-    return course.losses > 0 ? course.usual.level : now.first_loss;
+  PM_HOST_DEVICE double level(const LossHistory& present) const {
+    return history.losses > 0 ? history.usual.level : present.first_loss;
   }
 };
 
@@ -21,55 +21,55 @@ struct Snapshots {
   // The best weights are kept this long, though newer ones are trusted.
   static constexpr int64_t kOldest = 2000;
 
-  Snapshot older{0, 0, false, {}};
-  Snapshot newer{1, 0, false, {}};
-  Snapshot candidate{2, 0, false, {}};  // it is not trusted yet
-  int64_t calm_steps = 0;               // since the candidate was taken
+  SnapshotInfo older{0, 0, false, {}};
+  SnapshotInfo newer{1, 0, false, {}};
+  SnapshotInfo candidate{2, 0, false, {}};  // it is not trusted yet
+  int64_t calm_steps = 0;                   // since the candidate was taken
   int64_t due = 0;
   // `older` is not held, but still has later weights that were sound in themselves.
   bool has_leftover = false;
   int64_t pinned_step = -1;  // the latest snapshot from before this step is kept
 
   PM_HOST_DEVICE static int64_t interval(int64_t step) {
-    return step < course::kEarlyRun ? 25 : step > 2000 ? 250 : step / 8;
+    return step < loss_history::kEarlyRun ? 25 : step > 2000 ? 250 : step / 8;
   }
 
   // The first weights are trusted at once, since there is nothing better.
-  PM_HOST_DEVICE int64_t begin(int64_t step, const Course& course) {
+  PM_HOST_DEVICE int64_t begin(int64_t step, const LossHistory& history) {
     older.is_held = candidate.is_held = has_leftover = false;
-    newer = {newer.slot, step, true, course};
+    newer = {newer.slot, step, true, history};
     due = step + interval(step);
     return newer.slot;
   }
 
   // For each step on which all is well. Returns whether to fill the candidate's slot now.
-  PM_HOST_DEVICE bool note_calm_step(int64_t step, const Course& course) {
-    if (candidate.is_held && ++calm_steps >= interval(step) / 2) trust_candidate(step, course);
+  PM_HOST_DEVICE bool note_calm_step(int64_t step, const LossHistory& history) {
+    if (candidate.is_held && ++calm_steps >= interval(step) / 2) trust_candidate(step, history);
     if (candidate.is_held || step < due) return false;
-    candidate = {candidate.slot, step, true, course};
+    candidate = {candidate.slot, step, true, history};
     calm_steps = 0;
     due = step + interval(step);
     return true;
   }
 
-  PM_HOST_DEVICE bool is_older_better(const Course& course, double share) const {
-    const double progress = older.course.losses > 0 ? older.course.progress() : course.unit();
-    return older.is_held && older.level(course) + share * progress < newer.level(course);
+  PM_HOST_DEVICE bool is_older_better(const LossHistory& history, double share) const {
+    const double progress = older.history.losses > 0 ? older.history.progress() : history.unit();
+    return older.is_held && older.level(history) + share * progress < newer.level(history);
   }
 
-  PM_HOST_DEVICE bool is_older_first() const { return older.is_held && older.course.losses == 0; }
+  PM_HOST_DEVICE bool is_older_first() const { return older.is_held && older.history.losses == 0; }
 
   PM_HOST_DEVICE bool is_older_pinned() const {
     return older.is_held && older.step <= pinned_step && newer.step > pinned_step;
   }
 
-  PM_HOST_DEVICE const Snapshot& best(const Course& course) const {
-    return is_older_better(course, 0) ? older : newer;
+  PM_HOST_DEVICE const SnapshotInfo& best(const LossHistory& history) const {
+    return is_older_better(history, 0) ? older : newer;
   }
 
   // For a run that ends here, so it does not matter that training on from them has failed.
-  PM_HOST_DEVICE const Snapshot& best_to_end_on(const Course& course) const {
-    return has_leftover && older.level(course) < newer.level(course) ? older : best(course);
+  PM_HOST_DEVICE const SnapshotInfo& best_to_end_on(const LossHistory& history) const {
+    return has_leftover && older.level(history) < newer.level(history) ? older : best(history);
   }
 
   // What came after the weights that the run has gone back to is forgotten.
@@ -84,19 +84,19 @@ struct Snapshots {
   }
 
  private:
-  PM_HOST_DEVICE static void exchange(Snapshot& first, Snapshot& second) {
-    const Snapshot copy = first;
+  PM_HOST_DEVICE static void exchange(SnapshotInfo& first, SnapshotInfo& second) {
+    const SnapshotInfo copy = first;
     first = second;
     second = copy;
   }
 
-  PM_HOST_DEVICE void trust_candidate(int64_t step, const Course& course) {
+  PM_HOST_DEVICE void trust_candidate(int64_t step, const LossHistory& history) {
     // On a slow climb, every recent snapshot is already on the slope.
     const bool is_warming_up =
-        step < course::kEarlyRun && course.usual.rate > newer.course.usual.rate;
-    const bool needs_first = is_older_first() && (!course.has_learned() || is_warming_up);
+        step < loss_history::kEarlyRun && history.usual.rate > newer.history.usual.rate;
+    const bool needs_first = is_older_first() && (!history.has_learned() || is_warming_up);
     const bool is_older_spent =
-        !(needs_first || is_older_better(course, 0.01)) || step - older.step > kOldest;
+        !(needs_first || is_older_better(history, 0.01)) || step - older.step > kOldest;
     const bool is_newer_pinned = newer.step <= pinned_step && candidate.step > pinned_step;
     if (is_newer_pinned || (is_older_spent && !is_older_pinned())) exchange(older, newer);
     exchange(newer, candidate);

@@ -6,7 +6,7 @@
 namespace pymonitor {
 
 // One judged step.
-struct Sample {
+struct ObservedStep {
   int64_t step;
   double loss;
   bool has_loss;
@@ -48,7 +48,7 @@ struct RecentLosses {
 };
 
 // Running averages at one point of the run.
-struct Usual {
+struct Averages {
   double level;  // of a typical batch
   double noise;  // how far one loss is from the next
   double norm;
@@ -59,7 +59,7 @@ struct Usual {
 struct Rise {
   int64_t losses;  // 0 if there is no rise
   int64_t began;
-  Usual before;
+  Averages before;
   double first;
   double peak;
   double onset;    // the median of its first losses
@@ -69,7 +69,7 @@ struct Rise {
 
 // See Note [State is plain words]. It is saved in checkpoints, so a change to it or to its meaning
 // needs a migration in pymonitor/guard/checkpoint.py.
-struct Course {
+struct LossHistory {
   int64_t losses;
   RecentLosses recent;
   double first_loss;
@@ -80,8 +80,8 @@ struct Course {
   double rare_share;          // what such batches add to the mean loss
   int64_t has_negative_loss;  // or one that began at zero, and so can go either way
   double proven_rate;         // the highest at which the run has been at its best
-  Usual usual;
-  Usual best;
+  Averages usual;
+  Averages best;
   Rise rise;
   int64_t since_blow_up;  // how many losses ago one was, if the run had learned nothing by then
   int64_t was_rewound;    // so the run is known to be fragile
@@ -99,7 +99,7 @@ struct Course {
   PM_HOST_DEVICE double having_lost(double share) const { return best.level + share * progress(); }
 };
 
-namespace course {
+namespace loss_history {
 
 constexpr int64_t kFirstLosses = 4;
 constexpr int64_t kYoungRun = 100;
@@ -120,124 +120,127 @@ PM_HOST_DEVICE void approach(double& average, double value, double pace, int64_t
 }
 
 // A loss above this is not ordinary.
-PM_HOST_DEVICE double bar_over(const Course& course, const Usual& usual) {
+PM_HOST_DEVICE double bar_over(const LossHistory& history, const Averages& usual) {
   const double size = fabs(usual.level);
-  const double material = fmax(size / 20, fmin(course.progress() / 10, size / 2));
+  const double material = fmax(size / 20, fmin(history.progress() / 10, size / 2));
   return usual.level + fmax(3 * usual.noise, material);
 }
 
-PM_HOST_DEVICE void begin(Course& course, const Sample& sample, double loss) {
-  course.first_loss = course.untrained = course.first_level = loss;
-  course.record = fabs(loss);
-  course.usual = course.best = {loss, 0, sample.grad_norm, sample.rate};
+PM_HOST_DEVICE void begin(LossHistory& history, const ObservedStep& now, double loss) {
+  history.first_loss = history.untrained = history.first_level = loss;
+  history.record = fabs(loss);
+  history.usual = history.best = {loss, 0, now.grad_norm, now.rate};
 }
 
-PM_HOST_DEVICE void follow_calmly(Course& course, const Sample& sample, double loss) {
-  Usual& usual = course.usual;
-  approach(usual.level, course.recent.median(), 1.0 / 16, 1 + course.losses / 8);
-  if (is_finite(sample.grad_norm)) {
-    approach(usual.norm, fmin(sample.grad_norm, 10 * usual.norm + 1e-12), 1.0 / 16, course.losses);
+PM_HOST_DEVICE void follow_calmly(LossHistory& history, const ObservedStep& now, double loss) {
+  Averages& usual = history.usual;
+  approach(usual.level, history.recent.median(), 1.0 / 16, 1 + history.losses / 8);
+  if (is_finite(now.grad_norm)) {
+    approach(usual.norm, fmin(now.grad_norm, 10 * usual.norm + 1e-12), 1.0 / 16, history.losses);
   }
-  const bool is_free = course.losses <= kFirstLosses || usual.rate == 0;
-  usual.rate = is_free ? sample.rate : fmin(sample.rate, usual.rate * kRateCatchUp);
-  course.record = fmax(course.record * kRecordFading, fabs(loss));
-  if (usual.level <= course.best.level) course.best = usual;
-  if (usual.level <= course.best.level + course.best.noise / 2) {
-    course.proven_rate = fmax(course.proven_rate, usual.rate);
+  const bool is_free = history.losses <= kFirstLosses || usual.rate == 0;
+  usual.rate = is_free ? now.rate : fmin(now.rate, usual.rate * kRateCatchUp);
+  history.record = fmax(history.record * kRecordFading, fabs(loss));
+  if (usual.level <= history.best.level) history.best = usual;
+  if (usual.level <= history.best.level + history.best.noise / 2) {
+    history.proven_rate = fmax(history.proven_rate, usual.rate);
   }
 }
 
 // Fitting rare, large targets raises the typical batch's loss. In a run that has gone on for a
 // while, the first such batch is more likely corrupt, so only those that follow count.
-PM_HOST_DEVICE void follow_rare_batches(Course& course) {
-  const double* latest = course.recent.values;
+PM_HOST_DEVICE void follow_rare_batches(LossHistory& history) {
+  const double* latest = history.recent.values;
   const bool is_rare =
-      course.recent.count > 2 && latest[1] > 10 * fmax(fabs(latest[0]), fabs(latest[2]));
+      history.recent.count > 2 && latest[1] > 10 * fmax(fabs(latest[0]), fabs(latest[2]));
   const double peak = is_rare ? latest[1] : 0;
-  const double counted = course.losses < kYoungRun ? peak : fmin(peak, course.rare_peak);
-  approach(course.rare_share, counted, 1.0 / 128, course.losses);
-  course.rare_peak = fmax(course.rare_peak * kRecordFading, peak);
+  const double counted = history.losses < kYoungRun ? peak : fmin(peak, history.rare_peak);
+  approach(history.rare_share, counted, 1.0 / 128, history.losses);
+  history.rare_peak = fmax(history.rare_peak * kRecordFading, peak);
 }
 
-PM_HOST_DEVICE void end_rise(Course& course) {
-  course.record = fmax(course.record, fabs(course.rise.peak));
-  course.rise = {};
+PM_HOST_DEVICE void end_rise(LossHistory& history) {
+  history.record = fmax(history.record, fabs(history.rise.peak));
+  history.rise = {};
 }
 
-}  // namespace course
+}  // namespace loss_history
 
 // Takes the present level for the run's own from now on, as after a change of data.
-PM_HOST_DEVICE void accept_level(Course& course) {
-  const double level = course.recent.median();
-  course.untrained = fmax(course.untrained, fmax(level, course.rise.onset));
-  course.first_level = fmax(course.first_level, fmax(level, course.rise.onset));
-  course::end_rise(course);
-  course.usual.level = level;
-  const double spread = course.recent.quantile(0.75) - course.recent.quantile(0.25);
-  course.usual.noise = fmax(course.usual.noise, spread);
-  course.best = course.usual;
-  course.since_blow_up = course.was_rewound = 0;
+PM_HOST_DEVICE void accept_level(LossHistory& history) {
+  const double level = history.recent.median();
+  history.untrained = fmax(history.untrained, fmax(level, history.rise.onset));
+  history.first_level = fmax(history.first_level, fmax(level, history.rise.onset));
+  loss_history::end_rise(history);
+  history.usual.level = level;
+  const double spread = history.recent.quantile(0.75) - history.recent.quantile(0.25);
+  history.usual.noise = fmax(history.usual.noise, spread);
+  history.best = history.usual;
+  history.since_blow_up = history.was_rewound = 0;
 }
 
 // Whether the rise came at once, as from a fault or new data, and did not build up.
-PM_HOST_DEVICE bool is_abrupt(const Course& course) {
-  const Rise& rise = course.rise;
-  const double height = fmin(course.recent.median(), course.untrained) - course.best.level;
+PM_HOST_DEVICE bool is_abrupt(const LossHistory& history) {
+  const Rise& rise = history.rise;
+  const double height = fmin(history.recent.median(), history.untrained) - history.best.level;
   return rise.onset - rise.before.level > fmax(height / 2, 0.0);
 }
 
-PM_HOST_DEVICE void follow_loss(Course& course, const Sample& sample) {
-  using namespace course;
-  if (!sample.has_loss || !is_finite(sample.loss)) return;
-  const double loss = fmax(-kLargestLoss, fmin(kLargestLoss, sample.loss));
-  Rise& rise = course.rise;
-  if (rise.losses >= kLongestRise && is_abrupt(course)) {
-    accept_level(course);
+PM_HOST_DEVICE void follow_loss(LossHistory& history, const ObservedStep& now) {
+  using namespace loss_history;
+  if (!now.has_loss || !is_finite(now.loss)) return;
+  const double loss = fmax(-kLargestLoss, fmin(kLargestLoss, now.loss));
+  Rise& rise = history.rise;
+  if (rise.losses >= kLongestRise && is_abrupt(history)) {
+    accept_level(history);
   } else if (rise.losses >= kLongestRise) {
-    course.usual.level = course.recent.median();
-    end_rise(course);
+    history.usual.level = history.recent.median();
+    end_rise(history);
   }
-  if (course.losses++ == 0) begin(course, sample, loss);
-  const double previous = course.recent.count > 0 ? course.recent.values[0] : loss;
-  course.recent.add(loss);
-  const bool cancels = is_finite(sample.grad_norm) && fabs(loss) <= kCancelled * sample.grad_norm;
-  course.has_negative_loss |= loss < 0 || (cancels && course.losses <= RecentLosses::kLength);
-  if (cancels && course.has_negative_loss) {
-    course.record = fmax(course.record, kTermsPerNorm * sample.grad_norm);
+  if (history.losses++ == 0) begin(history, now, loss);
+  const double previous = history.recent.count > 0 ? history.recent.values[0] : loss;
+  history.recent.add(loss);
+  const bool cancels = is_finite(now.grad_norm) && fabs(loss) <= kCancelled * now.grad_norm;
+  history.has_negative_loss |= loss < 0 || (cancels && history.losses <= RecentLosses::kLength);
+  if (cancels && history.has_negative_loss) {
+    history.record = fmax(history.record, kTermsPerNorm * now.grad_norm);
   }
-  course.since_blow_up += course.since_blow_up > 0;
-  if (course.losses == kFirstLosses && loss > 0) {
+  history.since_blow_up += history.since_blow_up > 0;
+  if (history.losses == kFirstLosses && loss > 0) {
     // The first batch may have been a corrupt one.
-    const double next = course.recent.quantile(1, kFirstLosses - 1);
-    if (course.untrained > 100 * next) begin(course, sample, next);
+    const double next = history.recent.quantile(1, kFirstLosses - 1);
+    if (history.untrained > 100 * next) begin(history, now, next);
   }
-  if (course.losses <= RecentLosses::kLength && rise.losses == 0) {
+  if (history.losses <= RecentLosses::kLength && rise.losses == 0) {
     // The lower median, so that a blow-up on the second step does not pass for the first level.
-    course.first_level = fmax(course.recent.quantile(0.49), sample.earlier_loss);
-    course.untrained = fmax(course.untrained, course.first_level);
+    history.first_level = fmax(history.recent.quantile(0.49), now.earlier_loss);
+    history.untrained = fmax(history.untrained, history.first_level);
   }
 
-  const bool is_calm = rise.losses == 0 && loss <= bar_over(course, course.usual);
+  const bool is_calm = rise.losses == 0 && loss <= bar_over(history, history.usual);
   if (is_calm) {
-    follow_calmly(course, sample, loss);
+    follow_calmly(history, now, loss);
   } else if (rise.losses == 0) {
-    rise = {0, sample.step, course.usual, loss, loss, loss, loss, false};
+    rise = {0, now.step, history.usual, loss, loss, loss, loss, false};
   }
-  const auto known = [&](double value) { return fmax(-course.record, fmin(course.record, value)); };
-  follow_rare_batches(course);
-  approach(course.usual.noise, fabs(known(loss) - known(previous)), 1.0 / 32, course.losses);
+  const auto known = [&](double value) {
+    return fmax(-history.record, fmin(history.record, value));
+  };
+  follow_rare_batches(history);
+  approach(history.usual.noise, fabs(known(loss) - known(previous)), 1.0 / 32, history.losses);
   if (is_calm) return;
 
   ++rise.losses;
   rise.peak = fmax(rise.peak, loss);
-  if (rise.losses <= RecentLosses::kLength) rise.onset = course.recent.quantile(0.5, rise.losses);
+  if (rise.losses <= RecentLosses::kLength) rise.onset = history.recent.quantile(0.5, rise.losses);
   const bool blew_up =
-      course.recent.quantile(0, 2) > fmax(course.times_untrained(2), course.record);
+      history.recent.quantile(0, 2) > fmax(history.times_untrained(2), history.record);
   // A GAN's generator doubles its first loss too, but gently.
-  const bool is_steep = course.recent.quantile(1) > 1.5 * course.recent.quantile(0);
-  if (blew_up && is_steep && !course.has_learned() && course.unit() > 0) course.since_blow_up = 1;
-  if (rise.losses > 2 && course.recent.quantile(1, 2) <= bar_over(course, rise.before)) {
-    end_rise(course);
+  const bool is_steep = history.recent.quantile(1) > 1.5 * history.recent.quantile(0);
+  if (blew_up && is_steep && !history.has_learned() && history.unit() > 0)
+    history.since_blow_up = 1;
+  if (rise.losses > 2 && history.recent.quantile(1, 2) <= bar_over(history, rise.before)) {
+    end_rise(history);
   }
 }
 

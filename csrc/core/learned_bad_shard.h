@@ -7,7 +7,7 @@
 
 namespace pymonitor {
 
-class Detour {
+class LearnedBadShard {
  public:
   static constexpr int64_t kLongest = 2000;
 
@@ -16,20 +16,20 @@ class Detour {
 
   bool is_open() const { return began >= 0; }
 
-  void note_upheaval(int64_t step) {
+  void restart_calm(int64_t step) {
     began = -1;
     calm_since_ = step;
   }
 
   // Returns whether the earlier data may just have come back.
-  bool add(const Course& course, int64_t step) {
+  bool add(const LossHistory& history, int64_t step) {
     if (is_open() && step > deadline_) began = -1;
     if (!is_open()) {
       // Data that is sorted by class makes smaller jumps all the time.
-      const double jump = fmax(course.progress() / 2, 8 * course.best.noise);
-      least_jump_ = course.has_learned() && !divergence::is_erratic(course) ? jump : HUGE_VAL;
+      const double jump = fmax(history.progress() / 2, 8 * history.best.noise);
+      least_jump_ = history.has_learned() && !divergence::is_erratic(history) ? jump : HUGE_VAL;
     }
-    if (is_spent || !has_jumped(course.recent)) return false;
+    if (is_spent || !has_jumped(history.recent)) return false;
     if (is_open()) return step >= began + 2 * RecentLosses::kLength;
     const int64_t longest = (step - calm_since_) / 3;
     least_jump_ /= 2;  // the model may not have learned all of the shard

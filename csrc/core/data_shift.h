@@ -2,12 +2,12 @@
 // shard, which the old weights get the better of once it is over. This says when to look again.
 #pragma once
 
-#include "core/course.h"
+#include "core/loss_history.h"
 #include "core/rate_limit.h"
 
 namespace pymonitor {
 
-class OddData {
+class DataShift {
  public:
   bool is_open = false;
   bool has_just_changed = false;  // which is why the latest check was due
@@ -16,7 +16,7 @@ class OddData {
   RateLimit limit{};   // this and `tries` as they were before, for when the data is back
   int64_t tries = 0;
 
-  void note_remedy(const RateLimit& earlier_limit, int64_t earlier_tries) {
+  void note_limit(const RateLimit& earlier_limit, int64_t earlier_tries) {
     limit = earlier_limit;
     tries = earlier_tries;
   }
@@ -34,15 +34,15 @@ class OddData {
   }
 
   // Whether the model has learned the new data, or has recovered by itself.
-  bool is_over(const Course& course) const {
-    return course.recent.count >= 4 && course.recent.quantile(1, 4) < halfway;
+  bool is_over(const LossHistory& history) const {
+    return history.recent.count >= 4 && history.recent.quantile(1, 4) < halfway;
   }
 
   // A check reads a whole snapshot on each of its steps, so they get rarer.
-  bool is_check_due(const Course& course, int64_t step) {
-    if (course.recent.count < RecentLosses::kLength) return false;
-    has_just_changed |= leaves_plateau(course) || has_stepped(course.recent);
-    if (is_over(course)) return true;
+  bool is_check_due(const LossHistory& history, int64_t step) {
+    if (history.recent.count < RecentLosses::kLength) return false;
+    has_just_changed |= leaves_plateau(history) || has_stepped(history.recent);
+    if (is_over(history)) return true;
     const int64_t waited = step - checked_at_;
     const bool is_overdue = waited >= kLongestPause && 2 * waited >= checked_at_ - opened_at;
     if (!(is_overdue || (has_just_changed && waited >= pause_))) return false;
@@ -62,9 +62,9 @@ class OddData {
   }
 
   // A model that has unlearned all on noise shows no step when sound data is back.
-  bool leaves_plateau(const Course& course) {
-    const double level = course.recent.median();
-    if (fabs(level - level_) <= fmax(2 * course.usual.noise, fabs(level_) / 25)) {
+  bool leaves_plateau(const LossHistory& history) {
+    const double level = history.recent.median();
+    if (fabs(level - level_) <= fmax(2 * history.usual.noise, fabs(level_) / 25)) {
       ++flat_steps_;
       return false;
     }
