@@ -1,11 +1,12 @@
 """What a run's findings come to: one sentence, and what to do next."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
+from pymonitor.diagnosis import registry
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.offline import Report
-from pymonitor.diagnosis.stopped import is_stop
 from pymonitor.formats.steps import is_step
 from pymonitor.records import SEVERITIES, Finding
 from pymonitor.report import progress
@@ -17,46 +18,32 @@ class Verdict(NamedTuple):
     advice: str
 
 
-# Among findings of one severity the earlier code leads, so a cause comes before its effects.
-_CAUSES = {
-    "wrong_loss_input": ("the loss function gets the wrong kind of input", "Fix the loss's input"),
-    "loss_broadcast": ("the loss broadcasts two shapes that should match", "Make the shapes match"),
-    "stale_gradients": ("gradients are not cleared between steps", "Call zero_grad() each step"),
-    "replica_drift": ("the ranks do not hold the same weights", "Find what makes them differ"),
-    "not_in_optimizer": ("some parameters are in no optimizer", "Add them, or freeze them"),
-    "no_gradient": ("some parameters get no gradient", "Check that the loss depends on them"),
-    "eval_mode": ("the model trains in eval() mode", "Call train() after each evaluation"),
-    "lr_schedule": ("the learning rate is zero or next to it", "Check the schedule"),
-    "lost_updates": ("updates are too small to change the weights", "Keep the weights in float32"),
-    "repeated_data": ("the loader repeats itself", "Check how the data is split and shuffled"),
-    "unnormalized_input": ("the inputs do not look normalised", "Scale the inputs"),
-    "flaky_loader": ("the loader corrupts sound samples", "Check the loader's workers"),
-    "bad_samples": ("some samples look corrupt", "Fix or drop the samples that are wrong"),
-}
-_EFFECTS = {
-    "uncertain_reading": ("the log may have been misread", "Check which columns were read"),
-    "dead_run": ("learning stopped at step {step}", "Find out what happened at that step"),
-    "divergence": ("the loss rose at step {step} and has not come back", "Check a held-out metric"),
-    "rewind": ("the loss rose and a rewind was considered at step {step}", "Find out why it rose"),
-    "nonfinite": (
-        "{subject} was not finite at step {step}",
-        "Find where it is made, with `pymonitor run --trace`",
+# The headline, advice and precedence of the causes that do not declare themselves yet. Of these,
+# no_gradient is said once_per=("kind", "reason"), and bad_samples adds_after_resume.
+_UNDECLARED = {
+    "wrong_loss_input": (
+        "the loss function gets the wrong kind of input",
+        "Fix the loss's input",
+        10,
     ),
-    "epoch_boundary": ("the loss jumps between epochs", "Look at how an epoch ends and begins"),
-    "loss_spike": ("the loss spiked at step {step}", "Look at the batch and the learning rate"),
-    "throttled": ("the guard has held training back since step {step}", "Check the policy"),
-    "loss_tracks_length": ("its spikes follow the size of the batch", "Divide it by that size"),
-    "already_clipped": ("gradients are clipped before they are measured", "Use Policy(max_norm=)"),
-    "hook_leak": ("hooks are piling up", "Register each hook once"),
-    "memory_growth": ("memory keeps growing", "Look for tensors that are kept from step to step"),
-    "anomaly_mode": ("anomaly detection is slowing every step", "Turn it off"),
-    "data_stall": ("much of the time goes into waiting for data", "Speed up the loader"),
-    "slowdown": ("steps have been getting slower since step {step}", "Look for what is growing"),
+    "loss_broadcast": (
+        "the loss broadcasts two shapes that should match",
+        "Make the shapes match",
+        20,
+    ),
+    "stale_gradients": (
+        "gradients are not cleared between steps",
+        "Call zero_grad() each step",
+        30,
+    ),
+    "not_in_optimizer": ("some parameters are in no optimizer", "Add them, or freeze them", 50),
+    "no_gradient": ("some parameters get no gradient", "Check that the loss depends on them", 60),
+    "eval_mode": ("the model trains in eval() mode", "Call train() after each evaluation", 70),
+    "lr_schedule": ("the learning rate is zero or next to it", "Check the schedule", 80),
+    "unnormalized_input": ("the inputs do not look normalised", "Scale the inputs", 110),
+    "flaky_loader": ("the loader corrupts sound samples", "Check the loader's workers", 120),
+    "bad_samples": ("some samples look corrupt", "Fix or drop the samples that are wrong", 130),
 }
-_WORDS = _CAUSES | _EFFECTS
-_PLACES = {code: place for place, code in enumerate(_WORDS)}
-_FATAL = ("dead_run", "divergence", "nonfinite")
-_SUBJECTS = {"input": "an input", "gradient": "a gradient", "validation": "a held-out loss"}
 _ENOUGH_POINTS = 5
 
 
@@ -64,9 +51,9 @@ def judge(report: Report) -> Verdict:
     faults = sorted((f for f in report.findings if f.severity != "info"), key=_precedence)
     if not faults:
         return _without_faults(report)
-    fatal = [f for f in faults if f.severity == "error" and f.code in _FATAL]
+    fatal = [f for f in faults if f.severity == "error" and _check(f).role == "failure"]
     if fatal:
-        return _lost(report, fatal, [f for f in faults if f.code in _CAUSES])
+        return _lost(report, fatal, [f for f in faults if _check(f).role == "cause"])
     lead, others = faults[0], len(faults) - 1
     what, advice = _describe(lead)
     opening = f"{_subject(lead)} needs {'a fix' if lead.severity == 'error' else 'attention'}:"
@@ -84,7 +71,7 @@ def _doubts_the_fall(finding: Finding) -> bool:
 
 
 def _precedence(finding: Finding) -> tuple[int, bool, int]:
-    place = _PLACES.get(finding.code, len(_PLACES))
+    place = _check(finding).precedence
     return -SEVERITIES.index(finding.severity), "restarted_from" in finding.evidence, place
 
 
@@ -93,63 +80,30 @@ def _subject(finding: Finding) -> str:
     return fit[:1].upper() + fit[1:]
 
 
-def _describe(finding: Finding) -> tuple[str, str]:
-    evidence, step = finding.evidence, finding.step
-    what, advice = _WORDS.get(finding.code, ("there is a finding at step {step}", "Read it"))
-    origin = str(evidence.get("origin"))
-    subject = _SUBJECTS.get(origin, "a value" if origin == "message" else "the loss")
-    if "column" in evidence:
-        subject = repr(evidence["column"])
-    what = what.format(step=step, subject=subject)
-    if "restarted_from" in evidence:
-        what = f"an attempt went wrong at step {step} and was restarted"
-        advice = "Check that its cause is gone"
-    elif finding.code == "rewind" and evidence.get("kept"):
-        steps = f"from step {evidence.get('from_step')} to step {evidence.get('to_step')}"
-        what = f"it diverged and was rewound {steps}"
-        if finding.severity == "error":
-            advice = "Reset the program's own copy of the weights, which is still broken"
-        elif "parameter" in evidence:
-            advice = f"Find out what broke {evidence.get('parameter')}"
-        else:
-            advice = "Find out why it diverged"
-    elif finding.code == "dead_run" and evidence.get("kind") == "crashed":
-        what, advice = f"the log ends in a crash at step {step}", "Fix that error"
-    elif is_stop(finding):
-        what, advice = f"pymonitor ended it for a fault at step {step}", "Read the dead_run finding"
-        if "parameter" in evidence:
-            advice = f"Find out what broke {evidence['parameter']}"
-    elif finding.code == "dead_run" and evidence.get("kind") == "scores":
-        what, advice = f"its scores are 0 from step {step} on", "Check the evaluation"
-    elif finding.code == "dead_run" and (layer := evidence.get("last_dead_layer")):
-        advice = f"Find out why the gradient does not reach layer {layer}"
-    elif finding.code == "lost_updates" and evidence.get("dtype") in ("float32", "float64"):
-        advice = "Raise the learning rate"
-    elif finding.code == "divergence" and "column" in evidence:
-        what = what.replace("the loss", subject)
-    elif finding.code == "nonfinite" and "file" in evidence and origin != "input":
-        advice = f"Fix line {evidence.get('line')} of {evidence['file']}"
-    elif finding.code == "nonfinite" and origin == "input":
-        advice = "Fix the data or the loader"
-    elif finding.code == "nonfinite" and origin == "validation":
-        advice = "Check the evaluation"
-    elif "lr_step" in evidence:
-        advice = "Check the learning rate, which had been going up"
-    elif layers := evidence.get("layers"):
-        advice = f"Look at {layers[0]}, which moved first"
-    return what, advice
+def _check(finding: Finding) -> registry.Check:
+    check = registry.declaration(finding.code)
+    if check.reads or finding.code not in _UNDECLARED:
+        return check
+    headline, advice, precedence = _UNDECLARED[finding.code]
+    return replace(check, headline=headline, advice=advice, role="cause", precedence=precedence)
+
+
+def _describe(finding: Finding) -> registry.Summary:
+    if "restarted_from" in finding.evidence:
+        headline = f"an attempt went wrong at step {finding.step} and was restarted"
+        return registry.Summary(headline, "Check that its cause is gone")
+    if finding.code in _UNDECLARED:
+        return _check(finding).summary(finding)
+    return registry.summarize(finding)
 
 
 def _lost(report: Report, fatal: list[Finding], causes: list[Finding]) -> Verdict:
     """The earliest error is where to go back to."""
-    first = min(fatal, key=lambda finding: (finding.step, _FATAL.index(finding.code)))
+    first = min(fatal, key=lambda finding: (finding.step, _check(finding).precedence))
     fit, evidence = first.evidence.get("fit"), first.evidence
     related = [finding for finding in report.findings if finding.evidence.get("fit") == fit]
     what, advice = _describe(first)
-    if first.code == "divergence":
-        what = f"it diverged at step {first.step} and has not recovered"
-        advice = advice if "lr_step" in evidence else "Try a lower learning rate or check the data"
-    elif evidence.get("kind") == "nonfinite":
+    if evidence.get("kind") == "nonfinite":
         nans = [f for f in related if f.code == "nonfinite" and "restarted_from" not in f.evidence]
         nearest = min(nans, key=lambda finding: abs(finding.step - first.step), default=None)
         if nearest and nearest.step == first.step:

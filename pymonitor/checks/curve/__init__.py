@@ -21,7 +21,7 @@ from pymonitor.checks.curve import (
     recurring_spike,
     repeated_data,
     replica_drift,
-    rewound,
+    rewind,
     slowdown,
     throttled,
 )
@@ -50,7 +50,7 @@ def analyse(curve: Curve) -> list[Finding]:
         return []
     with np.errstate(all="ignore"):
         findings = [finding for module in _INDEPENDENT for finding in module.detect(curve)]
-        of_the_loss = rewound.account_for(curve, _analyse_loss(rewound.without_fault_skips(curve)))
+        of_the_loss = rewind.account_for(curve, _analyse_loss(rewind.without_fault_skips(curve)))
         return in_order([*findings, *let_through.disclose(curve, of_the_loss)])
 
 

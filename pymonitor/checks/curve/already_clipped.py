@@ -6,7 +6,17 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve, Flags, Floats
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="already_clipped",
+    reads=("curve",),
+    headline="gradients are clipped before they are measured",
+    advice="Use Policy(max_norm=)",
+    role="symptom",
+    precedence=290,
+)
 
 
 def detect(curve: Curve) -> Iterator[Finding]:

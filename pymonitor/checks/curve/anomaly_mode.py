@@ -6,7 +6,17 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="anomaly_mode",
+    reads=("curve",),
+    headline="anomaly detection is slowing every step",
+    advice="Turn it off",
+    role="symptom",
+    precedence=320,
+)
 
 
 def detect(curve: Curve) -> Iterator[Finding]:

@@ -6,7 +6,17 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="data_stall",
+    reads=("curve",),
+    headline="much of the time goes into waiting for data",
+    advice="Speed up the loader",
+    role="symptom",
+    precedence=330,
+)
 
 # Below this, a wait is Python's own overhead around a toy model, and workers would not help.
 _NOTICEABLE_SECONDS = 2e-3

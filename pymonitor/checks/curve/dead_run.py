@@ -5,7 +5,18 @@ import numpy as np
 from pymonitor.checks.curve.excursions import Excursion, Series
 from pymonitor.diagnosis.curve import Curve, Flags
 from pymonitor.diagnosis.finding import counted, found
+from pymonitor.diagnosis.registry import Check, Summary
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="dead_run",
+    reads=("curve",),
+    headline="learning stopped at step {step}",
+    advice="Find out what happened at that step",
+    role="failure",
+    precedence=210,
+    once_per=("last_step",),
+)
 
 _FROZEN_ROWS = 20
 _FLAT_ROWS = 100
@@ -143,3 +154,21 @@ def _collapsed(series: Series, excursions: list[Excursion]) -> Finding | None:
 def start_of_final(flags: Flags) -> int:
     """Where the run of true flags at the end begins."""
     return len(flags) - int(np.append(flags[::-1], False).argmin())
+
+
+def summarize(finding: Finding) -> Summary:
+    evidence, step = finding.evidence, finding.step
+    match evidence.get("kind"):
+        case "crashed":
+            return Summary(f"the log ends in a crash at step {step}", "Fix that error")
+        case "stopped":
+            advice = "Read the dead_run finding"
+            if "parameter" in evidence:
+                advice = f"Find out what broke {evidence['parameter']}"
+            return Summary(f"pymonitor ended it for a fault at step {step}", advice)
+        case "scores":
+            return Summary(f"its scores are 0 from step {step} on", "Check the evaluation")
+    if layer := evidence.get("last_dead_layer"):
+        advice = f"Find out why the gradient does not reach layer {layer}"
+        return CHECK.summary(finding)._replace(advice=advice)
+    return CHECK.summary(finding)

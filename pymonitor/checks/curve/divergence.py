@@ -10,7 +10,18 @@ import numpy as np
 from pymonitor.checks.curve.excursions import NOISE_ROWS, Excursion, Series, block_medians
 from pymonitor.checks.curve.rise import Rise
 from pymonitor.diagnosis.finding import counted, found
+from pymonitor.diagnosis.registry import Check, Summary
 from pymonitor.records import SEVERITIES, Finding, Severity
+
+CHECK = Check(
+    code="divergence",
+    reads=("curve",),
+    headline="the loss rose at step {step} and has not come back",
+    advice="Check a held-out metric",
+    role="failure",
+    precedence=220,
+    once_per=("step",),
+)
 
 # A shorter rise at the end of a log may yet turn out to be a spike.
 _LASTING_ROWS = 20
@@ -241,3 +252,18 @@ def _advice(rise: Rise, first_sign: int) -> str:
     if rise.warning_row is not None or not rise.jumps:
         return f"{go_back}. Too high a learning rate is the usual cause of trouble that builds up."
     return f"{go_back}. {UNEXPLAINED}"
+
+
+def summarize(finding: Finding) -> Summary:
+    headline, advice = CHECK.summary(finding)
+    evidence = finding.evidence
+    if "column" in evidence:
+        return Summary(headline.replace("the loss", repr(evidence["column"])), advice)
+    if finding.severity == "error":
+        headline = f"it diverged at step {finding.step} and has not recovered"
+        advice = "Try a lower learning rate or check the data"
+    if "lr_step" in evidence:
+        advice = "Check the learning rate, which had been going up"
+    elif finding.severity != "error" and (layers := evidence.get("layers")):
+        advice = f"Look at {layers[0]}, which moved first"
+    return Summary(headline, advice)

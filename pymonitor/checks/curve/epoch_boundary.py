@@ -6,7 +6,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pymonitor.checks.curve.excursions import Series
 from pymonitor.diagnosis.curve import Curve, Flags, Floats, Rows
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="epoch_boundary",
+    reads=("curve",),
+    headline="the loss jumps between epochs",
+    advice="Look at how an epoch ends and begins",
+    role="symptom",
+    precedence=250,
+    once_per=("position",),
+)
 
 _BEFORE = 3
 _CAUSES = {

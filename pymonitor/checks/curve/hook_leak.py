@@ -6,7 +6,17 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="hook_leak",
+    reads=("curve",),
+    headline="hooks are piling up",
+    advice="Register each hook once",
+    role="symptom",
+    precedence=300,
+)
 
 
 def detect(curve: Curve) -> Iterator[Finding]:

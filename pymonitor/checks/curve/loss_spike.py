@@ -10,7 +10,18 @@ from pymonitor.checks.curve.excursions import NOISE_ROWS, Excursion, Series
 from pymonitor.checks.curve.rate_change import RateChange
 from pymonitor.diagnosis.curve import Flags, Floats, Rows
 from pymonitor.diagnosis.finding import counted, found
+from pymonitor.diagnosis.registry import Check, Summary
 from pymonitor.records import Finding, Severity
+
+CHECK = Check(
+    code="loss_spike",
+    reads=("curve",),
+    headline="the loss spiked at step {step}",
+    advice="Look at the batch and the learning rate",
+    role="symptom",
+    precedence=260,
+    once_per=("origin", "peak_step"),
+)
 
 # In multiples of the untrained model's loss. Weights and heavy tails seldom reach the second.
 _HUGE, _ABSURD = 10, 1000
@@ -238,3 +249,12 @@ def _describe_routine(
         count=len(steps),
         steps=steps[:100],
     )
+
+
+def summarize(finding: Finding) -> Summary:
+    headline, advice = CHECK.summary(finding)
+    if "lr_step" in finding.evidence:
+        advice = "Check the learning rate, which had been going up"
+    elif layers := finding.evidence.get("layers"):
+        advice = f"Look at {layers[0]}, which moved first"
+    return Summary(headline, advice)

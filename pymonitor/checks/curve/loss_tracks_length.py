@@ -5,7 +5,17 @@ import numpy as np
 from pymonitor.checks.curve.excursions import Series
 from pymonitor.diagnosis.curve import Floats
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="loss_tracks_length",
+    reads=("curve",),
+    headline="its spikes follow the size of the batch",
+    advice="Divide it by that size",
+    role="symptom",
+    precedence=280,
+)
 
 
 def detect(series: Series) -> tuple[list[Finding], Series]:

@@ -6,7 +6,17 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve, Floats
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check, Summary
 from pymonitor.records import Finding, Severity
+
+CHECK = Check(
+    code="lost_updates",
+    reads=("curve",),
+    headline="updates are too small to change the weights",
+    advice="Keep the weights in float32",
+    role="cause",
+    precedence=90,
+)
 
 # Shares of the gradient that fall on weights which did not move.
 _LOST, _SOUND = 0.75, 0.5
@@ -72,3 +82,9 @@ def _describe(
         share=share,
         lr=rate,
     )
+
+
+def summarize(finding: Finding) -> Summary:
+    if finding.evidence.get("dtype") in ("float32", "float64"):
+        return CHECK.summary(finding)._replace(advice="Raise the learning rate")
+    return CHECK.summary(finding)

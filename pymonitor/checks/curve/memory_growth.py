@@ -6,7 +6,17 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="memory_growth",
+    reads=("curve",),
+    headline="memory keeps growing",
+    advice="Look for tensors that are kept from step to step",
+    role="symptom",
+    precedence=310,
+)
 
 _MEGABYTE = 2**20
 

@@ -6,7 +6,18 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve, Rows
 from pymonitor.diagnosis.finding import counted, found
+from pymonitor.diagnosis.registry import Check, Summary
 from pymonitor.records import Finding, Severity, describe_ranks
+
+CHECK = Check(
+    code="nonfinite",
+    reads=("curve",),
+    headline="the loss was not finite at step {step}",
+    advice="Find where it is made, with `pymonitor run --trace`",
+    role="failure",
+    precedence=240,
+    once_per=("origin",),
+)
 
 _DETAILS = (
     "input",
@@ -101,3 +112,18 @@ def _describe(curve: Curve, rows: Rows, origin: str, is_fatal: bool) -> Finding:
         steps=curve["step"][rows[:100]].astype(int),
         **evidence,
     )
+
+
+def summarize(finding: Finding) -> Summary:
+    evidence, origin = finding.evidence, str(finding.evidence.get("origin"))
+    subject, advice = {
+        "input": ("an input", "Fix the data or the loader"),
+        "gradient": ("a gradient", CHECK.advice),
+        "validation": ("a held-out loss", "Check the evaluation"),
+        "message": ("a value", CHECK.advice),
+    }.get(origin, ("the loss", CHECK.advice))
+    if "column" in evidence:
+        subject = repr(evidence["column"])
+    if "file" in evidence and origin != "input":
+        advice = f"Fix line {evidence.get('line')} of {evidence['file']}"
+    return Summary(f"{subject} was not finite at step {finding.step}", advice)

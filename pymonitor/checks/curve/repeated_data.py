@@ -6,7 +6,18 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="repeated_data",
+    reads=("curve", "batch"),
+    headline="the loader repeats itself",
+    advice="Check how the data is split and shuffled",
+    role="cause",
+    precedence=100,
+    once_per=("origin",),
+)
 
 _STEPS = 6
 

@@ -6,7 +6,17 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="replica_drift",
+    reads=("curve",),
+    headline="the ranks do not hold the same weights",
+    advice="Find what makes them differ",
+    role="cause",
+    precedence=40,
+)
 
 _IDENTICAL = 1e-12
 _FROM_THE_START = (

@@ -7,7 +7,17 @@ import numpy as np
 from pymonitor.checks.curve import hook_leak, memory_growth
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="slowdown",
+    reads=("curve",),
+    headline="steps have been getting slower since step {step}",
+    advice="Look for what is growing",
+    role="symptom",
+    precedence=340,
+)
 
 _STAGES = 6
 

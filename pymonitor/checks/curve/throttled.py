@@ -8,7 +8,18 @@ import numpy as np
 
 from pymonitor.diagnosis.curve import Curve, Flags, Floats
 from pymonitor.diagnosis.finding import counted, found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import REASONS, Finding
+
+CHECK = Check(
+    code="throttled",
+    reads=("curve",),
+    headline="the guard has held training back since step {step}",
+    advice="Check the policy",
+    role="symptom",
+    precedence=270,
+    once_per=("kind", "reason"),
+)
 
 _SHORTEST_WINDOW = 50
 # Fewer are single events, which have findings of their own.

@@ -10,7 +10,18 @@ from pymonitor import _rule
 from pymonitor.checks.curve.dead_run import start_of_final
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check, Summary
 from pymonitor.records import Finding, Severity
+
+CHECK = Check(
+    code="rewind",
+    reads=("curve",),
+    headline="the loss rose and a rewind was considered at step {step}",
+    advice="Find out why it rose",
+    role="symptom",
+    precedence=230,
+    once_per=("step",),
+)
 
 _SETTING = 'Policy(on_divergence="rewind")'
 
@@ -79,3 +90,17 @@ def _with_setting(finding: Finding, alarms: list[int]) -> Finding:
         sentence = f"{_SETTING} would have considered earlier weights after step {step}."
     evidence = finding.evidence if step is None else {**finding.evidence, "rewind_step": step}
     return replace(finding, message=f"{finding.message} {sentence}", evidence=evidence)
+
+
+def summarize(finding: Finding) -> Summary:
+    evidence = finding.evidence
+    if not evidence.get("kept"):
+        return CHECK.summary(finding)
+    if finding.severity == "error":
+        advice = "Reset the program's own copy of the weights, which is still broken"
+    elif "parameter" in evidence:
+        advice = f"Find out what broke {evidence['parameter']}"
+    else:
+        advice = "Find out why it diverged"
+    steps = f"from step {evidence.get('from_step')} to step {evidence.get('to_step')}"
+    return Summary(f"it diverged and was rewound {steps}", advice)

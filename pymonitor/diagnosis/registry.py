@@ -1,0 +1,112 @@
+"""Finds the checks by their names.
+
+Note [A check is one file]: the check of a code is `checks/<what it reads>/<code>.py`. It declares
+itself as `CHECK = Check(...)`, with keywords whose values are all literals. The declaration is read
+from the source and not imported, because a report must word the findings of the loop and of the
+batches without torch. The file itself is imported only by whoever runs it, so a muted one never is.
+
+Its two programs, `examples/findings/<code>/faulty.py` and `corrected.py`, are its test and its
+section of docs/findings.md.
+"""
+
+import ast
+import functools
+import importlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Literal, NamedTuple, get_args
+
+from pymonitor.records import CODES, Finding
+
+Source = Literal["curve", "batch", "loop"]
+
+_CHECKS = Path(__file__).parent.with_name("checks")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """What the engine, the report and the manual know of a code.
+
+    Attributes:
+        code: The name of its file, which is also in `records.CODES`.
+        reads: The folders that have a file of that name. The first of them holds this declaration.
+        headline: Completes "The run needs attention: ...". It may hold `{step}`.
+        advice: What to do, as a sentence with no full stop.
+        role: A `cause` is a mistake that can explain other findings. An error of a `failure` means
+            that the run is lost. Anything else is a `symptom`.
+        precedence: Among findings of one severity, the lowest leads the verdict. Causes are below
+            200, so that they come before their effects.
+        once_per: The code is said once for each value of these keys of its evidence, of which
+            `"step"` stands for the finding's own. With none, it is said once in a run.
+        adds_after_resume: Whether a resumed run's finding stands beside the one from before, as it
+            must if it names other samples. Otherwise the first one stands.
+    """
+
+    code: str
+    reads: tuple[Source, ...]
+    headline: str
+    advice: str
+    role: Literal["cause", "failure", "symptom"]
+    precedence: int
+    once_per: tuple[str, ...] = ()
+    adds_after_resume: bool = False
+
+    def summary(self, finding: Finding) -> "Summary":
+        return Summary(self.headline.format(step=finding.step), self.advice)
+
+
+class Summary(NamedTuple):
+    headline: str
+    advice: str
+
+
+def codes_reading(source: Source) -> list[str]:
+    return [code for code in CODES if _path(source, code).is_file()]
+
+
+def load(source: Source, muted: Collection[str] = ()) -> dict[str, ModuleType]:
+    """Imports the checks that read this source and are not muted."""
+    codes = [] if "all" in muted else [code for code in codes_reading(source) if code not in muted]
+    return {code: module_of(source, code) for code in codes}
+
+
+def module_of(source: Source, name: str) -> ModuleType:
+    return importlib.import_module(f"pymonitor.checks.{source}.{name}")
+
+
+@functools.lru_cache(maxsize=4 * len(CODES))
+def declaration(code: str) -> Check:
+    """A file of a later release, or a program, can bring a code that has none."""
+    source = source_of(code)
+    for statement in ast.parse(source).body:
+        match statement:
+            case ast.Assign([ast.Name("CHECK")], ast.Call(keywords=keywords)):
+                return Check(**{str(each.arg): ast.literal_eval(each.value) for each in keywords})
+    return Check(
+        code=code,
+        reads=(),
+        headline="there is a finding at step {step}",
+        advice="Read it",
+        role="symptom",
+        precedence=1000,
+    )
+
+
+def source_of(code: str) -> str:
+    """The text of the file that declares it, or nothing."""
+    paths = [_path(source, code) for source in get_args(Source)] if code in CODES else []
+    return next((path.read_text(encoding="utf-8") for path in paths if path.is_file()), "")
+
+
+def summarize(finding: Finding) -> Summary:
+    """A check of the curve may fit its words to the evidence, in a `summarize` of its own."""
+    check = declaration(finding.code)
+    module = module_of("curve", finding.code) if "curve" in check.reads else None
+    summary: Summary = getattr(module, "summarize", check.summary)(finding)
+    return summary
+
+
+def _path(source: Source, code: str) -> Path:
+    return _CHECKS / source / f"{code}.py"
