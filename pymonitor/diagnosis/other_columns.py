@@ -12,10 +12,11 @@ from pymonitor.diagnosis.curve import Curve, Floats
 from pymonitor.diagnosis.finding import counted, found
 from pymonitor.logs.columns import Series
 from pymonitor.logs.names import is_held_out, is_mean_of
-from pymonitor.logs.table import WATCHED_VALUES, Fit, listed
+from pymonitor.logs.table import Fit, listed
 from pymonitor.records import Finding, Severity
 
 _ZEROS = 3
+_PEER_POINTS = 5000
 
 
 def detect(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
@@ -67,8 +68,6 @@ def _is_news(series: Series, curve: Curve) -> bool:
     ):
         return False
     # Some programs fill in a NaN before a value is first computed, and wherever it is not.
-    if is_held_out(series.name):
-        is_bad = is_bad[:WATCHED_VALUES] if is_bad[:WATCHED_VALUES].any() else is_bad
     good = np.flatnonzero(~is_bad)
     if not good.size:
         return True
@@ -147,7 +146,7 @@ def _divergence_of(peer: Series) -> Finding | None:
     values = peer.values
     if not (np.isfinite(values).all() and (np.diff(peer.steps) > 0).all()):
         return None
-    rows = slice(None, None, 1 + len(values) // WATCHED_VALUES)  # a lasting rise shows in any
+    rows = slice(None, None, 1 + len(values) // _PEER_POINTS)  # a lasting rise shows in any
     steps = peer.steps[rows]
     curve = Curve({"step": steps, "loss": values[rows], "has_loss": np.ones(len(steps))})
     for finding in analyse(curve):

@@ -27,11 +27,9 @@ def kind_of(line: str) -> str | None:
     """The `Alarm.kind` of a line that reports a failure."""
     if _EXCEPTION.match(line):
         return "nonfinite" if _NOT_FINITE.search(line) else "crash"
-    lower = line.lower()
-    may_say = any(word in lower for word in ("nan", "finite", " inf", "invalid"))  # which is quick
-    is_said = may_say and _SAYS_NAN.search(line) and not _NOT_OF_TRAINING.search(lower)
+    is_said = _SAYS_NAN.search(line) and not _NOT_OF_TRAINING.search(line.lower())
     return "nonfinite" if is_said else None
 
 
 def has_nan(line: str) -> bool:
-    return "nan" in line.lower() and bool(_NAN.search(line)) and not _COUNT_OR_SETTING.search(line)
+    return bool(_NAN.search(line)) and not _COUNT_OR_SETTING.search(line)

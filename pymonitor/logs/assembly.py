@@ -8,7 +8,7 @@ from pymonitor.diagnosis.curve import Curve
 from pymonitor.logs import bars, doubts, fits
 from pymonitor.logs.choice import candidates, choose, runs_beside, why_no_loss
 from pymonitor.logs.columns import Column
-from pymonitor.logs.fits import Chosen
+from pymonitor.logs.fits import ChosenColumns
 from pymonitor.logs.names import BAR, PROGRESS, split_run
 from pymonitor.logs.table import Fit, Log, Table, Unread, listed
 
@@ -24,7 +24,7 @@ def to_log(table: Table, kind: str) -> Log:
         found = [fit for run, column in runs.items() for fit in _read_run(table, run, column)]
     else:
         found = fits.split(table, chosen)
-    losses = [column.name for column in runs.values()] or [main.name] * bool(loss)
+    losses = [column.name for column in runs.values() or [loss] if column]
     return Log(
         concatenate([fit.curve for fit in found]),
         f"{kind}: {_describe(chosen, losses)}",
@@ -51,15 +51,17 @@ def _read_run(table: Table, run: str, loss: Column) -> list[Fit]:
     return found
 
 
-def _with_counters(table: Table, main: Column, has_loss: bool, norm: Column | None) -> Chosen:
+def _with_counters(
+    table: Table, main: Column, has_loss: bool, norm: Column | None
+) -> ChosenColumns:
     epoch = choose(table, "epoch", main)
     if table.is_console:
         epoch = _ahead_of_its_losses(epoch, main) if epoch else None
         main, counter = bars.without_redraws(table, main, epoch)
         table.replace(counter)
     step = choose(table, "step", main)
-    if step and (wordy := table.wordy_steps.get(step.name)):
-        main = _without_rows(main, wordy, table.unread)
+    if step and (words := table.words_for_steps.get(step.name)):
+        main = _without_rows(main, words, table.unread)
     summaries = None
     if table.is_console and (counting := step or epoch):
         # If the loss is on the lines that count, one before them is a setting, and one between
@@ -71,7 +73,7 @@ def _with_counters(table: Table, main: Column, has_loss: bool, norm: Column | No
             summaries = ~is_counted[start:] & np.isfinite(main.values)
     if epoch and not table.keys.step and _counts_rows(epoch, main, step):
         step = epoch
-    return Chosen(main, has_loss, norm, step, epoch, summaries)
+    return ChosenColumns(main, has_loss, norm, step, epoch, summaries)
 
 
 def _without_rows(loss: Column, units: dict[int, str], unread: Unread) -> Column:
@@ -105,7 +107,7 @@ def _counts_rows(epoch: Column, main: Column, step: Column | None) -> bool:
     return not step
 
 
-def _describe(chosen: Chosen, losses: list[str]) -> str:
+def _describe(chosen: ChosenColumns, losses: list[str]) -> str:
     parts = [f"loss from {listed(losses, 5)}"] if losses else []
     for role, column in (("gradient norm", chosen.norm), ("step", chosen.step)):
         parts += [f"{role} from {column.name!r}"] if column else []

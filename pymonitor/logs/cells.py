@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -10,10 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pymonitor.diagnosis.curve import Floats
+from pymonitor.logs.columns import Column
 from pymonitor.logs.metrics import Metrics
 from pymonitor.logs.table import Table
 
 _Item = TypeVar("_Item")
+_CHUNK_ROWS = 512  # so few that they die before Python's collector looks at them
 _MAX_LABELS = 1000
 _MISSING = {"", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"}
 _NONFINITE = {"#num!": "nan", "#div/0!": "nan", "∞": "inf", "-∞": "-inf"}
@@ -23,13 +24,8 @@ _GROUPED = {mark: re.compile(rf"-?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in 
 
 
 def in_chunks(items: Iterable[_Item]) -> Iterator[list[_Item]]:
-    """Small ones, which die before Python's collector looks at them."""
     iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, 512)), [])
-
-
-def is_read(table: Table, name: str) -> bool:
-    return table.wants_nonfinite(name) or table.metrics.wants(name)
+    return iter(lambda: list(itertools.islice(iterator, _CHUNK_ROWS)), [])
 
 
 def add_cells(
@@ -41,27 +37,24 @@ def add_cells(
     has_decimal_commas: bool = False,
 ) -> None:
     """`unit` is what the user would call a row, which they count from 1."""
-    # See Note [Watched columns].
-    is_judged = table.wants(name) or (table.wants_nonfinite(name) and _may_be_nonfinite(cells))
-    if not (is_judged or table.metrics.wants(name)):
+    if not table.reads(name):
         return
     rows, cells = _filled(rows, cells)
-    if not is_judged:
+    if not table.wants(name):
         _add_filled_metric(table.metrics, name, rows, cells, has_decimal_commas)
         return
-    is_step = table.keys.rank("step", name) is not None
+    is_step = table.keys.fills(name, "step")
     given = zip(rows, cells, strict=True)
     rows, values, fault = _read(name, rows, cells, is_step, has_decimal_commas)
     if fault and is_step:
         read = set(rows)
-        wordy = (row for row, cell in given if row not in read and not _is_missing(cell, name))
-        table.wordy_steps.setdefault(name, {}).update(dict.fromkeys(wordy, unit))
-    elif fault and table.keys.rank("epoch", name) is None:
-        table.complain(name, f"{unit} {fault}")
-    table.add(name, rows, values)
-    if table.metrics.wants(name):
-        picks = table.metrics.pick(name, len(rows))
-        table.metrics.add(name, rows[picks], values[picks])
+        words = (row for row, cell in given if row not in read and not _is_missing(cell, name))
+        table.words_for_steps.setdefault(name, {}).update(dict.fromkeys(words, unit))
+    elif fault and not table.keys.fills(name, "epoch"):
+        table.note_error(name, f"{unit} {fault}")
+    column = Column(name, np.array(rows, np.intp), values)
+    table.add(*column)
+    table.metrics.add_thinned(column)
 
 
 def add_metric(metrics: Metrics, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
@@ -70,12 +63,11 @@ def add_metric(metrics: Metrics, name: str, rows: Sequence[int], cells: Sequence
 
 
 def add_labels(table: Table, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
-    """For a column that names each row's fit. Only its changes are kept."""
-    count = 1 if cells.count(cells[0]) == len(cells) else len(cells)
-    labels = {row: cell for row, cell in zip(rows, cells[:count], strict=False) if cell is not None}
+    """For a column that names each row's fit."""
     codes = table.label_codes
     if len(codes) < _MAX_LABELS:
-        texts = {row: text for row, cell in labels.items() if (text := str(cell).strip())}
+        labels = zip(*_filled(rows, cells), strict=True)
+        texts = {row: text for row, cell in labels if (text := str(cell).strip())}
         table.add(name, list(texts), [codes.setdefault(t, len(codes)) for t in texts.values()])
 
 
@@ -87,7 +79,7 @@ def add_by_name(
     for row, name, cell in zip(rows, names, cells, strict=False):
         columns.setdefault(str(name).strip(), {})[row] = cell
     for name, column in columns.items():
-        if is_read(table, name) and table.keys.rank("step", name) is None:
+        if table.reads(name) and not table.keys.fills(name, "step"):
             add_cells(table, name, list(column), list(column.values()), unit)
 
 
@@ -102,8 +94,6 @@ def _add_filled_metric(
 
 
 def _filled(rows: Sequence[int], cells: Sequence[Any]) -> tuple[Sequence[int], Sequence[Any]]:
-    if all(cells) or not (None in cells or "" in cells):
-        return rows, cells
     filled = {row: cell for row, cell in zip(rows, cells, strict=True) if cell not in (None, "")}
     return list(filled), list(filled.values())
 
@@ -135,14 +125,6 @@ def _read(
 def _is_missing(cell: Any, name: str) -> bool:
     """A trainer that resumes may write its header again."""
     return (text := str(cell).strip().lower()) in _MISSING or text == name.strip().lower()
-
-
-def _may_be_nonfinite(cells: Sequence[Any]) -> bool:
-    with contextlib.suppress(TypeError):
-        return "n" in "".join(cells).lower()  # as in "nan" and "inf"
-    with contextlib.suppress(TypeError, OverflowError):
-        return not math.isfinite(sum(filter(None, cells)))
-    return True
 
 
 def _bare(text: str) -> str:

@@ -13,7 +13,7 @@ _OPTIONS = {"loss": "--loss-key", "grad_norm": "--grad-norm-key", "step": "--ste
 
 
 def candidates(table: Table, role: str) -> dict[str, int]:
-    names = dict.fromkeys([*table.filled(), *table.complaints])
+    names = dict.fromkeys([*table.filled(), *table.errors])
     ranks = {name: table.keys.rank(role, name) for name in names if table.names.get(name, True)}
     return {name: rank for name, rank in ranks.items() if rank is not None}
 
@@ -36,8 +36,8 @@ def choose(
         return None
     enough = 0.6 * min(max(len(c.rows) for c in columns), len(main.rows) if main else np.inf)
     best = max(columns, key=lambda c: (len(c.rows) >= enough, ranks[c.name], len(c.rows)))
-    if best.name in table.complaints:
-        raise ValueError(table.complaints[best.name])
+    if best.name in table.errors:
+        raise ValueError(table.errors[best.name])
     is_too_rare = main and role == "step" and 2 * len(best.rows) < len(main.rows)
     return None if is_too_rare and not table.keys.step else best
 
@@ -48,8 +48,8 @@ def runs_beside(table: Table, loss: Column) -> dict[str, Column]:
     if not run or table.keys.loss:
         return {}
     names = [name for name in candidates(table, "loss") if split_run(name)[1] == metric]
-    for name in set(names) & set(table.complaints):
-        raise ValueError(table.complaints[name])
+    for name in set(names) & set(table.errors):
+        raise ValueError(table.errors[name])
     columns = {split_run(name)[0]: table.column(name) for name in names}
     runs = {
         run: column
@@ -78,7 +78,7 @@ def why_no_loss(table: Table, kind: str) -> str:
     alarm = next((alarm for alarm in table.alarms[::-1] if alarm.kind != "unread"), None)
     return (
         f"read as {kind}, it has no values for a training loss"
-        f"{', only for a held-out one' * held_out}. "
+        + (", only for a held-out one. " if held_out else ". ")
         + (f"The run may have stopped first, with {alarm.text!r}. " if alarm else "")
         + f"Choose one of its names with --loss-key: {listed(table.names)}"
     )

@@ -1,5 +1,6 @@
 """Named columns of numbers, each with values on only some of a log's rows."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,13 +38,31 @@ class Series(NamedTuple):
     is_whole: bool = True  # not thinned
 
 
+class ColumnBuilder:
+    """For a reader that meets one value at a time."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, tuple[array[int], array[float]]]
+        self._arrays = defaultdict(lambda: (array("q"), array("d")))
+
+    def append(self, name: str, row: int, value: float) -> None:
+        rows, values = self._arrays[name]
+        rows.append(row)
+        values.append(value)
+
+    def columns(self) -> list[Column]:
+        """In the order of their first values."""
+        return [
+            Column(name, np.asarray(rows), np.asarray(values))
+            for name, (rows, values) in self._arrays.items()
+        ]
+
+
 class Columns:
     def __init__(self) -> None:
         self._parts: dict[str, list[tuple[Rows, Floats]]] = defaultdict(list)
 
     def add(self, name: str, rows: Sequence[int] | Rows, values: Sequence[float] | Floats) -> None:
-        if isinstance(rows, range):
-            rows = np.arange(rows.start, rows.stop, rows.step)
         if len(rows):
             self._parts[name].append((np.asarray(rows, np.intp), np.asarray(values, np.float64)))
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pymonitor.logs.cells import add_by_name, add_cells, add_labels, in_chunks, is_read
+from pymonitor.logs.cells import add_by_name, add_cells, add_labels, in_chunks
 from pymonitor.logs.names import METRIC_NAMES, MODES, Keys, is_fit_label, is_held_out
 from pymonitor.logs.table import Table, is_comment
 
@@ -33,7 +33,7 @@ def find_header(lines: list[str], keys: Keys) -> Header | None:
     if any(_BAR.search(line) for line in lines):
         return None
     for delimiter in _DELIMITERS:
-        rows = [next(split_rows([line], delimiter), []) for line in lines]
+        rows = [split_line(line, delimiter) for line in lines]
         for number, row in enumerate(rows[:30]):
             names = [name.strip() for name in row]
             places = [
@@ -64,12 +64,12 @@ def read(lines: Iterable[str], header: Header, table: Table) -> None:
     key = next((places[name] for name in METRIC_NAMES if name in places), None)
     value = None if key is None or table.keys.loss == "value" else places.get("value")
     positions = {
-        name: place for place, name in enumerate(names) if place != value and is_read(table, name)
+        name: place for place, name in enumerate(names) if place != value and table.reads(name)
     }
     labels = {name: place for place, name in enumerate(names) if is_fit_label(name)}
     for name in positions:
-        if names.count(name) > 1 and table.wants_nonfinite(name):
-            table.complain(name, f"two columns are named {name!r}. Rename one")
+        if names.count(name) > 1 and table.wants(name):
+            table.note_error(name, f"two columns are named {name!r}. Rename one")
     modes = [place for place, name in enumerate(names) if name.lower() in MODES]
     for numbers, columns in _chunks(itertools.islice(lines, header.line + 1, None), header, table):
         is_kept = [
@@ -82,40 +82,28 @@ def read(lines: Iterable[str], header: Header, table: Table) -> None:
             cells = _only(columns[value], is_kept) if modes else columns[value]
             add_by_name(table, numbers, columns[key], cells, "line")
         for name, place in positions.items():
-            if is_read(table, name):
-                cells = _only(columns[place], is_kept) if modes else columns[place]
-                add_cells(table, name, numbers, cells, "line", header.delimiter == ";")
+            cells = _only(columns[place], is_kept) if modes else columns[place]
+            add_cells(table, name, numbers, cells, "line", header.delimiter == ";")
 
 
 def _chunks(
     lines: Iterator[str], header: Header, table: Table
 ) -> Iterator[tuple[range, list[Sequence[str]]]]:
     """The numbers of some rows, and their cells by column."""
-    delimiter, width, start = header.delimiter, len(header.names), header.line + 1
+    width, start = len(header.names), header.line + 1
     ranks = {p: table.keys.rank("loss", name) for p, name in enumerate(header.names)}
     losses = {place: rank for place, rank in ranks.items() if rank is not None}
     loss_place = max(losses, key=losses.__getitem__, default=0)
-    lines = _with_quotes_closed(lines, header)
-    for chunk in in_chunks(lines):
-        text, counts = "".join(chunk), set(map(str.count, chunk, itertools.repeat(delimiter)))
-        is_plain = counts == {width - 1} and delimiter != " " and '"' not in text
-        columns: list[Sequence[str]]
-        if is_plain and text.endswith("\n"):  # which is several times as quick to split
-            cells = text[:-1].replace("\n", delimiter).split(delimiter)
-            columns = [cells[place::width] for place in range(width)]
-        else:
-            # A quoted cell may go on into the lines after the chunk.
-            body = _without_torn_end(itertools.chain(chunk, lines), header, table)
-            rows = list(itertools.islice(split_rows(body, delimiter), len(chunk)))
-            _refuse_wide_rows(enumerate(rows, start), width)
-            for number, row in enumerate(rows, start + 1):
-                is_filled = any(cell.strip("-=: ") for cell in row) and not is_comment(row[0])
-                if len(row) <= loss_place and is_filled:
-                    table.unread.add(number, any(map(_OF_A_ROW.search, row)))
-            # A row of empty cells brings the columns to the header's width.
-            columns = [c[:-1] for c in itertools.zip_longest(*rows, [""] * width, fillvalue="")]
-        if count := len(columns[0]):
-            yield range(start, start := start + count), columns
+    lines = _without_torn_end(_with_quotes_closed(lines, header), header, table)
+    for rows in in_chunks(split_rows(lines, header.delimiter)):
+        for number, row in enumerate(rows, start + 1):
+            if len(row) > width:
+                _refuse_further_numbers(row, number, width)
+            elif len(row) <= loss_place and _is_filled(row) and not is_comment(row[0]):
+                table.unread.add(number, any(map(_OF_A_ROW.search, row)))
+        # A row of empty cells brings the columns to the header's width.
+        columns = itertools.zip_longest(*rows, [""] * width, fillvalue="")
+        yield range(start, start := start + len(rows)), [column[:-1] for column in columns]
 
 
 def _with_quotes_closed(lines: Iterator[str], header: Header) -> Iterator[str]:
@@ -131,12 +119,12 @@ def _with_quotes_closed(lines: Iterator[str], header: Header) -> Iterator[str]:
 
 
 def _is_row(line: str, header: Header) -> bool:
-    cells = [] if line.count('"') % 2 else next(split_rows([line], header.delimiter), [])
+    cells = [] if line.count('"') % 2 else split_line(line, header.delimiter)
     return len(cells) == len(header.names) and sum(map(is_number, cells)) >= min(len(cells), 2)
 
 
 def _only(cells: Sequence[str], is_kept: list[bool]) -> list[str]:
-    return [cell * kept for cell, kept in zip(cells, is_kept, strict=True)]
+    return [cell if kept else "" for cell, kept in zip(cells, is_kept, strict=True)]
 
 
 def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -149,28 +137,36 @@ def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
         raise ValueError(f"its quotes do not pair up, or a cell is too long ({error})") from None
 
 
+def split_line(line: str, delimiter: str) -> list[str]:
+    return next(split_rows([line], delimiter), [])
+
+
 def _without_torn_end(lines: Iterable[str], header: Header, table: Table) -> Iterator[str]:
     for line in lines:
         if line.endswith("\n") or (
             line.count('"') % 2 == 0
-            and len(next(split_rows([line], header.delimiter), [])) >= len(header.names)
+            and len(split_line(line, header.delimiter)) >= len(header.names)
         ):
             yield line
         elif line.strip() and not is_comment(line):
             table.unread.is_end_cut = True
 
 
-def _refuse_wide_rows(rows: Iterable[tuple[int, list[str]]], width: int) -> None:
-    for number, row in rows:
-        if len(row) > width and any(map(is_number, row[width:])):
-            raise ValueError(
-                f"line {number + 1} has {len(row)} cells and the header has {width}. If the "
-                "numbers have decimal commas, quote them or separate the cells with semicolons"
-            )
+def _refuse_further_numbers(row: list[str], number: int, width: int) -> None:
+    if any(map(is_number, row[width:])):
+        raise ValueError(
+            f"line {number} has {len(row)} cells and the header has {width}. If the numbers have "
+            "decimal commas, quote them or separate the cells with semicolons"
+        )
+
+
+def _is_filled(row: list[str]) -> bool:
+    """Rather than empty, or the rule under a header."""
+    return any(cell.strip("-=: ") for cell in row)
 
 
 def _is_table(names: list[str], places: list[int], below: list[list[str]]) -> bool:
-    filled = [row for row in below if any(cell.strip("-=: ") for cell in row)][:100]
+    filled = list(filter(_is_filled, below))[:100]
     fitting = [
         row
         for row in filled

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymonitor.logs.fits import Chosen
+from pymonitor.logs.fits import ChosenColumns
 from pymonitor.logs.names import BAR, PROGRESS
 from pymonitor.logs.table import Doubt, Fit, Table, listed
 
@@ -13,7 +13,7 @@ _TOO_FEW_TO_JUDGE = 5
 WAY_OUT = "name the loss with --loss-key, or describe its lines with --pattern"
 
 
-def refuse_settings(table: Table, chosen: Chosen) -> None:
+def refuse_settings(table: Table, chosen: ChosenColumns) -> None:
     """A number that never changes, on lines that count nothing, is a setting and no loss."""
     main, counter = chosen.main, chosen.step or chosen.epoch
     if (
@@ -29,7 +29,7 @@ def refuse_settings(table: Table, chosen: Chosen) -> None:
         )
 
 
-def find(table: Table, chosen: Chosen, fits: list[Fit]) -> Iterator[Doubt]:
+def find(table: Table, chosen: ChosenColumns, fits: list[Fit]) -> Iterator[Doubt]:
     main, first = chosen.main, fits[0].curve.step_at(0)
     if not chosen.has_loss:
         yield Doubt(
@@ -64,13 +64,13 @@ def find(table: Table, chosen: Chosen, fits: list[Fit]) -> Iterator[Doubt]:
         )
 
 
-def _is_outnumbered(table: Table, chosen: Chosen) -> bool:
+def _is_outnumbered(table: Table, chosen: ChosenColumns) -> bool:
     points = len(chosen.main.rows)
     is_users = table.keys.loss or table.keys.pattern
     return not is_users and points < _HANDFUL and table.other_lines >= max(10 * points, _HANDFUL)
 
 
-def _last_step_without_loss(chosen: Chosen) -> float | None:
+def _last_step_without_loss(chosen: ChosenColumns) -> float | None:
     """Where the steps end, if they go on for much longer than any gap between two losses."""
     step, rows = chosen.step, chosen.main.rows[-1000:]
     # A nameless counter at the end may be an evaluation's.

@@ -9,7 +9,7 @@ from pymonitor.diagnosis.curve import Curve, Flags, Floats, Rows
 from pymonitor.logs import numbering
 from pymonitor.logs.columns import Column
 from pymonitor.logs.names import MEAN_BAR, is_fit_label, split_run
-from pymonitor.logs.placing import Placer
+from pymonitor.logs.placing import StepFinder
 from pymonitor.logs.table import Fit, Table
 
 # A curve's column that marks the losses of no one step, such as an epoch's sum.
@@ -17,7 +17,7 @@ SUMMARY = "is_summary"
 
 
 @dataclass(frozen=True)
-class Chosen:
+class ChosenColumns:
     main: Column  # the loss, or the norm if there is none
     has_loss: bool
     norm: Column | None
@@ -26,7 +26,7 @@ class Chosen:
     summaries: Flags | None = None
 
 
-def split(table: Table, chosen: Chosen, run: str | None = None) -> list[Fit]:
+def split(table: Table, chosen: ChosenColumns, run: str | None = None) -> list[Fit]:
     """`run` says whose columns to take, in a table that has several runs side by side."""
 
     def is_beside(name: str) -> bool:
@@ -51,18 +51,18 @@ def split(table: Table, chosen: Chosen, run: str | None = None) -> list[Fit]:
         else:
             parts.append(group)
     fits = [Fit(Curve(columns).take(part), loss_name=main.name) for part in parts]
-    placer = Placer(main, chosen.step, columns["step"], parts)
-    placer.attach(table, list(filter(is_beside, table.filled())), fits)
+    finder = StepFinder(main, chosen.step, columns["step"], parts)
+    finder.attach(table, list(filter(is_beside, table.filled())), fits)
     taken = {column.name for column in (main, chosen.norm, chosen.step) if column}
     drawn = [name for name in table.metrics.filled() if is_beside(name) and name not in taken]
-    placer.attach_metrics(table.metrics, drawn, fits)
+    finder.attach_metrics(table.metrics, drawn, fits)
     if len(fits) > 1:
         for fit, name in zip(fits, _names(table, label, main, parts), strict=True):
             fit.name = name
     return fits
 
 
-def _columns(chosen: Chosen) -> dict[str, Floats]:
+def _columns(chosen: ChosenColumns) -> dict[str, Floats]:
     main = chosen.main
     columns = {
         "step": chosen.step.latest(main.rows)

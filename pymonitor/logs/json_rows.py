@@ -8,8 +8,8 @@ from typing import Any
 import jiter
 
 from pymonitor.logs import alarms
-from pymonitor.logs.cells import add_by_name, add_cells, add_labels, in_chunks, is_read
-from pymonitor.logs.json_lines import parse_at_once, parse_line, parse_lines
+from pymonitor.logs.cells import add_by_name, add_cells, add_labels, in_chunks
+from pymonitor.logs.json_lines import parse_line, parse_lines
 from pymonitor.logs.names import METRIC_NAMES, MODES, is_fit_label, is_held_out
 from pymonitor.logs.table import Alarm, Table, is_comment
 
@@ -38,8 +38,7 @@ def is_document(start: str) -> bool:
 def read_lines(lines: Iterable[str], table: Table) -> None:
     start = lines_read = 0
     for chunk in in_chunks(lines):
-        rows = parse_at_once(",".join(chunk).encode())
-        rows = rows or list(_objects_and_alarms(chunk, lines_read, start, table))
+        rows = list(_objects_and_alarms(chunk, lines_read, start, table))
         _add(rows, range(start, start := start + len(rows)), "", table)
         lines_read += len(chunk)
 
@@ -51,10 +50,10 @@ def _objects_and_alarms(
     parsed = zip(lines, parse_lines(lines), strict=True)
     for number, (line, (rows, is_whole)) in enumerate(parsed, lines_read + 1):
         if kind := not (is_whole or rows) and alarms.kind_of(line):
-            table.alarms.append(Alarm(kind, line.strip()[:200], count - 1, None))
+            table.alarms.append(Alarm.of_line(kind, line, count - 1))
         elif not (is_whole or is_comment(line)):
             if not rows and alarms.has_nan(line):
-                table.alarms.append(Alarm("unread", line.strip()[:200], count - 1, None))
+                table.alarms.append(Alarm.of_line("unread", line, count - 1))
             if line.startswith("{") and not line.endswith("\n"):
                 table.unread.is_end_cut = True
             else:
@@ -134,5 +133,5 @@ def _add(rows: list[dict[str, Any]], numbers: Sequence[int], prefix: str, table:
             _add(list(nested.values()), list(nested), f"{prefix}{name}/", table)
         elif sample is not None and is_fit_label(prefix + name):
             add_labels(table, prefix + name, numbers, [row.get(name) for row in rows])
-        elif sample is not None and is_read(table, prefix + name):
+        elif sample is not None and table.reads(prefix + name):
             add_cells(table, prefix + name, numbers, [row.get(name) for row in rows], "entry")

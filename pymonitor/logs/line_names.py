@@ -31,8 +31,6 @@ def find_names(line: str) -> Places:
     """For each name, where the text before its number is, and where the number is."""
     if counters := _EPOCH_AND_STEP.match(line):
         return _find_between(line, counters.end(), len(line)) | _groups(counters, "epoch", PROGRESS)
-    if not any(mark in line for mark in ("[", "━", "s - ")):
-        return _find_between(line, 0, len(line))
     if bar := _KERAS.search(line):
         names = _find_between(line, 0, len(line))
         names.pop(PROGRESS, None)

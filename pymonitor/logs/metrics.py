@@ -7,7 +7,7 @@ import numpy as np
 from pymonitor.logs.columns import Column, Columns, Series
 from pymonitor.logs.names import is_held_out, is_learning_rate, is_metric, is_score
 
-# A longer column is thinned, so that it does not make a long log slow to read.
+# A longer column is thinned, since a chart has no room for more.
 WHOLE_VALUES = 10_000
 _MAX_RATES = 8
 _MAX_NAME_LENGTH = 200  # two lines of a report
@@ -42,6 +42,10 @@ class Metrics(Columns):
             return slice(0)
         stride = 1 if self.is_whole(name) else 1 + seen // WHOLE_VALUES
         return slice((count - 1) % stride, None, stride)
+
+    def add_thinned(self, column: Column) -> None:
+        if self.wants(column.name):
+            self.add(*column.take(self.pick(column.name, len(column.rows))))
 
     def is_whole(self, name: str) -> bool:
         return self._seen[name] <= WHOLE_VALUES or is_learning_rate(name)

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from pymonitor.logs.columns import Column
-from pymonitor.logs.names import is_any_loss, is_score
+from pymonitor.logs.names import GLOBAL_STEP, is_any_loss, is_score
 from pymonitor.logs.table import Table
 
 FOLDER = "metrics"
 _LINE = re.compile(r"\d{13} \S+ -?\d+( \S+ \S+)? *(\r|\n|$)")
-_STEP = "global step"  # outranks any metric that only looks like one
 
 
 def is_metric(start: str) -> bool:
@@ -24,7 +23,8 @@ def metric_files(folder: Path) -> list[Path]:
     files = []
     for file in sorted(path for path in folder.rglob("*") if path.is_file()):
         with file.open(errors="replace") as text:
-            files += [file] * is_metric(text.readline(200))
+            if is_metric(text.readline(200)):
+                files.append(file)
     return files
 
 
@@ -44,16 +44,10 @@ def read(files: list[Path], table: Table) -> None:
     times = np.concatenate([np.maximum.accumulate(lines[:, 0]) for lines in metrics.values()])
     order = times.argsort(kind="stable")
     steps = np.concatenate([lines[:, 2] for lines in metrics.values()])
-    table.metrics.steps = Column(_STEP, np.arange(len(order)), steps[order])
-    rows, start = order.argsort(), 0
+    rows, start, columns = order.argsort(), 0, []
     for name, lines in metrics.items():
-        column = Column(name, rows[start : (start := start + len(lines))], lines[:, 1])
-        if table.metrics.wants(name):
-            table.metrics.add(*column.take(table.metrics.pick(name, len(lines))))
-        if name in judged:
-            if table.keys.step or table.keys.rank("step", name) is None:
-                table.add(*column)
-            table.add(_STEP, column.rows, lines[:, 2])
+        columns.append(Column(name, rows[start : (start := start + len(lines))], lines[:, 1]))
+    table.add_with_steps(columns, Column(GLOBAL_STEP, np.arange(len(order)), steps[order]))
 
 
 def _name_of(file: Path, table: Table) -> str:

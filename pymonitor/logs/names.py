@@ -8,6 +8,8 @@ ROLES = ("loss", "grad_norm", "step", "epoch")
 TOTAL_LOSS = 2  # the rank of a name such as "loss" or "train/total_loss"
 # A number such as "12" in "12/500", which console output gives with no name.
 PROGRESS = "progress"
+# The step of a format that gives each value its own. It outranks a column that looks like one.
+GLOBAL_STEP = "global step"
 # The counter of a progress bar. Some bars show the latest loss, and some the epoch's mean so far.
 BAR, MEAN_BAR, MEAN_BAR_TOTAL = "progress bar", "the bar of a mean", "the length of that bar"
 # Some trainers log evaluation under the same names, and say so in one of these fields.
@@ -79,8 +81,12 @@ class Keys:
             return int(name == given) if words_in(name) == words_in(given) else None
         return _rank(role, name)
 
+    def fills(self, name: str, *roles: str) -> bool:
+        """Whether the column may have one of these roles."""
+        return any(self.rank(role, name) is not None for role in roles)
+
     def wants(self, name: str) -> bool:
-        return any(self.rank(role, name) is not None for role in ROLES)
+        return self.fills(name, *ROLES)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -95,7 +101,7 @@ def is_held_out(name: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_any_loss(name: str) -> bool:
     """Whether it is a loss, of training or held out."""
-    words = set(words_in(name.rpartition(" - ")[2]))
+    words = set(_words_after_run(name))
     return _says_loss(words) and not words & _NOT_A_LOSS
 
 
@@ -105,7 +111,7 @@ def is_held_out_loss(name: str) -> bool:
 
 def is_score(name: str) -> bool:
     """A metric such as accuracy, for which zero is the worst."""
-    words = words_in(name.rpartition(" - ")[2])
+    words = _words_after_run(name)
     return any(map(_SCORE.fullmatch, words)) and _NOT_A_LOSS.isdisjoint(words)
 
 
@@ -118,13 +124,13 @@ def is_fit_label(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_learning_rate(name: str) -> bool:
-    words = words_in(name.rpartition(" - ")[2])
+    words = _words_after_run(name)
     return bool(_RATE.search(" ".join(words))) and _NOT_A_RATE.isdisjoint(words)
 
 
 def is_metric(name: str) -> bool:
     """Whether a column of numbers may be worth a chart."""
-    words = words_in(name.rpartition(" - ")[2])
+    words = _words_after_run(name)
     is_counter = any(_rank(role, " ".join(words[-1:])) is not None for role in ("step", "epoch"))
     is_measure = is_any_loss(name) or is_score(name) or is_learning_rate(name) or "per" in words
     return (
@@ -166,14 +172,18 @@ def split_run(name: str) -> tuple[str, tuple[str, ...]]:
     return (match[0], words_in(name.replace(match[0], " ", 1))) if match else ("", words_in(name))
 
 
+def _words_after_run(name: str) -> tuple[str, ...]:
+    """W&B's exports put the run's name before the column's."""
+    return words_in(name.rpartition(" - ")[2])
+
+
 def _says_loss(words: set[str]) -> bool:
     return any(word in _LOSS or _LOSS_WORD.fullmatch(word) for word in words)
 
 
 @functools.lru_cache(maxsize=4096)
 def _rank(role: str, name: str) -> int | None:
-    # W&B's exports put the run's name before the column's.
-    ordered = words_in(name.rpartition(" - ")[2])
+    ordered = _words_after_run(name)
     words = set(ordered)
     if role == "loss":
         if ordered == ("value",):  # TensorBoard's export

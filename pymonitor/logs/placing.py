@@ -15,10 +15,10 @@ from pymonitor.logs.names import (
     is_score,
     words_in,
 )
-from pymonitor.logs.table import WATCHED_VALUES, Alarm, Fit, Table
+from pymonitor.logs.table import Alarm, Fit, Table
 
 
-class Placer:
+class StepFinder:
     """Finds the fit and the step of a row that has no loss of its own."""
 
     def __init__(
@@ -39,16 +39,12 @@ class Placer:
                 end = min(end, alarm.row)  # what follows is a dump of the step that failed
         peers = peers_of(table, self.main, beside)
         for name in beside:
-            is_loss = is_any_loss(name) or table.keys.rank("loss", name) is not None
+            is_loss = is_any_loss(name) or table.keys.fills(name, "loss")
             if name == self.main.name or not (is_loss or is_score(name)):
                 continue
             column = table.column(name)
             if is_loss and name not in peers and np.isfinite(column.values).all():
                 continue
-            if not is_loss and len(column.rows) >= WATCHED_VALUES:
-                if not table.metrics.wants(name):
-                    continue  # its end is not known
-                column = table.metrics.column(name)  # which is thinned, but goes on to the end
             column = column.take(column.rows < end)
             numbers, steps = self._place(column.rows)
             for number in np.unique(numbers):

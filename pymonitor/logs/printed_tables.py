@@ -32,8 +32,10 @@ class Headers:
                 continue
             if {"box", "cls"} <= set(names):
                 names = [f"{name} loss" if name in _YOLO_LOSSES else name for name in names]
-            counters = [p for p, name in enumerate(names) if self._fills(name, "step", "epoch")]
-            has_loss = counters and any(self._fills(name, "loss") for name in names)
+            counters = [
+                p for p, name in enumerate(names) if self._keys.fills(name, "step", "epoch")
+            ]
+            has_loss = counters and any(self._keys.fills(name, "loss") for name in names)
             header = names, counters[0] if has_loss else None
             has_scores = names[0] == "Class" and any(map(is_score, names))
             if (has_loss or has_scores) and header not in self._known:
@@ -57,9 +59,6 @@ class Headers:
             ):
                 return {n: slice(*v.span(1)) for n, v in zip(names, values, strict=True) if v}
         return {}
-
-    def _fills(self, name: str, *roles: str) -> bool:
-        return any(self._keys.rank(role, name) is not None for role in roles)
 
 
 def _is_ruled(line: str) -> bool:

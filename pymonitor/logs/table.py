@@ -1,21 +1,20 @@
 """Collects the columns of a foreign log, and holds what is made of them."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pymonitor.diagnosis.curve import Curve, Floats, Rows
+import numpy as np
+
+from pymonitor.diagnosis.curve import Curve
 from pymonitor.logs.columns import Column, Columns, Series
 from pymonitor.logs.metrics import Metrics
 from pymonitor.logs.names import ROLES, Keys, is_any_loss, is_score
 from pymonitor.records import Severity
 
-_MAX_COLUMNS = 200
-# Note [Watched columns]: held-out losses and scores are never the curve, and must not make a long
-# log slow to read. Past this many values, only what is not finite is kept of them.
-WATCHED_VALUES = 5000
+_MAX_COLUMNS = 200  # for each role
+_QUOTED_CHARACTERS = 200  # of a line
 
 
 class Alarm(NamedTuple):
@@ -26,6 +25,10 @@ class Alarm(NamedTuple):
     row: int
     step: float | None
     is_final: bool = False  # no finite loss follows
+
+    @classmethod
+    def of_line(cls, kind: str, line: str, row: int, step: float | None = None) -> "Alarm":
+        return cls(kind, line.strip()[:_QUOTED_CHARACTERS], row, step)
 
 
 class Doubt(NamedTuple):
@@ -92,45 +95,48 @@ class Table(Columns):
         self.keys = keys
         self.metrics = Metrics()
         self.names: dict[str, bool] = {}  # each that was met, and whether it may fill a role
-        self.complaints: dict[str, str] = {}
+        self.errors: dict[str, str] = {}
         self.label_codes: dict[str, int] = {}  # the names of fits, which columns hold as numbers
         self.is_console = False
         self.alarms: list[Alarm] = []
         self.unread = Unread()
-        self.wordy_steps: dict[str, dict[int, str]] = {}  # rows with no number, and their unit
+        # For each column of steps, the rows that have a word in it, and what a row is called.
+        self.words_for_steps: dict[str, dict[int, str]] = {}
         self.other_lines = 0  # of the commonest kind that has numbers and no loss
         self._ranks: dict[str, list[int]] = {role: [] for role in ROLES}
-        self._watched: Counter[str] = Counter()
+        self._is_wanted: dict[str, bool] = {}
 
     def wants(self, name: str) -> bool:
-        """Whether all of the column's values are wanted."""
+        """Whether the column is judged: as the curve, as another loss or as a score."""
         if name not in self.names:
             self.names[name] = self._admit(name)
-            is_loss = not self.keys.loss and is_any_loss(name)
-            if not self.names[name] and (is_loss or is_score(name)):
-                self._watched[name] = WATCHED_VALUES * (len(self._watched) >= _MAX_COLUMNS)
-        return self.names[name] or self._watched.get(name, WATCHED_VALUES) < WATCHED_VALUES
+            is_other_loss = not self.keys.loss and is_any_loss(name)
+            self._is_wanted[name] = self.names[name] or is_other_loss or is_score(name)
+        return self._is_wanted[name]
 
-    def wants_nonfinite(self, name: str) -> bool:
-        """See Note [Watched columns]."""
-        return self.wants(name) or (
-            name in self._watched and self._watched[name] < 2 * WATCHED_VALUES and is_any_loss(name)
-        )
+    def reads(self, name: str) -> bool:
+        """Whether the column is judged or drawn."""
+        return self.wants(name) or self.metrics.wants(name)
 
-    def add(self, name: str, rows: Sequence[int] | Rows, values: Sequence[float] | Floats) -> None:
-        super().add(name, rows, values)
-        if name in self._watched:
-            seen = self._watched[name]
-            limit = WATCHED_VALUES * (1 if seen < WATCHED_VALUES else 2)
-            self._watched[name] = min(seen + len(rows), limit)
+    def add_with_steps(self, columns: list[Column], steps: Column) -> None:
+        """For a format that gives each value a row and a step of its own."""
+        is_judged = np.zeros(len(steps.rows), bool)
+        for column in columns:
+            self.metrics.add_thinned(column)
+            if self.wants(column.name):
+                is_judged[column.rows] = True
+                if self.keys.step or not self.keys.fills(column.name, "step"):
+                    self.add(*column)
+        self.add(*steps.take(is_judged))
+        self.metrics.steps = steps
 
     def replace(self, column: Column) -> None:
         self._parts.pop(column.name, None)
         self.add(*column)
 
-    def complain(self, name: str, complaint: str) -> None:
-        """It matters only if the column is chosen."""
-        self.complaints.setdefault(name, complaint)
+    def note_error(self, name: str, error: str) -> None:
+        """It is raised only if the column is chosen."""
+        self.errors.setdefault(name, error)
 
     def _admit(self, name: str) -> bool:
         """In a very wide table, a late column gets in only if it has the best name so far."""

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from pymonitor.logs.cells import add_cells, is_read
-from pymonitor.logs.delimited import is_number, split_rows
+from pymonitor.logs.cells import add_cells
+from pymonitor.logs.delimited import is_number, split_line, split_rows
 from pymonitor.logs.names import Keys
 from pymonitor.logs.table import Table
 
@@ -13,7 +13,7 @@ _NUMBERED = re.compile(r"(?:(step|iter|epoch)[a-z]*[ _-]?)?(\d+)", re.IGNORECASE
 
 def find_delimiter(lines: list[str], keys: Keys) -> str | None:
     for delimiter in "\t;,":
-        rows = [next(split_rows([line], delimiter), []) for line in lines if delimiter in line]
+        rows = [split_line(line, delimiter) for line in lines if delimiter in line]
         rows = [row for row in rows if any(map(str.strip, row[1:]))]
         names = [row[0].strip() for row in rows if _is_metric(row)]
         is_mostly_metrics = 2 * len(names) >= len(rows) and 2 * len(set(names)) > len(names)
@@ -32,9 +32,9 @@ def read(lines: Iterable[str], delimiter: str, table: Table) -> None:
             if heads and all(heads):
                 name = (heads[0] and heads[0][1]) or "step"
                 cells = [head[2] for head in heads if head]
-        if any(map(str.strip, cells)) and is_read(table, name):
-            if name in seen and table.wants_nonfinite(name):
-                table.complain(name, f"two rows are named {name!r}. Rename one")
+        if any(map(str.strip, cells)) and table.reads(name):
+            if name in seen and table.wants(name):
+                table.note_error(name, f"two rows are named {name!r}. Rename one")
             seen.add(name)
             add_cells(table, name, range(1, len(cells) + 1), cells, "column", delimiter == ";")
 

@@ -6,7 +6,6 @@ import math
 import pytest
 
 from pymonitor import diagnose
-from pymonitor.logs import console, table
 from tests.logs.logs import write
 from tests.logs.trainers import dead_at, diverging, dying, each, falling, read, told
 from tests.support import only
@@ -51,12 +50,15 @@ def test_losses_that_die_together_are_told_once(tmp_path, shape):
 
 
 @EACH_SHAPE
-def test_held_out_nan_is_seen_late_in_a_long_log(tmp_path, monkeypatch, shape):
-    monkeypatch.setattr(table, "WATCHED_VALUES", 100)
-    monkeypatch.setattr(console, "_CHUNK_CHARACTERS", 1000)
-    report = read(tmp_path, shape("val_loss", falling(1500), dying(1500, 1400)))
-    assert told(report) == [("warning", "nonfinite", 1401)]
-    assert len(report.log.fits[0].nonfinite_losses[0].values) < 1000
+def test_held_out_nan_is_seen_late_in_a_long_log(tmp_path, shape):
+    report = read(tmp_path, shape("val_loss", falling(6000), dying(6000, 5900)))
+    assert told(report) == [("warning", "nonfinite", 5901)]
+
+
+def test_late_held_out_nan_is_seen_though_early_ones_only_filled_a_gap(tmp_path):
+    held_out = [math.nan] * 10 + dying(6000, 5900)[10:]
+    text = "step,loss,val_loss\n" + each("{n},{0},{1}", falling(6000), held_out)
+    assert [finding[:2] for finding in told(read(tmp_path, text))] == [("warning", "nonfinite")]
 
 
 def test_total_is_found_and_nans_are_seen_behind_hundreds_of_columns(tmp_path):

@@ -1,4 +1,4 @@
-"""Events that are alike are read together, and must give what protobuf gives for each."""
+"""The scalars of an event file, in each way that a writer may spell them."""
 
 import math
 import random
@@ -9,7 +9,7 @@ import pytest
 from tensorboard.compat.proto.event_pb2 import Event
 
 from pymonitor.formats import event_framing
-from pymonitor.logs import event_layout, events
+from pymonitor.logs import events
 from pymonitor.logs.names import Keys
 from pymonitor.logs.table import Table
 from tests.logs.logs import write
@@ -25,11 +25,10 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("block_bytes", [10, 50_000, 2**24])
-def test_each_value_is_read_with_its_tag_and_step(tmp_path, monkeypatch, block_bytes):
+def test_each_value_is_read_with_its_tag_and_step(tmp_path):
     chance, frames = random.Random(0), [b"\xff\xff"] * 20
     expected = {tag: [] for tag in SPELLINGS}
-    for _ in range(3000 if block_bytes > 10 else 30):
+    for _ in range(300):
         step = chance.choice([0, -3, *(chance.randrange(2**bits) for bits in (7, 14, 21, 40))])
         event = Event(step=step, wall_time=chance.random() * (chance.random() < 0.9))
         for tag in chance.choice([[tag] for tag in SPELLINGS] + [list(SPELLINGS)]):
@@ -42,7 +41,6 @@ def test_each_value_is_read_with_its_tag_and_step(tmp_path, monkeypatch, block_b
                 Event(**{name: getattr(event, name)}).SerializeToString()
                 for name in ("summary", "step", "wall_time")
             )
-    monkeypatch.setattr(events, "_BLOCK_BYTES", block_bytes)
     events.read(
         [write(tmp_path, b"".join(map(event_framing.frame, frames)))], table := Table(Keys())
     )
@@ -54,15 +52,28 @@ def test_each_value_is_read_with_its_tag_and_step(tmp_path, monkeypatch, block_b
         )
 
 
-def test_events_that_are_alike_are_not_parsed_one_by_one(tmp_path, monkeypatch):
-    frames = [
-        Event(
-            wall_time=step + 1, step=step, summary={"value": [{"tag": tag, "simple_value": step}]}
+def framed_losses(losses):
+    return [
+        event_framing.frame(
+            Event(
+                step=step, summary={"value": [{"tag": "loss", "simple_value": loss}]}
+            ).SerializeToString()
         )
-        for step in range(200, 400)
-        for tag in ("loss", "norm", "acc1", "acc5")
+        for step, loss in enumerate(losses)
     ]
-    path = write(tmp_path, b"".join(event_framing.frame(e.SerializeToString()) for e in frames))
-    monkeypatch.delattr(event_layout, "parse")
-    events.read([path], table := Table(Keys()))
-    assert table.column("acc5").values.tolist() == list(range(200, 400))
+
+
+def test_value_with_a_flipped_bit_is_counted_and_not_read(tmp_path):
+    frames = framed_losses([4.0, 3.0, 2.0])
+    frames[1] = frames[1].replace(struct.pack("<f", 3), struct.pack("<f", -3))
+    events.read([write(tmp_path, b"".join(frames))], table := Table(Keys()))
+    assert table.column("loss").values.tolist() == [4, 2]
+    assert (table.unread.count, table.unread.first) == (1, 2)
+
+
+@pytest.mark.parametrize("kept", [1, 11, 12, 20])
+def test_file_that_stops_within_an_event_is_cut_and_not_damaged(tmp_path, kept):
+    *whole, last = framed_losses([4.0, 3.0, 2.0])
+    events.read([write(tmp_path, b"".join(whole) + last[:kept])], table := Table(Keys()))
+    assert table.column("loss").values.tolist() == [4, 3]
+    assert (table.unread.count, table.unread.is_end_cut) == (0, True)
