@@ -1,29 +1,10 @@
-"""Every scenario, in two sets that are reported apart."""
+"""Every scenario, in two sets that are reported apart. See Note [Held-out cases]."""
 
 from dataclasses import dataclass
 
-from benchmarks.guards import held_out
+from benchmarks.guards import faulty, healthy
+from benchmarks.guards.case import IS_HELD_OUT, cases_in
 from benchmarks.guards.harness import Scenario
-from benchmarks.guards.scenarios import (
-    assorted,
-    domains,
-    everyday,
-    faults,
-    generative,
-    instabilities,
-    mishaps,
-    objectives,
-    optimizers,
-    ordinary,
-    outliers,
-    phases,
-    rare_events,
-    reinforcement,
-    shards,
-    tails,
-    units,
-    upheavals,
-)
 
 
 @dataclass(frozen=True)
@@ -41,34 +22,11 @@ class ScenarioSet:
 
 
 SETS = {
-    # These were written after the rule was finished, by a model that had not seen it.
-    "held_out": ScenarioSet(held_out.HEALTHY, held_out.FAULTY),
-    # The rule was developed on these, so they flatter it.
-    "shaping": ScenarioSet(
-        healthy=(
-            *everyday.HEALTHY,
-            *optimizers.HEALTHY,
-            *rare_events.HEALTHY,
-            *reinforcement.HEALTHY,
-            *phases.HEALTHY,
-            *generative.HEALTHY,
-            *objectives.HEALTHY,
-            *domains.HEALTHY,
-            *units.HEALTHY,
-            *tails.HEALTHY,
-            *upheavals.HEALTHY,
-            *ordinary.HEALTHY,
-            *shards.HEALTHY,
-            *outliers.HEALTHY,
-            *assorted.HEALTHY,
-        ),
-        faulty=faults.FAULTY
-        | mishaps.FAULTY
-        | shards.FAULTY
-        | outliers.FAULTY
-        | instabilities.FAULTY
-        | assorted.FAULTY,
-    ),
+    name: ScenarioSet(
+        tuple(case.scenario for case in cases_in(healthy, is_held_out=is_held_out)),
+        {case.scenario: case.twin for case in cases_in(faulty, is_held_out=is_held_out)},
+    )
+    for name, is_held_out in IS_HELD_OUT.items()
 }
 
 SCENARIOS: dict[str, Scenario] = {

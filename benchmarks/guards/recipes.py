@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -67,3 +68,19 @@ def transformer(norm: bool = True) -> Recipe:
     train, test = tasks.passages()
     batches = train.shuffled_batches(300, size=8)
     return Recipe(tasks.LanguageModel(norm), adamw, 0.01, batches, test, warm_up=30)
+
+
+def smooth_function(noise: float = 0.1) -> Recipe:
+    def rows(count: int) -> Rows:
+        inputs = torch.randn(count, 6)
+        targets = inputs[:, :1] * inputs[:, 1:2].tanh() + inputs[:, 2:3]
+        return Rows.clean(inputs, targets + noise * torch.randn(count, 1))
+
+    batches, model = [rows(32) for _ in range(400)], perceptron(6, 32, 1)
+    return Recipe(model, adamw, 0.01, batches, rows(2000), tasks.squared_error, decays=False)
+
+
+def inpainter() -> Recipe:
+    train, test = tasks.digit_halves()
+    batches = train.shuffled_batches(400)
+    return Recipe(perceptron(32, 64, 32), adamw, 3e-3, batches, test, tasks.squared_error)

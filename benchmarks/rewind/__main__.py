@@ -10,12 +10,13 @@ import torch
 from benchmarks.guards.options import positive
 from benchmarks.guards.results import Results
 from benchmarks.rewind import cost, rescue
+from benchmarks.rewind.catalogue import DYING, HEALTHY
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["dying", "healthy", "cost"])
-    parser.add_argument("--sets", nargs="+", choices=list(rescue.DYING), default=list(rescue.DYING))
+    parser.add_argument("--sets", nargs="+", choices=list(DYING), default=list(DYING))
     parser.add_argument("--scenarios", nargs="+", metavar="NAME", help="only these")
     parser.add_argument("--seeds", type=positive, default=5, help="how many (%(default)s)")
     parser.add_argument(
@@ -37,10 +38,10 @@ def tables(arguments: argparse.Namespace) -> Iterator[str]:
     for members in arguments.sets:
         yield f"### The {members} set"
         if arguments.part == "dying":
-            dying = {name: run for name, run in rescue.DYING[members].items() if is_chosen(name)}
+            dying = {name: run for name, run in DYING[members].items() if is_chosen(name)}
             yield from rescue.dying_table(trainings, dying)
         else:
-            healthy = [run for run in rescue.HEALTHY[members] if is_chosen(run.__name__)]
+            healthy = [run for run in HEALTHY[members] if is_chosen(run.__name__)]
             yield from rescue.healthy_table(trainings, healthy)
 
 

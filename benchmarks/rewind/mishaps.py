@@ -20,6 +20,7 @@ class Dying:
     description: str
     recipe: Callable[[], Recipe]
     mishap: Mishap
+    is_held_out: bool = False  # see Note [Held-out cases]
 
     def twin(self, run: Run) -> float:
         return self.recipe().train(run)
@@ -59,6 +60,16 @@ def struck(step: int, fault: Callable[[nn.Module, Optimizer], object]) -> Mishap
         return replace(recipe, optimizer=optimizer, loss=loss)
 
     return spoil
+
+
+def in_weight(step: int, name: str, fault: Callable[[Tensor], None]) -> Mishap:
+    return struck(step, lambda model, _: fault(model.get_parameter(name)))
+
+
+def in_state(step: int, name: str, key: str, fault: Callable[[Tensor], None]) -> Mishap:
+    return struck(
+        step, lambda model, optimizer: fault(optimizer.state[model.get_parameter(name)][key])
+    )
 
 
 def flip_bit(tensor: Tensor, bit: int = 30) -> None:

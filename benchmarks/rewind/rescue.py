@@ -8,12 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from benchmarks.guards import markdown, targets
-from benchmarks.guards.catalogue import SETS as GUARD_SETS
 from benchmarks.guards.harness import Guard, Outcome, Scenario, Step
 from benchmarks.guards.ours import default_policy, monitored
 from benchmarks.guards.peers import PEERS
 from benchmarks.guards.results import Results
-from benchmarks.rewind import held_out, shaping
 from benchmarks.rewind.mishaps import Dying
 from pymonitor import Policy
 
@@ -33,11 +31,6 @@ GUARDS: dict[str, Guard] = {
     "clip+skip": PEERS["clip+skip"],
     "default": default_policy,
     "rewind": rewinding,
-}
-DYING = {"shaping": shaping.DYING, "held_out": held_out.DYING}
-HEALTHY = {
-    "shaping": (*shaping.SHIFTS, *(run for one in GUARD_SETS.values() for run in one.healthy)),
-    "held_out": held_out.SHIFTS,
 }
 
 

@@ -5,20 +5,27 @@ import math
 import pytest
 
 from benchmarks.guards import catalogue, ours, peers, targets
+from benchmarks.guards.faulty import (
+    bursts,
+    large_steps,
+    likelihoods,
+    nonfinite,
+    recurring,
+    single_batches,
+)
 from benchmarks.guards.harness import Outcome, train
+from benchmarks.guards.healthy import data_changes, everyday, rare_events
 from benchmarks.guards.results import Results
-from benchmarks.guards.scenarios import everyday, faults, phases, rare_events, shards
-from benchmarks.guards.scenarios.assorted import corruption, likelihoods
 
 
 @pytest.mark.parametrize(
     ("scenario", "limit"),
     [
-        (faults.nan_pixel, 4),
-        (faults.huge_pixel, 4),
-        (faults.raw_pixels_relu, 4),
-        (faults.huge_target, 1),
-        (faults.corrupt_first_batch, 1),
+        (nonfinite.nan_pixel, 4),
+        (single_batches.huge_pixel, 4),
+        (large_steps.raw_pixels_relu, 4),
+        (single_batches.huge_target, 1),
+        (single_batches.corrupt_first_batch, 1),
     ],
 )
 def test_faulty_run_is_saved(scenario, limit):
@@ -32,10 +39,10 @@ def test_faulty_run_is_saved(scenario, limit):
 @pytest.mark.parametrize(
     "scenario",
     [
-        shards.fifty_in_cents,
-        shards.forty_in_kelvin,
-        faults.sentinel_targets,
-        corruption.loose_amplifier,
+        bursts.fifty_in_cents,
+        bursts.forty_in_kelvin,
+        recurring.sentinel_targets,
+        recurring.loose_amplifier,
         likelihoods.sharpening_gaussian,
     ],
 )
@@ -48,7 +55,9 @@ def test_faulty_run_ends_about_as_well_as_under_clipping(scenario):
     assert targets.meets_faulty_target(guarded, clipped)
 
 
-@pytest.mark.parametrize("scenario", [everyday.linear, phases.new_source, rare_events.rare_task])
+@pytest.mark.parametrize(
+    "scenario", [everyday.linear, data_changes.new_source, rare_events.rare_task]
+)
 def test_healthy_run_is_no_worse(scenario):
     outcome = train(scenario, ours.default_policy, seed=0)
     assert outcome.metric < 1.05 * train(scenario, peers.unguarded, seed=0).metric

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks.guards.harness import train
+from benchmarks.guards.healthy.everyday import sorted_classes
 from benchmarks.guards.ours import default_policy
-from benchmarks.guards.scenarios.everyday import sorted_classes
 from benchmarks.rewind.rescue import rewinding
 from tests.rewind.training import Training
 

@@ -9,9 +9,9 @@ import torch
 from torch.optim import lr_scheduler
 
 from benchmarks.guards.harness import train
+from benchmarks.guards.healthy.generative import gan
 from benchmarks.guards.ours import monitored
 from benchmarks.guards.peers import unguarded
-from benchmarks.guards.scenarios.generative import gan
 from pymonitor import Policy
 from pymonitor.rewind import memory
 from tests.rewind.training import RAISE, REWIND, Training, adamw, make_model, sgd, spoil

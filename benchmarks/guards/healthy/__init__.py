@@ -1,0 +1,1 @@
+"""Sound runs, which a guard must not harm. Each file has one kind."""

@@ -1,1 +1,0 @@
-"""The scenarios, by topic. `benchmarks.guards.catalogue` lists them."""

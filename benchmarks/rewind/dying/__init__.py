@@ -1,0 +1,1 @@
+"""Runs whose weights go bad. Each file has one kind of fault, in a table named DYING."""
