@@ -9,7 +9,7 @@ from benchmarks.rewind.catalogue import DYING, HEALTHY
 from benchmarks.rewind.rescue import SAVED_WITHIN, rewinding
 
 
-@pytest.mark.parametrize("name", ["hot_adamw"])
+@pytest.mark.parametrize("name", ["rate_creep"])
 def test_the_rewind_saves_a_run_that_the_default_policy_loses(name):
     run = DYING["shaping"][name]
     limit = SAVED_WITHIN * train(run.twin, unguarded, seed=0).metric
