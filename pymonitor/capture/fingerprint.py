@@ -1,12 +1,12 @@
 """A few hashes of a batch, by which to tell that it, or one of its rows, has come before."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pymonitor import pytree
 from pymonitor.capture.contents import Array, Contents, named_arrays
 
 # An even spread of about this many elements is read, from each of the first rows.
@@ -14,6 +14,7 @@ _ELEMENTS = _ROWS = 256
 _MAX_ARRAYS = 16
 # So many different fractions do not agree by chance, as labels, masks and positions can.
 _RICH = 8
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class RichArray(NamedTuple):
@@ -41,7 +42,7 @@ def take_fingerprint(contents: Contents, is_one_sample: bool) -> Fingerprint:
             first = table.ravel()[:_ELEMENTS]
             if len(set(first[first != first.round()].tolist())) >= _RICH:
                 rich[name] = RichArray(digests[-1], 2 * array.nbytes > contents.bytes)
-    others = tuple(_other_values(contents.tree))
+    others = tuple(leaf for leaf in pytree.leaves(contents.tree) if not isinstance(leaf, _ARRAYS))
     is_read = len(arrays) <= _MAX_ARRAYS and (contents.is_whole or None not in others)
     whole = hash((*digests, *others)) if is_read else None
     if not tables:
@@ -64,11 +65,3 @@ def _some_elements(array: Array) -> NDArray[Any]:
         dtype = torch.float32 if is_narrow else part.dtype
         part = part.as_subclass(torch.Tensor).to(dtype, copy=True).numpy()
     return part.reshape(len(part), part.size // max(1, len(part)))
-
-
-def _other_values(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | list | tuple):
-        for part in tree.values() if isinstance(tree, dict) else tree:
-            yield from _other_values(part)
-    elif not isinstance(tree, torch.Tensor | np.ndarray):
-        yield tree

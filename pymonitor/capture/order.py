@@ -11,10 +11,12 @@ from pymonitor.capture.fingerprint import Fingerprint, take_fingerprint
 from pymonitor.outputs.progress_bar import length_of
 
 OPENING = 16  # batches
+_ROUNDS_OF_WORKERS = 3  # further batches for each, so that many workers can be compared too
 # Workers that each shuffle the whole stream take longer to meet the same samples.
 _BATCHES_OF_A_STREAM = 256
 # Where samplers and streams keep those that they wrap.
 _WRAPPED = ("batch_sampler", "sampler", "dataset", "_ex_iterable", "ex_iterable")
+_MAX_WRAPPERS = 8  # which also ends a cycle
 _SHUFFLING_STREAM = re.compile(r"(?<!No)(?<!Non)(?<!Un)Shuffl")
 _SHUFFLING_SAMPLER = re.compile(r"(?<!No)(?<!Non)(?<!Un)(Random|Shuffl)")
 _LIBRARIES = ("torch", "accelerate", "datasets")
@@ -49,7 +51,8 @@ class Order:
         self.fingerprints: list[Fingerprint] = []
         self.is_complete = False
         self._batches = 0
-        self._draws_wanted = 0 if self.is_stream else OPENING + 3 * self.workers
+        self.opening_batches = OPENING + _ROUNDS_OF_WORKERS * self.workers
+        self._draws_wanted = 0 if self.is_stream else self.opening_batches
         if self.workers > 1:
             self._fingerprints_wanted = self._draws_wanted or _BATCHES_OF_A_STREAM
         else:
@@ -114,7 +117,7 @@ def _epoch_of(part: object) -> int | None:
 
 
 def _parts_of(part: Any, names: tuple[str, ...]) -> Iterator[Any]:
-    for _ in range(8):
+    for _ in range(_MAX_WRAPPERS):
         yield part
         attributes = getattr(part, "__dict__", {})
         part = next((attributes[n] for n in names if attributes.get(n) is not None), None)

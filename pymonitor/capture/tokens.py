@@ -27,7 +27,13 @@ class EmptyRows(NamedTuple):
     rows: list[int]
     of: int  # the rows in the array
     value: int
-    samples: list[int] | None = None  # their places before collating, where that has been traced
+    traced: list[int] | None = None  # their places before collating, if those were searched for
+
+    def places(self) -> dict[int, int | None]:
+        """For each row, the place of its sample among those drawn, if being empty shows that."""
+        # If all are empty, it does not matter which is which.
+        places = self.rows if len(self.rows) == self.of else self.traced
+        return dict(zip(self.rows, places, strict=True)) if places else dict.fromkeys(self.rows)
 
 
 def find_empty_rows(contents: Contents, is_one_sample: bool) -> list[EmptyRows]:
@@ -56,7 +62,7 @@ def trace_to_samples(empty: EmptyRows, samples: list[Any]) -> EmptyRows:
         if any(set(values[start:]) <= {empty.value} for values in _sequences_in(sample))
     ]
     is_certain = len(places) == len(empty.rows) and len(samples) == empty.of
-    return empty._replace(samples=places) if is_certain else empty
+    return empty._replace(traced=places) if is_certain else empty
 
 
 def _sequences_in(sample: Any) -> Iterator[Sequence[Any]]:

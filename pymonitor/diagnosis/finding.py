@@ -1,5 +1,6 @@
 """Makes and words findings."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,3 +29,9 @@ def in_order(findings: list[Finding]) -> list[Finding]:
 
 def counted(count: float, noun: str, plural: str | None = None) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,.0f} {plural or noun + 's'}"
+
+
+def joined(items: Sequence[object], limit: int) -> str:
+    """Such as "1, 2, 3 and 7 more"."""
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + more

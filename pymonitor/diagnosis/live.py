@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pymonitor.capture.batches import SAMPLED_STEPS, Batch, StepBatches
-from pymonitor.checks.batch import reread
+from pymonitor.checks.batch.helpers import reread
 from pymonitor.checks.batch.inspector import Inspector, blames_batch
 from pymonitor.checks.curve import analyse
 from pymonitor.diagnosis import stopped
@@ -56,7 +56,7 @@ class LiveDiagnosis:
     def _begin_run(self) -> None:
         self._ledger = FindingStore(self._speaker, self._listener)
         self._waiting: list[StepRecord] = []
-        self._inspector = Inspector()
+        self._inspector = Inspector(self._listener.muted)
         self._reported: list[Finding] = []
         self.stop: Finding | None = None  # if the latest step raised TrainingDiverged
         self._is_closed = False
@@ -163,13 +163,13 @@ class LiveDiagnosis:
                     details.pop("batch_is_gone", None)
                     details.update(seen)
         with self._lock:
-            suspects, self._inspector.suspects = self._inspector.suspects, {}
-            self._is_stale |= bool(suspects)
-        for suspect in suspects.values():
-            with _reporting_failure(suspect.fault.step):
-                outcome = reread.find_culprits(suspect)
+            candidates = self._inspector.take_candidates()
+            self._is_stale |= bool(candidates)
+        for candidate in candidates:
+            with _reporting_failure(candidate.fault.step):
+                outcome = reread.find_culprits(candidate)
                 with self._lock:
-                    self._inspector.conclude(suspect, *outcome)
+                    self._inspector.conclude(candidate, *outcome)
 
     def _take_news(self) -> bool:
         has_news = bool(self._news) and self._last_step is not None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pymonitor import pytree
 from pymonitor.formats import own_files
 from pymonitor.records import StepRecord
 
@@ -27,6 +28,9 @@ _FIELDS = "__fields__"
 
 class Fields(dict[str, Any]):
     """Stands for a named tuple or a dataclass."""
+
+
+pytree.register_dict(Fields)
 
 
 class Incidents:
@@ -74,7 +78,12 @@ def load(path: str | os.PathLike[str], device: torch.device) -> tuple[int, list[
     return incident["step"], _rebuilt(incident["batches"])
 
 
-def _plain(item: Any) -> Any:
+def _plain(tree: Any) -> Any:
+    """What `weights_only=True` can load."""
+    return pytree.map_leaves(_plain_item, tree, is_leaf=lambda item: isinstance(item, dict))
+
+
+def _plain_item(item: Any) -> Any:
     if isinstance(item, np.ndarray):
         return torch.from_numpy(item) if item.dtype.kind in "biufc" else None
     if isinstance(item, torch.Tensor):
@@ -82,16 +91,20 @@ def _plain(item: Any) -> Any:
     if isinstance(item, dict):
         plain = {k if type(k) is int else str(k): _plain(value) for k, value in item.items()}
         return {_FIELDS: plain} if isinstance(item, Fields) else plain
-    if isinstance(item, list | tuple):
-        return type(item)(map(_plain, item))
     # Subclasses, such as enums and NumPy's scalars, would not load.
     return next((kind(item) for kind in (bool, int, float, str) if isinstance(item, kind)), None)
 
 
-def _rebuilt(item: Any) -> Any:
-    if isinstance(item, dict) and _FIELDS in item:
-        fields = _rebuilt(item[_FIELDS])
-        return collections.namedtuple("Batch", fields, rename=True)(*fields.values())
-    if isinstance(item, dict):
-        return {key: _rebuilt(value) for key, value in item.items()}
-    return type(item)(map(_rebuilt, item)) if isinstance(item, list | tuple) else item
+def _rebuilt(tree: Any) -> Any:
+    return pytree.map_leaves(_rebuilt_item, tree, is_leaf=_has_fields)
+
+
+def _rebuilt_item(item: Any) -> Any:
+    if not _has_fields(item):
+        return item
+    fields = _rebuilt(item[_FIELDS])
+    return collections.namedtuple("Batch", fields, rename=True)(*fields.values())
+
+
+def _has_fields(item: Any) -> bool:
+    return isinstance(item, dict) and _FIELDS in item

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.finding import joined
 from pymonitor.logs.columns import Column, Columns, Series
 from pymonitor.logs.metrics import Metrics
 from pymonitor.logs.names import ROLES, Keys, is_any_loss, is_score
@@ -154,6 +155,4 @@ def is_comment(line: str) -> bool:
 
 
 def listed(names: Iterable[str], limit: int = 20) -> str:
-    quoted = [repr(name[:60]) for name in names]
-    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
-    return ", ".join(quoted[:limit]) + more
+    return joined([repr(name[:60]) for name in names], limit)

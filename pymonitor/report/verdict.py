@@ -1,7 +1,6 @@
 """What a run's findings come to: one sentence, and what to do next."""
 
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
 from pymonitor.diagnosis import registry
@@ -18,32 +17,6 @@ class Verdict(NamedTuple):
     advice: str
 
 
-# The headline, advice and precedence of the causes that do not declare themselves yet. Of these,
-# no_gradient is said once_per=("kind", "reason"), and bad_samples adds_after_resume.
-_UNDECLARED = {
-    "wrong_loss_input": (
-        "the loss function gets the wrong kind of input",
-        "Fix the loss's input",
-        10,
-    ),
-    "loss_broadcast": (
-        "the loss broadcasts two shapes that should match",
-        "Make the shapes match",
-        20,
-    ),
-    "stale_gradients": (
-        "gradients are not cleared between steps",
-        "Call zero_grad() each step",
-        30,
-    ),
-    "not_in_optimizer": ("some parameters are in no optimizer", "Add them, or freeze them", 50),
-    "no_gradient": ("some parameters get no gradient", "Check that the loss depends on them", 60),
-    "eval_mode": ("the model trains in eval() mode", "Call train() after each evaluation", 70),
-    "lr_schedule": ("the learning rate is zero or next to it", "Check the schedule", 80),
-    "unnormalized_input": ("the inputs do not look normalised", "Scale the inputs", 110),
-    "flaky_loader": ("the loader corrupts sound samples", "Check the loader's workers", 120),
-    "bad_samples": ("some samples look corrupt", "Fix or drop the samples that are wrong", 130),
-}
 _ENOUGH_POINTS = 5
 
 
@@ -81,19 +54,13 @@ def _subject(finding: Finding) -> str:
 
 
 def _check(finding: Finding) -> registry.Check:
-    check = registry.declaration(finding.code)
-    if check.reads or finding.code not in _UNDECLARED:
-        return check
-    headline, advice, precedence = _UNDECLARED[finding.code]
-    return replace(check, headline=headline, advice=advice, role="cause", precedence=precedence)
+    return registry.declaration(finding.code)
 
 
 def _describe(finding: Finding) -> registry.Summary:
     if "restarted_from" in finding.evidence:
         headline = f"an attempt went wrong at step {finding.step} and was restarted"
         return registry.Summary(headline, "Check that its cause is gone")
-    if finding.code in _UNDECLARED:
-        return _check(finding).summary(finding)
     return registry.summarize(finding)
 
 

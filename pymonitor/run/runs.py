@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor.backends.base import Backend
-from pymonitor.checks.loop.eval_mode import is_training
+from pymonitor.checks.loop.helpers.modes import is_training
 from pymonitor.distributed.collectives import world_size
 from pymonitor.guard.recorder import Recorder
 from pymonitor.model.naming import Model, named_modules, unwrapped

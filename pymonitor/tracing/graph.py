@@ -4,17 +4,22 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pymonitor import torch_internals
+from pymonitor import pytree, torch_internals
 from pymonitor.backends.probe import Condition, Probe
 from pymonitor.model.views import MEASURABLE
 from pymonitor.tracing.nodes import NodeMakers, Operation
 from pymonitor.tracing.sites import current_site, is_called_from
+from pymonitor.tracing.torch_internals import (
+    SEEDING_OF_BACKWARD,
+    RemovableDispatchMode,
+    running_node,
+    written_arguments,
+)
 
 # Stand-ins for an operator's name.
 INPUT, PART, UNWRITTEN = "input", "part of a tensor", "empty"
@@ -22,7 +27,7 @@ INPUT, PART, UNWRITTEN = "input", "part of a tensor", "empty"
 _IGNORING_THE_FIRST = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential")
 
 
-class Value(NamedTuple):
+class TracedValue(NamedTuple):
     operation: Operation
     parents: tuple[int, ...]  # places in `Graph.values`
     check: int | None  # its place in the probe, or `None` if it is known to be finite
@@ -48,7 +53,7 @@ class _Operator(NamedTuple):
     ignores_first: bool
 
 
-class Graph(torch_internals.DispatchMode):
+class Graph(RemovableDispatchMode):
     """It holds no tensor, so tracing takes no memory from the model."""
 
     def __init__(self) -> None:
@@ -60,7 +65,7 @@ class Graph(torch_internals.DispatchMode):
 
     def clear(self) -> None:
         self.probe = Probe()
-        self.values: list[Value] = []
+        self.values: list[TracedValue] = []
         self.losses: list[int] = []
         self.gradients: dict[int, Tensor] = {}  # to their parameters
         self._memories: dict[int, _Memory] = {}
@@ -79,7 +84,7 @@ class Graph(torch_internals.DispatchMode):
         kwargs = kwargs or {}
         if any(map(torch_internals.is_wrapper_subclass, types)):
             return NotImplemented  # it comes back as the tensors inside
-        operator, node = _describe(func), torch_internals.running_node()
+        operator, node = _describe(func), running_node()
         is_accumulating = node is not None and hasattr(node, "variable")
         if self.is_paused or self.failure or (operator.is_view and not is_accumulating):
             return func(*args, **kwargs)
@@ -120,7 +125,7 @@ class Graph(torch_internals.DispatchMode):
             operation = operation._replace(node=node.name(), forward=forward)
         if not operation.node or torch.is_grad_enabled():
             self._makers.note(operation)
-        if operator.name == "ones_like" and is_called_from(torch_internals.SEEDING_OF_BACKWARD):
+        if operator.name == "ones_like" and is_called_from(SEEDING_OF_BACKWARD):
             self.losses += [self._read(loss, operation) for loss in _tensors_in(args[:1])]
         return operation, tuple([self._read(t, operation) for t in inputs if t.numel()])
 
@@ -130,7 +135,9 @@ class Graph(torch_internals.DispatchMode):
             if "empty" in operation.name:  # its values mean nothing until they are written
                 self._memories[id(owner)] = _Memory(weakref.ref(owner), (), None, False, operation)
                 continue
-            place = self._add(Value(operation, parents, self.probe.check(tensor), tensor.dtype))
+            place = self._add(
+                TracedValue(operation, parents, self.probe.check(tensor), tensor.dtype)
+            )
             self._remember(tensor, owner, memory, place)
 
     def _read(self, tensor: Tensor, reader: Operation) -> int:
@@ -145,18 +152,20 @@ class Graph(torch_internals.DispatchMode):
         check = self.probe.check(tensor)
         if memory and memory.allocation:
             operation = memory.allocation._replace(name=UNWRITTEN)
-            return self._add(Value(operation, memory.writers, check, tensor.dtype))
+            return self._add(TracedValue(operation, memory.writers, check, tensor.dtype))
         name = PART if memory and memory.is_filled else INPUT
         source = weakref.ref(tensor if (base := torch_internals.base_of(tensor)) is None else base)
         parents = memory.writers if memory else ()
         place = self._add(
-            Value(reader._replace(name=name), parents, check, tensor.dtype, source, reader.name)
+            TracedValue(
+                reader._replace(name=name), parents, check, tensor.dtype, source, reader.name
+            )
         )
         if not memory and _fills(tensor, owner):
             self._remember(tensor, owner, None, place)
         return place
 
-    def _add(self, value: Value) -> int:
+    def _add(self, value: TracedValue) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
@@ -183,18 +192,12 @@ def _describe(func: Any) -> _Operator:
     is_view |= torch.Tag.inplace_view in getattr(func, "tags", ())
     is_new = name.endswith("_like") or name.startswith("new_")
     ignores_first = is_new or name in _IGNORING_THE_FIRST
-    return _Operator(name, is_view, torch_internals.written_arguments(func), ignores_first)
+    return _Operator(name, is_view, written_arguments(func), ignores_first)
 
 
-def _tensors_in(items: Iterable[Any]) -> list[Tensor]:
-    tensors = []
-    for item in items:
-        if isinstance(item, Tensor):
-            if item.dtype in MEASURABLE and not item.is_meta:
-                tensors.append(item)
-        elif isinstance(item, list | tuple) and item and type(item[0]) is not int:
-            tensors += _tensors_in(item)
-    return tensors
+def _tensors_in(arguments: Any) -> list[Tensor]:
+    tensors = [leaf for leaf in pytree.leaves(arguments) if isinstance(leaf, Tensor)]
+    return [tensor for tensor in tensors if tensor.dtype in MEASURABLE and not tensor.is_meta]
 
 
 def _region_of(tensor: Tensor) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pymonitor import torch_internals
 from pymonitor.tracing.sites import Site
+from pymonitor.tracing.torch_internals import latest_node_number, number_of
 
 _NODES_OF_A_WRITE = 4  # a write into a view gets further nodes after its own
 
@@ -34,14 +35,14 @@ class NodeMakers:
         thread = threading.get_ident()
         if not torch_internals.is_in_backward():
             self._programs_thread = thread
-        makers = self._by_number.setdefault(torch_internals.latest_node_number(), {})
+        makers = self._by_number.setdefault(latest_node_number(), {})
         makers.setdefault(thread, operation)
 
     def forward_of(self, node: Any, site: Site) -> Operation | None:
         """The operation of the program's that this running node goes back to."""
         # A reentrant checkpoint calls backward() on the thread that has just recomputed it.
         caller = threading.get_ident() if site.has_called_backward else self._programs_thread
-        newest = torch_internals.number_of(node)
+        newest = number_of(node)
         for number in range(newest, newest - _NODES_OF_A_WRITE, -1):
             by_thread = self._by_number.get(number, {}).items()
             if makers := [maker for thread, maker in by_thread if thread == caller or maker.node]:

@@ -8,16 +8,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pymonitor.backends.probe import Condition
-from pymonitor.tracing.graph import INPUT, Graph, Value
+from pymonitor.tracing.graph import INPUT, Graph, TracedValue
 
 _SOFTMAX = ("softmax", "attention", "logsumexp")
 _DISCARDING = ("Where", "MaskedFill", "MaskedSelect", "Index", "NanToNum", "Nansum", "Clamp")
+_OPERATIONS_AFTER_A_MASK = 4  # the backward pass of one operation is a few of its own
 
 
 class Cause(NamedTuple):
-    value: Value  # made by the operation to blame
+    value: TracedValue  # made by the operation to blame
     condition: Condition
-    mask: Value | None  # the deliberate infinity that it turned into NaN
+    mask: TracedValue | None  # the deliberate infinity that it turned into NaN
     parameter: Tensor | None  # whose gradient it reached, if not the loss
     is_discarded: bool  # the forward pass dropped the result, and backward went through it anyway
 
@@ -99,7 +100,7 @@ def _is_discarded(graph: Graph, place: int) -> bool:
     if graph.condition(place) is not Condition.NAN:
         return False
     places = {place}
-    for _ in range(4):
+    for _ in range(_OPERATIONS_AFTER_A_MASK):
         places = {
             p for at in places for p in graph.values[at].parents if graph.values[p].operation.node
         }

@@ -13,20 +13,21 @@ import torch
 from torch import nn
 
 from pymonitor import torch_internals
+from pymonitor.tracing.torch_internals import MODULE_CALL
 
 _TORCH, _OURS = Path(torch.__file__).parent, Path(__file__).parents[1]
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _FRAMES_OF_MODES = 12
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     number: int
 
 
 class Site(NamedTuple):
-    line: Line | None  # the user's own innermost one
-    library_line: Line | None  # further in, in an installed package
+    line: SourceLine | None  # the user's own innermost one
+    library_line: SourceLine | None  # further in, in an installed package
     module: nn.Module | None
     is_checkpointed: bool
     has_called_backward: bool  # this thread has, so it is not one that only serves the pass
@@ -51,10 +52,10 @@ def current_site(is_in_backward: bool) -> Site:
         if frame.f_code.co_name == "__torch_function__":  # it only passes on its caller's call
             line = library_line = None
         elif owner is _Owner.USER:
-            line = line or Line(frame.f_code.co_filename, frame.f_lineno)
+            line = line or SourceLine(frame.f_code.co_filename, frame.f_lineno)
         elif owner is _Owner.LIBRARY and not line:
-            library_line = library_line or Line(frame.f_code.co_filename, frame.f_lineno)
-        elif module is None and frame.f_code is torch_internals.MODULE_CALL:
+            library_line = library_line or SourceLine(frame.f_code.co_filename, frame.f_lineno)
+        elif module is None and frame.f_code is MODULE_CALL:
             module = frame.f_locals["self"]
         elif is_in_backward and frame.f_code is torch_internals.START_OF_BACKWARD:
             return Site(line, library_line, module, is_checkpointed, has_called_backward=True)

@@ -17,7 +17,7 @@ from pymonitor.records import Finding
 from pymonitor.tracing import wording
 from pymonitor.tracing.graph import INPUT, Graph
 from pymonitor.tracing.provenance import Cause, find_cause
-from pymonitor.tracing.sites import Line, Site
+from pymonitor.tracing.sites import Site, SourceLine
 
 
 def trace_nonfinite(model: nn.Module | None = None) -> "_Trace":
@@ -152,6 +152,6 @@ class Tracer:
         return None
 
 
-def _quoted(line: Line) -> str:
+def _quoted(line: SourceLine) -> str:
     source = linecache.getline(line.file, line.number).strip()[:120]
     return f"{line.file}:{line.number}" + (f" (`{source}`)" if source else "")

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from pymonitor import track
 from pymonitor.capture import tracker
-from pymonitor.checks.batch import reread
+from pymonitor.checks.batch.helpers import reread
 from pymonitor.telemetry import writer
 from tests.device.script import BAD, GOOD, SCRIPT, ScriptedRun
 from tests.support import only

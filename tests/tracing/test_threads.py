@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pymonitor import trace_nonfinite
-from pymonitor.torch_internals import latest_node_number
+from pymonitor.tracing.torch_internals import latest_node_number
 from tests.autograd_thread import backward_on_autograds_thread
 
 

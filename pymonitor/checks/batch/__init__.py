@@ -1,1 +1,1 @@
-"""Diagnosis of the batches that `track` kept."""
+"""Checks of the batches that `track` kept, one a file. `inspector.py` runs them."""

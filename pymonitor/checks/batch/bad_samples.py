@@ -1,194 +1,241 @@
-"""Which samples are corrupt: from their values, or else from their turning up in bad batches."""
+"""Samples are corrupt or empty, as their values show, or their turning up only in bad batches."""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from pymonitor.capture.batches import Batch, indices_of
-from pymonitor.checks.batch.empty_sequences import Emptiness
-from pymonitor.checks.batch.samples import Sample, SampleKey, keys_of
-from pymonitor.diagnosis.finding import counted, found
+from pymonitor.capture.batches import Batch
+from pymonitor.checks.batch.helpers.base import BatchChecker
+from pymonitor.checks.batch.helpers.empty_sequences import Emptiness
+from pymonitor.checks.batch.helpers.faults import MAX_REMEMBERED, BadStep, Fault, Rereading
+from pymonitor.checks.batch.helpers.samples import Sample, SampleKey, keys_of
+from pymonitor.diagnosis.finding import counted, found, joined
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
 
-_MAX_SAMPLES = 1000
-_MAX_SUSPECTS = 20_000
-_RECURRING = 3
-_Where = TypeVar("_Where")
+CHECK = Check(
+    code="bad_samples",
+    reads=("batch",),
+    headline="some samples look corrupt",
+    advice="Fix or drop the samples that are wrong",
+    role="cause",
+    precedence=130,
+    adds_after_resume=True,
+)
+
+# These two keep memory flat when every step is bad.
+_MAX_FAULTS, _MAX_COUNTED_SAMPLES = 1000, 20_000
+# Two bad batches share some sample by chance too easily.
+_MIN_BAD_BATCHES = 3
+# How many sound samples may be expected to have been in that many bad batches by chance.
+_MAX_EXPECTED_BY_CHANCE = 0.2
+# With no shuffling, whole batches recur, and their samples cannot be told apart. So the samples
+# that are named may fill only this share of the bad batches.
+_MAX_SHARE_OF_A_BATCH = 1 / 4
+_NAMED_ITEMS, _NAMED_DATASETS = 10, 5  # in the message. The evidence has them all.
 
 
-class Fault(NamedTuple):
-    """An unusual value in a batch."""
-
-    step: int
-    input: str
-    row: int
-    value: float
-    did_harm: bool  # or else the guard took the step for a sound one
-    emptiness: Emptiness | None = None  # if the row is not corrupt, but holds nothing
+def checkers() -> list[BatchChecker]:
+    return [BadSamples()]
 
 
-class BadSamples:
+class BadSamples(BatchChecker):
     def __init__(self) -> None:
-        self._corrupt: dict[SampleKey, tuple[Sample, Fault]] = {}
+        self._by_sample: dict[SampleKey, Fault] = {}
+        self._by_row: dict[tuple[int, int], Fault] = {}  # and step, where the sample is uncertain
         self._underlying: set[tuple[int, str | None]] = set()
-        # By step and row, where the sample is not certain, with the indices drawn for its batch.
-        self._rows: dict[tuple[int, int], tuple[list[Hashable], Fault]] = {}
-        self._strikes: Counter[SampleKey] = Counter()
-        self._first_strike: dict[SampleKey, int] = {}
-        self._struck_often: dict[SampleKey, tuple[Sample, bool]] = {}  # and whether it did harm
-        self._batch_size = self._steps = self._unexplained_steps = 0
-        self.steps_unseen: list[int] = []
-        self.steps_spoiled_by_collating: set[int] = set()
+        self._recurrence = _Recurrence()
+        self._steps_with_lost_batch: list[int] = []
+        self._steps_spoiled_by_collating: set[int] = set()
 
-    def convict(self, fault: Fault, batch: Batch, sample: Sample | None) -> None:
-        if len(self._corrupt) + len(self._rows) >= _MAX_SAMPLES:
+    def on_good_step(self, batches: list[Batch], harmless: set[Emptiness]) -> None:
+        self._recurrence.count_good_step(batches)
+        if harmless:
+            self._clear_empty(harmless)
+
+    def on_bad_step(self, bad: BadStep) -> None:
+        for fault in bad.faults:
+            self._mark_bad(fault)
+        if bad.has_lost_batch and len(self._steps_with_lost_batch) < MAX_REMEMBERED:
+            self._steps_with_lost_batch.append(bad.step)
+        drawn = (key for batch in bad.batches for key in keys_of(batch))
+        if not bad.faults and self._by_sample.keys().isdisjoint(drawn):
+            self._recurrence.count_unexplained_step(bad)
+
+    def on_refetch(self, bad: BadStep) -> None:
+        for fault in bad.faults:
+            self._mark_bad(fault)
+        if bad.faults and bad.step in self._steps_with_lost_batch:
+            self._steps_with_lost_batch.remove(bad.step)
+
+    def on_reread(self, rereading: Rereading) -> None:
+        fault, cause, samples = rereading
+        if cause == "collating":
+            self._steps_spoiled_by_collating.add(fault.step)
+        elif cause == "worker":
+            for sample in samples:
+                self._by_sample.pop(sample.key, None)
+        else:  # the samples take the place of that step's rows
+            self._by_row = {at: f for at, f in self._by_row.items() if f.step != fault.step}
+            for sample in samples:
+                self._by_sample.setdefault(sample.key, fault._replace(sample=sample))
+
+    def findings(self, can_reread: bool) -> Iterator[Finding]:
+        faults = [*self._by_sample.values(), *self._by_row.values()]
+        recurring = self._recurrence.recurring()
+        if not (faults or recurring):
             return
-        if sample and (sample.key[0], sample.underlying) not in self._underlying:
-            self._corrupt.setdefault(sample.key, (sample, fault))
-            if sample.underlying:  # a reshuffled subset gives it under another index
-                self._underlying.add((sample.key[0], sample.underlying))
-        elif not sample:
-            self._rows.setdefault((fault.step, fault.row), (indices_of(batch), fault))
-
-    def identify(self, fault: Fault, samples: list[Sample]) -> None:
-        """Puts the samples in the place of that step's rows."""
-        self._rows = {place: row for place, row in self._rows.items() if place[0] != fault.step}
-        for sample in samples:
-            self._corrupt.setdefault(sample.key, (sample, fault))
-
-    def acquit(self, sample: Sample) -> None:
-        self._corrupt.pop(sample.key, None)
-
-    def acquit_empty(self, harmless: set[Emptiness]) -> None:
-        for key, (sample, fault) in list(self._corrupt.items()):
-            if fault.emptiness in harmless:
-                del self._corrupt[key]
-                self._underlying.discard((key[0], sample.underlying))
-        self._rows = {at: row for at, row in self._rows.items() if row[1].emptiness not in harmless}
-
-    def count_good_step(self, batches: list[Batch]) -> None:
-        """A corrupt sample spoils every batch that it is in, so one good batch clears it."""
-        self._steps += 1
-        for batch in batches if self._strikes else ():
-            for key in self._strikes.keys() & keys_of(batch):
-                del self._strikes[key], self._first_strike[key]
-                self._struck_often.pop(key, None)
-
-    def count_unexplained_step(self, step: int, batches: list[Batch], did_harm: bool) -> None:
-        drawn = {key: batch for batch in batches for key in keys_of(batch)}
-        if not self._corrupt.keys().isdisjoint(drawn):
-            return
-        self._steps += 1
-        if len(self._strikes) < _MAX_SUSPECTS:
-            self._unexplained_steps += 1
-            self._batch_size = max(self._batch_size, len(drawn))
-            self._strikes.update(drawn.keys())
-            for key, batch in drawn.items():
-                self._first_strike.setdefault(key, step)
-                if self._strikes[key] >= _RECURRING:
-                    self._struck_often[key] = Sample.at(batch, key[1]), did_harm
-
-    def finding(self, can_reread: bool) -> Finding | None:
-        recurring = self._recurring()
-        faults = [fault for _, fault in (*self._corrupt.values(), *self._rows.values())]
-        steps = [fault.step for fault in faults] + [self._first_strike[s.key] for s in recurring]
-        if not steps:
-            return None
-        corrupt = [sample for sample, _ in self._corrupt.values()]
-        named = _in_order({sample.key: sample for sample in corrupt + recurring}.values())
+        recurring_samples = _in_order(each.sample for each in recurring)
+        named = _in_order({s.key: s for s in _samples_in(faults) + recurring_samples}.values())
         evidence: dict[str, Any] = {
-            "indices": [sample.key[1] for sample in named],
-            "recurring": [sample.key[1] for sample in _in_order(recurring)],
+            "indices": [sample.index for sample in named],
+            "recurring": [sample.index for sample in recurring_samples],
             "datasets": [sample.dataset for sample in named],
         }
         if any(sample.underlying for sample in named):
             evidence["underlying"] = [sample.underlying for sample in named]
         if faults:
-            evidence.update(
-                input=faults[0].input, value=faults[0].value, positions=sorted(self._rows)
-            )
-        did_harm = any(fault.did_harm for fault in faults) or any(
-            self._struck_often[sample.key][1] for sample in recurring
-        )
-        message = " ".join(self._sentences(recurring, did_harm, can_reread))
-        return found(
-            "bad_samples", "warning" if did_harm else "info", min(steps), message, **evidence
-        )
+            first = faults[0]
+            evidence.update(input=first.input, value=first.value, positions=sorted(self._by_row))
+        signs: list[Fault | _Recurring] = [*faults, *recurring]
+        did_harm = any(sign.did_harm for sign in signs)
+        sentences = [*self._observations(recurring), *self._advice(faults, did_harm, can_reread)]
+        step, message = min(sign.step for sign in signs), " ".join(sentences)
+        yield found(CHECK.code, "warning" if did_harm else "info", step, message, **evidence)
 
-    def _sentences(
-        self, recurring: list[Sample], did_harm: bool, can_reread: bool
-    ) -> Iterable[str]:
-        for group in _by_cause(self._corrupt.values()):
-            samples, fault = [sample for sample, _ in group], group[0][1]
-            yield f"{_held(len(samples), 'sample', fault)}: {_named(samples)}."
-        for rows in _by_cause(self._rows.values()):
-            (drawn, fault), places = rows[0], sorted((f.step, f.row) for _, f in rows)
-            yield f"{_held(len(rows), 'row', fault)}: at (step, row) {_listed(places)}."
-            if drawn:
+    def _mark_bad(self, fault: Fault) -> None:
+        if len(self._by_sample) + len(self._by_row) >= _MAX_FAULTS:
+            return
+        if not (sample := fault.sample):
+            self._by_row.setdefault((fault.step, fault.row), fault)
+        elif (sample.dataset_number, sample.underlying) not in self._underlying:
+            self._by_sample.setdefault(sample.key, fault)
+            if sample.underlying:  # a reshuffled subset gives it under another index
+                self._underlying.add((sample.dataset_number, sample.underlying))
+
+    def _clear_empty(self, harmless: set[Emptiness]) -> None:
+        for sample in _samples_in(f for f in self._by_sample.values() if f.emptiness in harmless):
+            del self._by_sample[sample.key]
+            self._underlying.discard((sample.dataset_number, sample.underlying))
+        self._by_row = {at: f for at, f in self._by_row.items() if f.emptiness not in harmless}
+
+    def _observations(self, recurring: list["_Recurring"]) -> Iterator[str]:
+        for faults in _by_cause(self._by_sample.values()):
+            yield f"{_what_they_held(faults, 'sample')}: {_named(_samples_in(faults))}."
+        for faults in _by_cause(self._by_row.values()):
+            places = joined(sorted((fault.step, fault.row) for fault in faults), _NAMED_ITEMS)
+            yield f"{_what_they_held(faults, 'row')}: at (step, row) {places}."
+            if (first := faults[0]).drawn:
                 yield (
-                    f"For step {fault.step} the loader drew the indices {_listed(drawn)}, but it "
-                    "may have reordered, dropped or joined those samples."
+                    f"For step {first.step} the loader drew the indices "
+                    f"{joined(first.drawn, _NAMED_ITEMS)}, but it may have reordered, dropped or "
+                    "joined those samples."
                 )
         if recurring:
-            strikes = min(self._strikes[sample.key] for sample in recurring)
             yield (
-                f"Every batch with one of the {_named(recurring)} was bad, at least {strikes} "
-                "times each."
+                f"Every batch with one of the {_named(each.sample for each in recurring)} was bad, "
+                f"at least {min(each.bad_batches for each in recurring)} times each."
             )
-        causes = [fault.emptiness for _, fault in (*self._corrupt.values(), *self._rows.values())]
-        yield from dict.fromkeys(cause.advice for cause in causes if cause)
-        if self.steps_spoiled_by_collating:
-            steps = _listed(sorted(self.steps_spoiled_by_collating))
+
+    def _advice(self, faults: list[Fault], did_harm: bool, can_reread: bool) -> Iterator[str]:
+        yield from dict.fromkeys(fault.emptiness.advice for fault in faults if fault.emptiness)
+        are_all_empty = bool(faults) and all(fault.emptiness for fault in faults)
+        if self._steps_spoiled_by_collating:
+            steps = joined(sorted(self._steps_spoiled_by_collating), _NAMED_ITEMS)
             yield f"The samples of step {steps} are finite, so look at the collate function."
-        elif did_harm and not (causes and all(causes)):
-            yield "If those values are errors, fix or drop the samples."
         elif not did_harm:
             yield "Those steps were applied whole, so the samples may be rare but sound."
+        elif not are_all_empty:
+            yield "If those values are errors, fix or drop the samples."
         if can_reread:
-            purpose = "name them" if causes and all(causes) else "tell the data from the loader"
+            purpose = "name them" if are_all_empty else "tell the data from the loader"
             yield f"findings(reread=True) reads them again, to {purpose}."
-        if self.steps_unseen:
-            yield f"The batches of steps {_listed(self.steps_unseen)} were already gone."
+        if self._steps_with_lost_batch:
+            steps = joined(self._steps_with_lost_batch, _NAMED_ITEMS)
+            yield f"The batches of steps {steps} were already gone."
 
-    def _recurring(self) -> list[Sample]:
-        if not self._struck_often:
+
+class _Recurring(NamedTuple):
+    sample: Sample
+    step: int  # of its first bad batch
+    bad_batches: int
+    did_harm: bool
+
+
+class _Recurrence:
+    """Finds the samples whose values look fine, but whose every batch has been bad."""
+
+    def __init__(self) -> None:
+        self._bad_counts: Counter[SampleKey] = Counter()
+        self._first_steps: dict[SampleKey, int] = {}
+        self._often_bad: dict[SampleKey, _Recurring] = {}
+        self._batch_size = self._steps = self._unexplained_steps = 0
+
+    def count_good_step(self, batches: list[Batch]) -> None:
+        """A corrupt sample spoils every batch that it is in, so one good batch clears it."""
+        self._steps += 1
+        for batch in batches if self._bad_counts else ():
+            for key in self._bad_counts.keys() & keys_of(batch):
+                del self._bad_counts[key], self._first_steps[key]
+                self._often_bad.pop(key, None)
+
+    def count_unexplained_step(self, bad: BadStep) -> None:
+        self._steps += 1
+        if len(self._bad_counts) >= _MAX_COUNTED_SAMPLES:
+            return
+        drawn = {key: batch for batch in bad.batches for key in keys_of(batch)}
+        self._unexplained_steps += 1
+        self._batch_size = max(self._batch_size, len(drawn))
+        self._bad_counts.update(drawn.keys())
+        for key, batch in drawn.items():
+            first_step = self._first_steps.setdefault(key, bad.step)
+            if (count := self._bad_counts[key]) >= _MIN_BAD_BATCHES:
+                sample = Sample.drawn_for(batch, key[1])
+                self._often_bad[key] = _Recurring(sample, first_step, count, bad.did_harm)
+
+    def recurring(self) -> list[_Recurring]:
+        if not self._often_bad:
             return []
-        # How many innocent suspects would be expected to have this many strikes by chance.
-        chance, suspects = self._unexplained_steps / self._steps, len(self._strikes)
-        keys = [k for k in self._struck_often if suspects * chance ** (self._strikes[k] - 1) < 0.2]
-        # With no shuffling, whole batches recur, and their samples cannot be told apart.
-        total = sum(map(self._strikes.__getitem__, keys))
-        is_apart = total <= self._unexplained_steps * max(1, self._batch_size / 4)
-        return [self._struck_often[key][0] for key in keys] if is_apart else []
+        chance, counted_samples = self._unexplained_steps / self._steps, len(self._bad_counts)
+        unlikely = [
+            each
+            for each in self._often_bad.values()
+            if counted_samples * chance ** (each.bad_batches - 1) < _MAX_EXPECTED_BY_CHANCE
+        ]
+        room = self._unexplained_steps * max(1, _MAX_SHARE_OF_A_BATCH * self._batch_size)
+        return unlikely if sum(each.bad_batches for each in unlikely) <= room else []
 
 
-def _by_cause(entries: Iterable[tuple[_Where, Fault]]) -> list[list[tuple[_Where, Fault]]]:
+def _samples_in(faults: Iterable[Fault]) -> list[Sample]:
+    return [fault.sample for fault in faults if fault.sample]
+
+
+def _by_cause(faults: Iterable[Fault]) -> list[list[Fault]]:
     groups = defaultdict(list)
-    for where, fault in entries:
-        groups[fault.emptiness and fault.emptiness.kind].append((where, fault))
+    for fault in faults:
+        groups[fault.emptiness and fault.emptiness.kind].append(fault)
     return list(groups.values())
 
 
-def _held(count: int, noun: str, fault: Fault) -> str:
-    what = f"held non-finite or extreme values, such as {fault.value:.4g} in {fault.input}"
-    if fault.emptiness:
-        what = fault.emptiness.describe(fault.value, count)
-    return f"{counted(count, noun)} {what}"
+def _what_they_held(faults: list[Fault], noun: str) -> str:
+    first = faults[0]
+    what = f"held non-finite or extreme values, such as {first.value:.4g} in {first.input}"
+    if first.emptiness:
+        what = first.emptiness.describe(first.value, len(faults))
+    return f"{counted(len(faults), noun)} {what}"
 
 
-def _named(samples: list[Sample]) -> str:
-    by_dataset = [
-        list(part) for _, part in itertools.groupby(_in_order(samples), lambda s: s.key[0])
-    ]
-    phrases = []
-    for count, part in enumerate(by_dataset[:5]):
-        owner = "another loader's" if count else "the loader's"
-        underlying = [sample.underlying for sample in part if sample.underlying]
-        under = f" (that is, {_listed(underlying)})" if underlying else ""
-        indices = _listed([sample.key[1] for sample in part])
-        noun = "index" if len(part) == 1 else "indices"
-        phrases.append(f"{noun} {indices} of {owner} {part[0].dataset}{under}")
+def _named(samples: Iterable[Sample]) -> str:
+    groups = itertools.groupby(_in_order(samples), lambda sample: sample.dataset_number)
+    phrases: list[str] = []
+    for group in [list(group) for _, group in groups][:_NAMED_DATASETS]:
+        owner = "another loader's" if phrases else "the loader's"
+        underlying = [sample.underlying for sample in group if sample.underlying]
+        under = f" (that is, {joined(underlying, _NAMED_ITEMS)})" if underlying else ""
+        indices = joined([sample.index for sample in group], _NAMED_ITEMS)
+        noun = "index" if len(group) == 1 else "indices"
+        phrases.append(f"{noun} {indices} of {owner} {group[0].dataset}{under}")
     return "; ".join(phrases)
 
 
@@ -198,8 +245,3 @@ def _in_order(samples: Iterable[Sample]) -> list[Sample]:
         return (number, index, "") if isinstance(index, int) else (number, 0, repr(index))
 
     return sorted(samples, key=place)
-
-
-def _listed(items: Sequence[Any]) -> str:
-    more = f" and {len(items) - 10} more" if len(items) > 10 else ""
-    return ", ".join(map(str, items[:10])) + more

@@ -19,15 +19,16 @@ from pymonitor.checks.loop import (
     not_in_optimizer,
     stale_gradients,
 )
-from pymonitor.checks.loop.view import INTERVAL, Loop, Watch
+from pymonitor.checks.loop.helpers.modes import is_training
+from pymonitor.checks.loop.view import INTERVAL, Loop, LoopCheck
 from pymonitor.messages import say
 
 
 class LoopChecks:
     def __init__(self, loop: Loop, muted: Collection[str], was_training: bool = False) -> None:
         self.loop = loop
-        was_training |= eval_mode.is_training(loop.module)
-        watches: dict[str, Watch] = {
+        was_training |= is_training(loop.module)
+        watches: dict[str, LoopCheck] = {
             "stale_gradients": stale_gradients.watch(loop),
             "not_in_optimizer": not_in_optimizer.watch(loop),
             "no_gradient": no_gradient.watch(loop),

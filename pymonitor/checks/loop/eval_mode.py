@@ -2,30 +2,30 @@
 
 import inspect
 from collections.abc import Generator
-from typing import cast
 
 import torch
 from torch import nn
 
-from pymonitor import torch_internals
 from pymonitor.capture.hooks import hookable_modules
-from pymonitor.checks.loop.readback import can_read, read
-from pymonitor.checks.loop.view import FOLLOW_UP, Loop, Watch, describe, first_of
+from pymonitor.checks.loop.helpers.modes import is_training
+from pymonitor.checks.loop.helpers.readback import can_read, read
+from pymonitor.checks.loop.helpers.torch_internals import parameters_by_id
+from pymonitor.checks.loop.view import FOLLOW_UP, Loop, LoopCheck, describe, first_of
 from pymonitor.diagnosis.finding import found
-from pymonitor.model.naming import unwrapped
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
 
+CHECK = Check(
+    code="eval_mode",
+    reads=("loop",),
+    headline="the model trains in eval() mode",
+    advice="Call train() after each evaluation",
+    role="cause",
+    precedence=70,
+)
 
-def is_training(model: nn.Module | None) -> bool:
-    if model is None:
-        return True
-    # Nobody sets the mode of DDP's wrapper, or of a list that only gathers the networks.
-    root = cast(nn.Module, unwrapped(model))
-    parts = list(root.children()) if isinstance(root, nn.ModuleList | nn.ModuleDict) else []
-    return any(part.training for part in parts or [root])
 
-
-def watch(loop: Loop, was_training: bool) -> Watch:
+def watch(loop: Loop, was_training: bool) -> LoopCheck:
     """A model that was in `eval()` before it was wrapped may well be meant to be."""
     is_judged = False
     while True:
@@ -48,7 +48,7 @@ def _affected_layers(loop: Loop) -> dict[str, nn.Module]:
     if any(module.training for name, module in modules.items() if name):
         return {}  # the modes were set one by one
     trained = set(map(id, loop.trained()))
-    is_all_trained = trained >= torch_internals.parameters_by_id(loop.module).keys()
+    is_all_trained = trained >= parameters_by_id(loop.module).keys()
     layers, follows_trained = {}, is_all_trained
     for name, module in modules.items():
         own = {id(param) for param in module.parameters(recurse=False)}
@@ -60,9 +60,9 @@ def _affected_layers(loop: Loop) -> dict[str, nn.Module]:
 
 def _nearest(name: str, modules: dict[str, nn.Module]) -> set[int]:
     """The parameters of this module, or else of the first one around it that has any."""
-    while name and not (name in modules and torch_internals.parameters_by_id(modules[name])):
+    while name and not (name in modules and parameters_by_id(modules[name])):
         name = name.rpartition(".")[0]
-    return set(torch_internals.parameters_by_id(modules[name]))
+    return set(parameters_by_id(modules[name]))
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
@@ -127,4 +127,4 @@ def _finding(step: int, layers: dict[str, nn.Module], is_mistake: bool) -> Findi
     )
     message = f"The model is being trained in eval() mode, so {' and '.join(effects)}. {advice}"
     evidence = {"modules": first_of(list(layers)), "count": len(layers)}
-    return found("eval_mode", "warning" if is_mistake else "info", step, message, **evidence)
+    return found(CHECK.code, "warning" if is_mistake else "info", step, message, **evidence)

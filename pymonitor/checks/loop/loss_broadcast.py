@@ -1,9 +1,19 @@
 """The loss compares every prediction with every target, as `(N, 1)` against `(N,)` does."""
 
-from pymonitor import torch_internals
-from pymonitor.checks.loop.graph import CASTS, SUMS, Mistake, Term, Value, kinds
+from pymonitor.checks.loop.helpers.graph import CASTS, SUMS, Mistake, Term, Value, kinds
+from pymonitor.checks.loop.helpers.torch_internals import reduced_dimensions
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="loss_broadcast",
+    reads=("loop",),
+    headline="the loss broadcasts two shapes that should match",
+    advice="Make the shapes match",
+    role="cause",
+    precedence=20,
+)
 
 _FUSED_LOSSES = kinds("MseLoss SmoothL1Loss HuberLoss")
 _BROADCASTS = CASTS | {"Expand"}
@@ -29,7 +39,7 @@ def find(terms: list[Term]) -> Mistake | None:
         if _is_accident(sides, shape, is_torchs):
             shapes = sides[0].shape, shape
             kind = "" if is_torchs else "by_hand"
-            mistake = Mistake("loss_broadcast", kind, sides[0].nearest_parameter(), shapes)
+            mistake = Mistake(CHECK.code, kind, sides[0].nearest_parameter(), shapes)
     return mistake
 
 
@@ -64,7 +74,7 @@ def _is_accident(sides: list[Value], shape: tuple[int, ...], is_torchs: bool) ->
 def _is_per_sample(value: Value) -> bool:
     """Rather than one value for each feature, in a batch that happens to be square."""
     while value.kind not in _READERS_OF_THE_BATCH and len(inputs := value.inputs) == 1:
-        if value.kind in SUMS and 0 in torch_internals.reduced_dimensions(value.node):
+        if value.kind in SUMS and 0 in reduced_dimensions(value.node):
             return False
         value = inputs[0]
     return value.kind != "AccumulateGrad"
@@ -82,4 +92,4 @@ def word(mistake: Mistake, step: int, layer: str | None) -> Finding:
     if mistake.kind == "by_hand":  # the graph has no shape for what needs no gradient
         message += f" If the targets do have the shape {paired}, there is no mistake."
     evidence = {"module": layer, "shape": list(given), "broadcast_shape": list(paired)}
-    return found("loss_broadcast", "warning", step, message, **evidence)
+    return found(CHECK.code, "warning", step, message, **evidence)

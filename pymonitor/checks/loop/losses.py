@@ -9,15 +9,15 @@ from torch import Tensor
 from pymonitor import torch_internals
 from pymonitor.capture.hooks import can_hook
 from pymonitor.checks.loop import loss_broadcast, wrong_loss_input
-from pymonitor.checks.loop.graph import Mistake, Value, terms_of
-from pymonitor.checks.loop.view import FOLLOW_UP, Loop, Watch
+from pymonitor.checks.loop.helpers.graph import Mistake, Value, terms_of
+from pymonitor.checks.loop.view import FOLLOW_UP, Loop, LoopCheck
 from pymonitor.records import Finding
 
 _FINDERS = {"wrong_loss_input": wrong_loss_input.find, "loss_broadcast": loss_broadcast.find}
 _LOSSES_A_STEP = 4
 
 
-def watch(loop: Loop, codes: set[str]) -> Watch:
+def watch(loop: Loop, codes: set[str]) -> LoopCheck:
     """A mistake must be seen twice, since one batch can be square by chance."""
     reader = _Reader(codes)
     while codes:

@@ -6,15 +6,29 @@ from typing import Any
 from torch import Tensor
 
 from pymonitor.backends import devices
-from pymonitor.checks.loop.view import Loop, Watch
+from pymonitor.checks.loop.view import Loop, LoopCheck
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 
-_STRIDE, _PATIENCE = 4, 12  # steps
+CHECK = Check(
+    code="lr_schedule",
+    reads=("loop",),
+    headline="the learning rate is zero or next to it",
+    advice="Check the schedule",
+    role="cause",
+    precedence=80,
+)
+
+_STRIDE = 4  # steps between two readings of the rate
+_PATIENCE = 12  # steps, so that the finding comes within 20
 # Shares of the highest rate. OneCycleLR ends at 4e-6, and four cuts to a tenth at 1e-4.
 _LOW, _NOTHING = 1e-4, 1e-6
+# A schedule that ends on time spends far longer coming down than at the bottom. So it may stay
+# there for this share of the steps since it was low, or of the whole run if that is less.
+_SHARE_OF_DESCENT, _SHARE_OF_RUN = 1 / 2, 1 / 20
 
 
-def watch(loop: Loop) -> Watch:
+def watch(loop: Loop) -> LoopCheck:
     groups = loop.optimizer.param_groups
     peak, low_from, nothing_from, step = _highest(groups, "initial_lr") or 0.0, 0, 0, loop.step
     has_run = is_nothing = False
@@ -30,8 +44,8 @@ def watch(loop: Loop) -> Watch:
         elif not is_nothing:
             is_nothing, nothing_from, step = True, loop.age, loop.step
         elif rate == 0 or has_run:  # else it is a warm-up that starts very low
-            # A schedule that ends on time spends far longer coming down than at the bottom.
-            ending = min((nothing_from - low_from) / 2, nothing_from / 20) if rate else 0
+            descent = nothing_from - low_from
+            ending = min(_SHARE_OF_DESCENT * descent, _SHARE_OF_RUN * nothing_from) if rate else 0
             if loop.age - nothing_from >= max(_PATIENCE, ending):
                 break
         yield _STRIDE
@@ -51,7 +65,7 @@ def watch(loop: Loop) -> Watch:
     else:
         state, advice = "is 0", "Set lr above zero in the optimizer's param_groups."
     message = f"The learning rate {state}, so nothing has been learned for {steps} steps. {advice}"
-    loop.reports.report(found("lr_schedule", "warning", step, message, lr=rate, peak_lr=peak))
+    loop.reports.report(found(CHECK.code, "warning", step, message, lr=rate, peak_lr=peak))
 
 
 def _highest(groups: list[dict[str, Any]], key: str) -> float | None:

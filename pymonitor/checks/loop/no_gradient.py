@@ -10,15 +10,27 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from pymonitor import torch_internals
-from pymonitor.checks.loop.cuts import CutFinder
-from pymonitor.checks.loop.view import FOLLOW_UP, INTERVAL, Loop, Watch, describe, first_of
+from pymonitor.checks.loop.helpers.cuts import CutFinder
+from pymonitor.checks.loop.helpers.torch_internals import parameters_by_id
+from pymonitor.checks.loop.view import FOLLOW_UP, INTERVAL, Loop, LoopCheck, describe, first_of
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="no_gradient",
+    reads=("loop",),
+    headline="some parameters get no gradient",
+    advice="Check that the loss depends on them",
+    role="cause",
+    precedence=60,
+    once_per=("kind", "reason"),
+)
 
 _ById = dict[int, Tensor]
 
 
-def watch(loop: Loop) -> Watch:
+def watch(loop: Loop) -> LoopCheck:
     if loop.module is None:
         return
     judged: set[int] = set()  # which includes those that get a gradient now and then
@@ -27,16 +39,16 @@ def watch(loop: Loop) -> Watch:
         step, is_start = loop.step, loop.age == 0
         if is_start or _lacking(loop).keys() - judged:
             steps = INTERVAL - 1 if is_start else FOLLOW_UP
-            starved, finder = yield from _follow(loop, steps, judged)
-            if starved and (verdict := _judge(loop, starved, finder, step, is_start)):
-                loop.reports.report(verdict[0])
-                standing.append(verdict)
+            untrained, finder = yield from _follow(loop, steps, judged)
+            if untrained and (outcome := _judge(loop, untrained, finder, step, is_start)):
+                loop.reports.report(outcome[0])
+                standing.append(outcome)
         if not standing:
             yield loop.until_next_look
             continue
         for _ in range(loop.until_next_look):
             yield 1
-            standing = [verdict for verdict in standing if _still_stands(loop, *verdict)]
+            standing = [outcome for outcome in standing if _still_stands(loop, *outcome)]
 
 
 def _lacking(loop: Loop) -> _ById:
@@ -58,26 +70,26 @@ def _follow(
 ) -> Generator[int, None, tuple[_ById, CutFinder]]:
     """Those that lack a gradient throughout. The last step's forward pass is watched."""
     lacking = _lacking(loop)
-    starved = {key: param for key, param in lacking.items() if key not in judged}
+    untrained = {key: param for key, param in lacking.items() if key not in judged}
     finder = CutFinder()
     for remaining in reversed(range(steps)):
         with loop.hooks(__name__) as hooks:
-            if starved and not remaining:
-                finder.attach(loop, hooks, starved.keys())
+            if untrained and not remaining:
+                finder.attach(loop, hooks, untrained.keys())
             yield 1
         earlier, lacking = lacking, _lacking(loop)
         judged.update(earlier.keys() - lacking.keys())
-        starved = {key: param for key, param in starved.items() if key in lacking}
-    judged.update(starved)
-    return starved, finder
+        untrained = {key: param for key, param in untrained.items() if key in lacking}
+    judged.update(untrained)
+    return untrained, finder
 
 
 def _judge(
-    loop: Loop, starved: _ById, finder: CutFinder, step: int, is_start: bool
+    loop: Loop, untrained: _ById, finder: CutFinder, step: int, is_start: bool
 ) -> tuple[Finding, list[Tensor]] | None:
     cut = finder.cut
-    if cut and (before_cut := {key: starved[key] for key in starved if key in cut.parameters}):
-        starved, kind = before_cut, "cut"
+    if cut and (before_cut := {key: untrained[key] for key in untrained if key in cut.parameters}):
+        untrained, kind = before_cut, "cut"
         cause = (
             f"The output of {cut.source} has a graph, but what reaches {cut.target} has none. "
             "Look between them for detach(), .data, .numpy() or torch.tensor(). To freeze a "
@@ -94,20 +106,20 @@ def _judge(
     else:
         return None
     named = loop.names_by_id()
-    names = [named[key] for key in starved]
+    names = [named[key] for key in untrained]
     steps = INTERVAL if is_start else FOLLOW_UP + 1
     message = f"No gradient reached {describe(names)} in {steps} steps in a row. {cause}"
     evidence = {"kind": kind, "parameters": first_of(names), "count": len(names)}
     finding = found(
-        "no_gradient", "info" if kind == "unused" else "warning", step, message, **evidence
+        CHECK.code, "info" if kind == "unused" else "warning", step, message, **evidence
     )
-    return finding, list(starved.values())
+    return finding, list(untrained.values())
 
 
 def _why_nothing_is_trained(loop: Loop, is_model_idle: bool) -> str:
     if loop.trained():
         return ""
-    in_model = torch_internals.parameters_by_id(loop.module)
+    in_model = parameters_by_id(loop.module)
     if all(param.grad is None for param in in_model.values()):
         if is_model_idle:  # such as a critic that joins in later
             return ""

@@ -10,32 +10,50 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pymonitor import torch_internals
-from pymonitor.checks.loop.readback import can_read, read
-from pymonitor.checks.loop.view import FOLLOW_UP, INTERVAL, Loop, Watch, describe, first_of
+from pymonitor.checks.loop.helpers.readback import can_read, read
+from pymonitor.checks.loop.helpers.torch_internals import (
+    list_parameters,
+    parameters_by_id,
+    stored_values,
+)
+from pymonitor.checks.loop.view import FOLLOW_UP, INTERVAL, Loop, LoopCheck, describe, first_of
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.model.shards import local
+
+CHECK = Check(
+    code="not_in_optimizer",
+    reads=("loop",),
+    headline="some parameters are in no optimizer",
+    advice="Add them, or freeze them",
+    role="cause",
+    precedence=50,
+)
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 # A gradient that has not changed in this many tries is left over from an earlier phase.
 _TRIES = 3
 _TORCHS_OWN = frozenset(vars(nn.Module()))
-_LONGEST_LIST = 256
+_LONGEST_LIST = 256  # a longer one holds data, and would be slow to search
 
 
-def watch(loop: Loop) -> Watch:
+def watch(loop: Loop) -> LoopCheck:
     if loop.module is None:
         return
     tries: Counter[int] = Counter()
     unregistered = _unregistered(loop)
     while True:
         step = loop.step
-        if suspects := [p for p in _outside(loop, unregistered) if tries[id(p)] < _TRIES]:
-            tries.update(map(id, suspects))
-            moved, idle = yield from _follow(loop, suspects)
+        if candidates := [p for p in _outside(loop, unregistered) if tries[id(p)] < _TRIES]:
+            tries.update(map(id, candidates))
+            moved, idle = yield from _follow(loop, candidates)
             tries.update(dict.fromkeys(map(id, moved + idle), _TRIES))
             idle = idle and _not_set_aside(loop, idle)
-            if idle and not _has_stand_ins(loop, idle, bool(moved)) and (idle := _unheld(idle)):
+            if (
+                idle
+                and not _trains_something_else(loop, idle, bool(moved))
+                and (idle := _in_no_optimizer(idle))
+            ):
                 break
         yield loop.until_next_look
     named = {id(param): name for name, param in unregistered.items()} | loop.names_by_id()
@@ -52,7 +70,7 @@ def watch(loop: Loop) -> Watch:
             "nn.ModuleDict or nn.ParameterList."
         )
     evidence = {"parameters": first_of(names), "count": len(names)}
-    loop.reports.report(found("not_in_optimizer", "warning", step, message, **evidence))
+    loop.reports.report(found(CHECK.code, "warning", step, message, **evidence))
 
 
 def _unregistered(loop: Loop) -> dict[str, Tensor]:
@@ -68,12 +86,12 @@ def _unregistered(loop: Loop) -> dict[str, Tensor]:
                     params[f"{path}.{attribute}[{key!r}]".lstrip(".")] = item
                 elif isinstance(item, nn.Module) and item.training:
                     params.update(item.named_parameters(f"{path}.{attribute}[{key!r}]".lstrip(".")))
-    registered = torch_internals.parameters_by_id(loop.module)
+    registered = parameters_by_id(loop.module)
     return {name: param for name, param in params.items() if id(param) not in registered}
 
 
 def _outside(loop: Loop, unregistered: dict[str, Tensor]) -> list[Tensor]:
-    params, held = torch_internals.list_parameters(loop.module), loop.parameters.tensors
+    params, held = list_parameters(loop.module), loop.parameters.tensors
     params += unregistered.values()
     if len(params) == len(held) and all(map(operator.is_, params, held)):
         return []
@@ -107,7 +125,7 @@ def _checksums(params: list[Tensor]) -> Tensor:
     sums = []
     for param in params:
         gradient = param if param.grad is None else param.grad
-        for tensor in (param, torch_internals.stored_values(gradient)):
+        for tensor in (param, stored_values(gradient)):
             # Of the bits, since a sum of floats would round a small update away.
             kind = _INTEGERS.get(tensor.element_size(), torch.int64)
             bits = local(tensor).detach().resolve_conj().contiguous().view(-1).view(kind)
@@ -124,9 +142,9 @@ def _not_set_aside(loop: Loop, params: list[Tensor]) -> list[Tensor]:
     return [param for param in params if id(param) not in aside]
 
 
-def _has_stand_ins(loop: Loop, idle: list[Tensor], have_others_moved: bool) -> bool:
+def _trains_something_else(loop: Loop, idle: list[Tensor], have_others_moved: bool) -> bool:
     """Whether the optimizer trains master copies of the weights, or an input of the model."""
-    in_model = torch_internals.parameters_by_id(loop.module)
+    in_model = parameters_by_id(loop.module)
     trained = loop.trained()
     others = [param for param in trained if id(param) not in in_model]
     if not others:
@@ -135,9 +153,9 @@ def _has_stand_ins(loop: Loop, idle: list[Tensor], have_others_moved: bool) -> b
     return is_copy or have_others_moved or len(others) == len(trained)
 
 
-def _unheld(params: list[Tensor]) -> list[Tensor]:
+def _in_no_optimizer(params: list[Tensor]) -> list[Tensor]:
     """Another optimizer may start late or step seldom. Searching the heap for it is slow."""
-    kinds = set(_family(Optimizer))
+    kinds = set(_with_subclasses(Optimizer))
     held = {
         id(param)
         for optimizer in gc.get_referrers(*kinds)
@@ -148,7 +166,7 @@ def _unheld(params: list[Tensor]) -> list[Tensor]:
     return [param for param in params if id(param) not in held]
 
 
-def _family(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
+def _with_subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
     yield kind
     for subclass in kind.__subclasses__():
-        yield from _family(subclass)
+        yield from _with_subclasses(subclass)

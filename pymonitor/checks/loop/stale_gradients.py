@@ -1,4 +1,4 @@
-"""Gradients are not cleared between steps."""
+"""Gradients are not cleared between steps, so each update uses the sum of all so far."""
 
 from collections.abc import Generator
 
@@ -6,30 +6,40 @@ import torch
 from torch import Tensor
 
 from pymonitor.capture.hooks import can_hook
-from pymonitor.checks.loop.readback import can_read, read
-from pymonitor.checks.loop.view import FOLLOW_UP, Loop, Watch
+from pymonitor.checks.loop.helpers.readback import can_read, read
+from pymonitor.checks.loop.view import FOLLOW_UP, Loop, LoopCheck
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.torch_internals import base_of, version_of
 
+CHECK = Check(
+    code="stale_gradients",
+    reads=("loop",),
+    headline="gradients are not cleared between steps",
+    advice="Call zero_grad() each step",
+    role="cause",
+    precedence=30,
+)
 
-def watch(loop: Loop) -> Watch:
+
+def watch(loop: Loop) -> LoopCheck:
     if hasattr(loop.optimizer, "gradient_state"):
         return  # Accelerate's wrapper is stepped on every micro-batch, and accumulates by itself
     versions: list[int | None] = []
     while True:
         step, earlier, versions = loop.step, versions, loop.gradient_versions()
-        witness = None if versions == earlier else _most_written(loop)
-        if witness is not None and (yield from _stays_uncleared(loop, witness)):
+        probe = None if versions == earlier else _most_written(loop)
+        if probe is not None and (yield from _stays_uncleared(loop, probe)):
             break
         yield loop.until_next_look if loop.age else 1  # the first step cannot show it
-    name = loop.names_by_id().get(id(witness), "a parameter")
+    name = loop.names_by_id().get(id(probe), "a parameter")
     message = (
         f"The gradient of {name} was not cleared between steps, {FOLLOW_UP} times in a row, so "
         "each update uses the sum of the earlier gradients too. Call optimizer.zero_grad() once "
         "for each optimizer.step(). If you call zero_grad() on a model or on another optimizer, "
         "check that it covers this parameter."
     )
-    loop.reports.report(found("stale_gradients", "warning", step, message, parameter=name))
+    loop.reports.report(found(CHECK.code, "warning", step, message, parameter=name))
 
 
 def _most_written(loop: Loop) -> Tensor | None:
@@ -44,22 +54,22 @@ def _most_written(loop: Loop) -> Tensor | None:
 def _stays_uncleared(loop: Loop, param: Tensor) -> Generator[int, None, bool]:
     holds_values: list[Tensor] = []
     for _ in range(FOLLOW_UP):
-        gap = _Gap(param)
+        between = _GradientBetweenSteps(param)
         with loop.hooks(__name__) as hooks:
-            hooks.before_accumulating(param, gap.before_backward)
-            hooks.after_accumulating(param, gap.after_backward)
-            loop.after_update = hooks.guarded(gap.begin)
+            hooks.before_accumulating(param, between.before_backward)
+            hooks.after_accumulating(param, between.after_backward)
+            loop.after_update = hooks.guarded(between.begin)
             try:
                 yield 1
             finally:
                 loop.after_update = None
-        if hooks.is_cut_short or not gap.may_be_uncleared():
+        if hooks.is_cut_short or not between.may_be_uncleared():
             return False
-        holds_values += gap.holds_values
+        holds_values += between.holds_values
     return all((yield from read(torch.stack(holds_values))))
 
 
-class _Gap:
+class _GradientBetweenSteps:
     """What happens to one gradient between two steps.
 
     Every backward pass must find it uncleared, since the first may be another optimizer's, whose

@@ -17,7 +17,7 @@ from pymonitor.records import Finding
 INTERVAL, FOLLOW_UP = 16, 3
 _NAMES_IN_EVIDENCE = 32
 
-Watch = Generator[int, None, None]
+LoopCheck = Generator[int, None, None]
 
 
 class Reports(Protocol):

@@ -2,9 +2,19 @@
 
 from torch import nn
 
-from pymonitor.checks.loop.graph import VIEWS, Mistake, Term, Value, kinds
+from pymonitor.checks.loop.helpers.graph import VIEWS, Mistake, Term, Value, kinds
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
+
+CHECK = Check(
+    code="wrong_loss_input",
+    reads=("loop",),
+    headline="the loss function gets the wrong kind of input",
+    advice="Fix the loss's input",
+    role="cause",
+    precedence=10,
+)
 
 _LOSSES = {
     "LogSoftmax": "cross_entropy",
@@ -51,7 +61,7 @@ def find(terms: list[Term]) -> Mistake | None:
                 continue
             what = "scores" if _is_layer(given.before(VIEWS | _ACTIVATIONS)) else what
         if (kind := f"{what}_into_{loss}") in _WORDS:
-            return Mistake("wrong_loss_input", kind, given.nearest_parameter())
+            return Mistake(CHECK.code, kind, given.nearest_parameter())
     return None
 
 
@@ -76,4 +86,4 @@ def word(
     subject = f"The output of {layer}" if layer else "The model's output"
     message = f"{subject} {_WORDS[mistake.kind].format(through)}"
     evidence = {"kind": mistake.kind, "module": culprit or layer}
-    return found("wrong_loss_input", "warning", step, message, **evidence)
+    return found(CHECK.code, "warning", step, message, **evidence)

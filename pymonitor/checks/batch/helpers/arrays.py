@@ -1,12 +1,12 @@
 """Reads the copy of a batch in NumPy, which unlike torch starts no thread pool where it is used."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pymonitor.capture.batches import Batch
 from pymonitor.capture.contents import Contents, named_arrays
 from pymonitor.diagnosis.curve import Floats
 
@@ -14,8 +14,8 @@ from pymonitor.diagnosis.curve import Floats
 _BLOCK = 2**18
 
 
-class Rows(NamedTuple):
-    """One array of a batch."""
+class BatchArray(NamedTuple):
+    """One array of a batch, with a row for each sample."""
 
     name: str
     dtype: str
@@ -45,9 +45,10 @@ class Rows(NamedTuple):
         return block.astype(np.float64)
 
 
-def rows_of(copy: Contents, is_one_sample: bool) -> Iterator[Rows]:
-    """The arrays that have a magnitude. NumPy's view of a tensor makes it unresizable for good."""
-    for name, array in named_arrays(copy.tree).items():
+def arrays_of(batch: Batch) -> list[BatchArray]:
+    """Those in its copy that have a magnitude. NumPy's view would make the original unresizable."""
+    arrays = []
+    for name, array in named_arrays(batch.copy.tree).items() if batch.copy else ():
         dtype = str(array.dtype).removeprefix("torch.")
         if isinstance(array, torch.Tensor):
             try:
@@ -55,11 +56,12 @@ def rows_of(copy: Contents, is_one_sample: bool) -> Iterator[Rows]:
             except (TypeError, RuntimeError):
                 continue
         if array.dtype.kind in "fiu" and array.size:
-            shape = (1, *array.shape) if is_one_sample or not array.ndim else array.shape
-            yield Rows(name, dtype, shape, array.reshape(shape[0], -1))
+            shape = (1, *array.shape) if batch.is_one_sample or not array.ndim else array.shape
+            arrays.append(BatchArray(name, dtype, shape, array.reshape(shape[0], -1)))
+    return arrays
 
 
-def are_all_checked(copy: Contents, checked: list[Rows]) -> bool:
+def are_all_checked(copy: Contents, checked: list[BatchArray]) -> bool:
     """Complex, structured and object arrays are not."""
     arrays = named_arrays(copy.tree).values()
     wanted = sum(0 not in array.shape and "bool" not in str(array.dtype) for array in arrays)

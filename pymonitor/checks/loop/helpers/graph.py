@@ -4,9 +4,9 @@ import re
 from collections import deque
 from typing import Any, NamedTuple
 
-from pymonitor import torch_internals
+from pymonitor.checks.loop.helpers.torch_internals import shape_of_result
 
-_MAX_NODES = 64
+_MAX_NODES = 64  # enough for a loss, and so few that a look costs the same in any model
 
 
 def kinds(names: str) -> frozenset[str]:
@@ -42,7 +42,7 @@ class Value(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return torch_internals.shape_of_result(self.node, self.place)
+        return shape_of_result(self.node, self.place)
 
     @property
     def inputs(self) -> list["Value"]:

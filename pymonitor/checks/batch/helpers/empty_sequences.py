@@ -63,7 +63,7 @@ class EmptySequences:
     def blame(
         self, batches: list[Batch], is_loss_finite: bool
     ) -> list[tuple[Emptiness, Batch, EmptyRows]]:
-        suspects = [
+        candidates = [
             (emptiness, batch, empty)
             for emptiness, batch, empty in _found_in(batches)
             if emptiness not in self._harmless
@@ -71,8 +71,8 @@ class EmptySequences:
             # Only a good step can show that these are not what every batch holds.
             and (self._has_seen_good_step or emptiness.kind not in ("zeros", "ones", "constant"))
         ]
-        surest = min((emptiness for emptiness, _, _ in suspects), key=_rank, default=None)
-        return [suspect for suspect in suspects if suspect[0] == surest]
+        surest = min((emptiness for emptiness, _, _ in candidates), key=_rank, default=None)
+        return [candidate for candidate in candidates if candidate[0] == surest]
 
 
 def _rank(emptiness: Emptiness) -> tuple[int, int]:

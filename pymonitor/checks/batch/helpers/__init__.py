@@ -1,0 +1,1 @@
+"""What the checks of the batches are built on. Nothing here makes a finding."""
