@@ -1,6 +1,7 @@
 """Runs a program, and gathers what the checks of the loop said of it."""
 
 import contextlib
+import functools
 import os
 import random
 import sys
@@ -18,11 +19,10 @@ from pymonitor.diagnosis.finding import FROM_LOOP
 from pymonitor.diagnosis.live import LiveDiagnosis
 
 CODES = (*FROM_LOOP, "lost_updates", "repeated_data", "replica_drift")
-# A mistaken program ends this many steps after its mistake begins.
-ALLOWED_STEPS = 20
+_ONSETS = {"": 0, "_from_step_5": 5, "_from_step_34": 34}  # the last is just after a look
 
 
-class Watcher:
+class Wrappers:
     """A program calls it in place of `MonitoredOptimizer`."""
 
     def __init__(self) -> None:
@@ -45,39 +45,75 @@ class Watcher:
 
 
 class Program(NamedTuple):
+    """A program that trains a small model, with one mistake or none.
+
+    Attributes:
+        name: Its function's.
+        train: Takes what it is to call in place of `MonitoredOptimizer`.
+        file: In programs/, which is the code of the check that it tests.
+        names: What the finding's message must name. It is `None` for a correct program.
+        held_out_in: The round of testing for which it was written, without having been run while
+            the checks were made. It is 0 if it was written along with them. The checks were changed
+            after each round, so only a program's first run was held out.
+        is_slow: Whether it takes seconds.
+        known_failure: Why the checks get it wrong, if they do. docs/loop.md names each as a limit.
+    """
+
     name: str
-    train: Callable[[Watcher], object]
-    code: str | None  # of its mistake
-    names: str  # what the message must name
-    is_slow: bool
+    train: Callable[[Wrappers], object]
+    file: str
+    names: str | None = None
+    held_out_in: int = 0
+    is_slow: bool = False
+    known_failure: str = ""
+
+    @property
+    def code(self) -> str | None:
+        """Of its mistake."""
+        return None if self.names is None else self.file
 
     def warnings(self) -> list[Finding]:
         torch.manual_seed(0)
         random.seed(0)
-        watcher = Watcher()
+        wrappers = Wrappers()
         # A warning that is taken back later has been logged all the same, so it counts.
         with warnings.catch_warnings(), mock.patch.object(LiveDiagnosis, "withdraw"):
             warnings.simplefilter("ignore")
-            self.train(watcher)
-        return [finding for finding in watcher.findings() if finding.severity != "info"]
+            self.train(wrappers)
+        return [finding for finding in wrappers.findings() if finding.severity != "info"]
 
     def is_caught_by(self, findings: list[Finding]) -> bool:
         return any(f.code == self.code and self.names in f.message for f in findings)
 
 
-class Batch(list[Program]):
-    def correct(self, train: Callable[[Watcher], object]) -> None:
-        self.append(Program(train.__name__, train, None, "", False))
-
-    def slow(self, train: Callable[[Watcher], object]) -> None:
-        self.append(Program(train.__name__, train, None, "", True))
-
-    def mistaken(self, code: str, names: str, is_slow: bool = False) -> Callable[[Any], None]:
-        return lambda train: self.append(Program(train.__name__, train, code, names, is_slow))
+PROGRAMS: list[Program] = []
 
 
-# The first was written with the checks, and each of the others once they passed the one before.
-FIRST, SECOND, THIRD, FOURTH = Batch(), Batch(), Batch(), Batch()
+def file_of(train: Callable[..., object]) -> str:
+    return train.__module__.rpartition(".")[2]
+
+
+def correct(**tags: Any) -> Callable[[Any], None]:
+    return _registering(**tags)
+
+
+def _registering(**tags: Any) -> Callable[[Any], None]:
+    return lambda train: PROGRAMS.append(Program(train.__name__, train, file_of(train), **tags))
+
+
+def mistaken(names: str, **tags: Any) -> Callable[[Any], None]:
+    return _registering(names=names, **tags)
+
+
+def mistaken_early_and_late(names: str) -> Callable[[Any], None]:
+    """Makes three programs of one that takes the step at which its mistake begins."""
+
+    def register(train: Any) -> None:
+        for suffix, onset in _ONSETS.items():
+            from_onset = functools.partial(train, onset=onset)
+            PROGRAMS.append(Program(train.__name__ + suffix, from_onset, file_of(train), names))
+
+    return register
 
 
 @contextlib.contextmanager

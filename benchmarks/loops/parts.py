@@ -5,8 +5,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 STEPS = 40
+# A mistaken program ends this many steps after its mistake begins.
+ALLOWED_STEPS = 20
 
 
 def classes(steps: int = STEPS, size: int = 8) -> Iterator[tuple[Tensor, Tensor]]:
@@ -46,3 +49,27 @@ def validate(model: nn.Module) -> None:
     model.eval()
     with torch.no_grad():
         model(torch.randn(8, 6))
+
+
+def from_onset(data, onset=0):
+    """Each batch, after whether the mistake has begun."""
+    return ((step >= onset, *batch) for step, batch in enumerate(data(onset + ALLOWED_STEPS)))
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.first, self.last, self._forward = nn.Linear(6, 6), nn.Linear(6, 3), forward
+
+    def forward(self, x):
+        return self._forward(self, x)
+
+
+def classify(wrap, model, criterion=F.cross_entropy, steps=STEPS):
+    optimizer = wrap(adam(model), model)
+    for x, y in classes(steps):
+        descend(optimizer, criterion(model(x), y))
+
+
+def classify_briefly(wrap, model, criterion=F.cross_entropy):
+    classify(wrap, model, criterion, ALLOWED_STEPS)

@@ -1,5 +1,7 @@
-"""Programs of two ranks, for `replica_drift` and `repeated_data`."""
+"""Runs a program on two ranks."""
 
+import contextlib
+import functools
 import logging
 import tempfile
 
@@ -7,12 +9,19 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.loops.harness import ALLOWED_STEPS, FIRST, process_group
-from benchmarks.loops.parts import adam, classes, descend, mlp
+from benchmarks.loops.harness import PROGRAMS, Program, file_of, process_group
+from benchmarks.loops.parts import (
+    ALLOWED_STEPS,
+    adam,
+    classes,
+    descend,
+    mlp,
+    regularised,
+)
 from pymonitor import MonitoredOptimizer
 
 
-def _on_rank(rank, folder, bypasses_from, has_outside_head, is_seeded_alike):
+def _train_rank_under_ddp(rank, folder, bypasses_from, has_outside_head, is_seeded_alike):
     logging.getLogger("pymonitor.findings").setLevel(logging.CRITICAL)
     torch.manual_seed(0 if is_seeded_alike else rank)
     with process_group(folder, rank, ranks=2):
@@ -25,33 +34,35 @@ def _on_rank(rank, folder, bypasses_from, has_outside_head, is_seeded_alike):
                 descend(optimizer, F.cross_entropy(head((net if is_bypassed else ddp)(x)), y))
 
 
-def _train(wrap, bypasses_from=None, has_outside_head=False, is_seeded_alike=False):
+def train_under_ddp(wrap, bypasses_from=None, has_outside_head=False, is_seeded_alike=False):
     with tempfile.TemporaryDirectory() as folder:
         settings = folder, bypasses_from, has_outside_head, is_seeded_alike
-        torch.multiprocessing.spawn(_on_rank, settings, nprocs=2)
+        torch.multiprocessing.spawn(_train_rank_under_ddp, settings, nprocs=2)
         wrap.read(f"{folder}/run")
 
 
-@FIRST.slow
-def two_ranks_seeded_differently(wrap):
-    _train(wrap)
+def _on_rank(rank, folder, train):
+    logging.getLogger("pymonitor.findings").setLevel(logging.CRITICAL)
+    torch.manual_seed(0)
+    net = regularised()
+    torch.manual_seed(rank + 1)
+    with process_group(folder, rank, ranks=2), contextlib.ExitStack() as stack:
+        monitor = functools.partial(MonitoredOptimizer, log_dir=f"{folder}/run")
+        train(lambda *both, **options: stack.enter_context(monitor(*both, **options)), net)
 
 
-@FIRST.mistaken("replica_drift", ".module", is_slow=True)
-def ddp_bypassed(wrap):
-    _train(wrap, bypasses_from=0)
+def _spawn(train, wrap):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_on_rank, (folder, train), nprocs=2)
+        wrap.read(f"{folder}/run")
 
 
-@FIRST.mistaken("replica_drift", ".module", is_slow=True)
-def ddp_bypassed_from_step_34(wrap):
-    _train(wrap, bypasses_from=34)
+def correct_on_two_ranks(**tags):
+    """The program also takes a network, which is the same on both ranks."""
 
+    def register(train):
+        spawn = functools.partial(_spawn, train)
+        PROGRAMS.append(Program(train.__name__, spawn, file_of(train), is_slow=True, **tags))
+        return train  # the other processes look it up by its name
 
-@FIRST.mistaken("repeated_data", "add the rank to the seed", is_slow=True)
-def ranks_that_draw_the_same_data(wrap):
-    _train(wrap, is_seeded_alike=True)
-
-
-@FIRST.mistaken("replica_drift", "inside the DDP wrapper", is_slow=True)
-def head_outside_ddp(wrap):
-    _train(wrap, has_outside_head=True)
+    return register

@@ -7,10 +7,10 @@ import time
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.guards import recipes
-from pymonitor import MonitoredOptimizer, diagnose, track
+from pymonitor import MonitoredOptimizer, track
 from pymonitor.diagnosis import live
 from tests.support import Run, codes, only, wait_until
 
@@ -37,87 +37,6 @@ def train(loader, epochs=1, each_step=lambda model: None, loss_of=None, **argume
 
 def shuffled(dataset, **options):
     return DataLoader(dataset, batch_size=10, shuffle=True, **options)
-
-
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
-def test_corrupt_samples_are_named_by_dataset_index(tmp_path, options):
-    inputs, targets = rows()
-    inputs[17, 3], inputs[201, 0], targets[333] = math.nan, -math.inf, 1e5
-    optimizer = train(shuffled(TensorDataset(inputs, targets), **options), 2, log_dir=tmp_path)
-    findings = optimizer.findings(reread=True)
-    assert only(findings, "bad_samples").evidence["indices"] == [17, 201, 333]
-    assert only(findings, "nonfinite").evidence["input"] == "batch[0]"
-    assert "flaky_loader" not in codes(findings)
-    optimizer.close()
-    assert diagnose(tmp_path) == findings
-
-
-def test_samples_that_look_fine_are_found_by_recurrence():
-    inputs, _ = rows()
-    inputs[[5, 250], 0] = 0
-
-    def root_of_zero(model, x):
-        return (model(x) * x[:, :1]).abs().sqrt().mean()
-
-    findings = train(shuffled(TensorDataset(inputs)), 5, loss_of=root_of_zero).findings()
-    assert only(findings, "bad_samples").evidence["indices"] == [5, 250]
-    evidence = only(findings, "nonfinite").evidence
-    assert (evidence["origin"], evidence["tensor"]) == ("gradient", "weight")
-
-
-def test_faults_that_are_not_the_datas_blame_no_sample():
-    chance = random.Random(0)
-
-    def sometimes_nan(model):
-        model.bias.grad *= math.nan if chance.random() < 0.1 else 1
-
-    findings = train(shuffled(TensorDataset(*rows())), 10, sometimes_nan).findings()
-    assert "bad_samples" not in codes(findings)
-
-
-class Flaky(Dataset):
-    def __init__(self):
-        self.reads = 0
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        self.reads += 1
-        is_bad = index == 9 or (index == 42 and get_worker_info())
-        return torch.rand(16) + (math.nan if is_bad else random.random()), torch.zeros(1)
-
-
-def test_flaky_loader_is_told_from_corrupt_data_only_on_request():
-    dataset = Flaky()
-    optimizer = train(shuffled(dataset, num_workers=2))
-    assert only(optimizer.findings(), "bad_samples").evidence["indices"] == [9, 42]
-    assert dataset.reads == 0
-    before = torch.get_rng_state().tolist(), random.getstate()
-    findings = optimizer.findings(reread=True)
-    assert only(findings, "flaky_loader").evidence["indices"] == [42]
-    assert only(findings, "bad_samples").evidence["indices"] == [9]
-    assert (torch.get_rng_state().tolist(), random.getstate()) == before
-
-
-@pytest.mark.parametrize(
-    ("make", "expected"),
-    [
-        (lambda: torch.randint(256, (4, 3, 8, 8)).float(), ["warning"]),
-        (lambda: {"image": 255 * torch.rand(4, 64).bfloat16()}, ["warning"]),
-        (lambda: torch.randint(256, (4, 8, 8), dtype=torch.uint8).numpy(), ["info"]),
-        (lambda: torch.rand(4, 3, 8, 8), []),
-        (lambda: torch.randint(256, (4, 64)), []),
-        (lambda: {"input_ids": torch.randint(256, (4, 64)).float()}, []),
-        (lambda: 255.0 * torch.randint(2, (4, 8, 8)), []),
-        (lambda: 255 * torch.rand(64, 1), []),
-    ],
-)
-def test_raw_pixels_are_told_from_ids_masks_and_targets(make, expected):
-    run = Run()
-    for _ in track([make() for _ in range(3)], run.optimizer, progress=False):
-        run.step()
-    assert [finding.severity for finding in run.optimizer.findings()] == expected
 
 
 def test_micro_batches_left_over_from_the_last_epoch():

@@ -1,11 +1,27 @@
-"""Models that we did not write: Transformers' own, made tiny, each with its own loss."""
+"""Correct programs for all the checks at once: Transformers' own models, made tiny, and others."""
 
 import functools
 
 import torch
+from torch.nn import functional as F
 
-from benchmarks.loops.harness import FOURTH, Program
-from benchmarks.loops.parts import STEPS, descend
+from benchmarks.loops.harness import (
+    PROGRAMS,
+    Program,
+    correct,
+)
+from benchmarks.loops.parts import (
+    STEPS,
+    adam,
+    classes,
+    descend,
+    regularised,
+)
+from benchmarks.loops.trainers import (
+    gpt2,
+    token_rows,
+    train_with_transformers,
+)
 
 # Each configuration takes those of these that it has.
 _TINY = {
@@ -100,4 +116,21 @@ def _train(name, inputs, settings, wrap):
         descend(optimizer, model(**batch).loss)
 
 
-FOURTH += (Program(m[0], functools.partial(_train, *m), None, "", True) for m in _MODELS)
+PROGRAMS += (
+    Program(m[0], functools.partial(_train, *m), "architectures", held_out_in=3, is_slow=True)
+    for m in _MODELS
+)
+
+
+@correct(is_slow=True)
+def compiled(wrap):
+    model = torch.compile(regularised(), backend="aot_eager")
+    optimizer = wrap(adam(model), model)
+    for x, y in classes():
+        descend(optimizer, F.cross_entropy(model(x), y))
+
+
+@correct(is_slow=True)
+def transformers_language_model(wrap):
+    settings = {"warmup_steps": 10, "eval_strategy": "steps", "eval_steps": 8}
+    train_with_transformers(wrap, gpt2(), token_rows(), gradient_accumulation_steps=2, **settings)

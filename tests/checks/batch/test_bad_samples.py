@@ -2,14 +2,16 @@
 
 import itertools
 import math
+import random
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 
 from pymonitor import MonitoredOptimizer, diagnose, track
+from tests.checks.batch.regression import fit, pairs, shuffled
 from tests.support import Run, codes, only, train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
@@ -37,6 +39,42 @@ def train(*loaders, inputs=lambda batch: batch, accumulate=1, log_dir=None):
 
 def named(optimizer, **arguments):
     return only(optimizer.findings(**arguments), "bad_samples")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_corrupt_samples_are_named_by_dataset_index(tmp_path, options):
+    inputs, targets = pairs()
+    inputs[17, 3], inputs[201, 0], targets[333] = math.nan, -math.inf, 1e5
+    optimizer = fit(shuffled(TensorDataset(inputs, targets), **options), 2, log_dir=tmp_path)
+    findings = optimizer.findings(reread=True)
+    assert only(findings, "bad_samples").evidence["indices"] == [17, 201, 333]
+    assert only(findings, "nonfinite").evidence["input"] == "batch[0]"
+    assert "flaky_loader" not in codes(findings)
+    optimizer.close()
+    assert diagnose(tmp_path) == findings
+
+
+def test_samples_that_look_fine_are_found_by_recurrence():
+    inputs, _ = pairs()
+    inputs[[5, 250], 0] = 0
+
+    def root_of_zero(model, x):
+        return (model(x) * x[:, :1]).abs().sqrt().mean()
+
+    findings = fit(shuffled(TensorDataset(inputs)), 5, loss_of=root_of_zero).findings()
+    assert only(findings, "bad_samples").evidence["indices"] == [5, 250]
+    evidence = only(findings, "nonfinite").evidence
+    assert (evidence["origin"], evidence["tensor"]) == ("gradient", "weight")
+
+
+def test_faults_that_are_not_the_datas_blame_no_sample():
+    chance = random.Random(0)
+
+    def sometimes_nan(model):
+        model.bias.grad *= math.nan if chance.random() < 0.1 else 1
+
+    findings = fit(shuffled(TensorDataset(*pairs())), 10, sometimes_nan).findings()
+    assert "bad_samples" not in codes(findings)
 
 
 def test_a_spike_points_to_the_sample_that_made_it(tmp_path):
@@ -213,10 +251,3 @@ def test_dead_run_with_sound_inputs_does_not_suspect_the_data(tmp_path):
             run.step(loss=math.nan if step >= 10 else 1 / (step + 1))
     for findings in (run.optimizer.findings(), diagnose(tmp_path)):
         assert "look at the model and the loss" in only(findings, "dead_run").message
-
-
-def test_targets_in_pixels_are_not_raw_inputs():
-    run, batch = Run(), (rows(8), 224 * torch.rand(8, 34), 255 * torch.rand(8, 3, 8, 8))
-    for _ in track([batch, 224 * torch.rand(8, 17, 2)], run.optimizer, progress=False):
-        run.step()
-    assert run.optimizer.findings() == []

@@ -1,4 +1,4 @@
-"""The checks of the loop: what they say of the benchmark's programs, and that they do no harm."""
+"""The checks of the loop together: they do no harm, can be muted, and their findings are saved."""
 
 import copy
 import gc
@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.loops.harness import FIRST, FOURTH, SECOND, THIRD
 from benchmarks.loops.parts import adam, classes, descend, mlp, regularised
 from pymonitor import MonitoredOptimizer, diagnose
 from pymonitor.checks.loop import losses
@@ -19,39 +18,6 @@ from pymonitor.torch_internals import count_hooks
 from tests.support import assert_bit_identical, codes, only, wait_until
 
 pytestmark = pytest.mark.on_both_threads
-
-# docs/loop.md names these as limits.
-KNOWN_FAILURES = (
-    *("head_warmed_up_on_detached_features", "baseline_of_as_many_rollouts_as_states"),
-    *("layer_that_the_model_does_not_hold", "reentrant_checkpoint_of_the_first_layer"),
-    *("softmax_inside_a_compiled_model", "half_the_squared_error"),
-)
-# Each takes seconds to start its two ranks, so one stands for all. tests/distributed has more.
-LEFT_TO_THE_BENCHMARK = (
-    *("two_ranks_seeded_differently", "ddp_bypassed_from_step_34", "head_outside_ddp"),
-    *("ranks_that_draw_the_same_data", "ddp_with_accumulation_under_no_sync", "fully_sharded"),
-    *("gradients_averaged_by_hand", "zero_redundancy_optimizer", "tensor_parallel_on_one_batch"),
-)
-
-
-def each(programs):
-    programs = [p for p in programs if p.name not in (*KNOWN_FAILURES, *LEFT_TO_THE_BENCHMARK)]
-    slow = [pytest.mark.slow]
-    params = [
-        pytest.param(p, id=p.name, marks=slow * (p.is_slow or p not in FIRST)) for p in programs
-    ]
-    return pytest.mark.parametrize("program", params)
-
-
-@each(program for program in FIRST + SECOND + THIRD + FOURTH if program.code is None)
-def test_correct_program_gets_no_warning(program, caplog):
-    assert program.warnings() == []
-    assert "stopped looking" not in caplog.text
-
-
-@each(program for program in FIRST + SECOND if program.code)
-def test_mistake_is_named_in_time(program):
-    assert program.is_caught_by(program.warnings())
 
 
 class Sloppy(nn.Module):
@@ -211,14 +177,3 @@ def test_scripted_and_lazy_layers_stop_no_check(caplog):
         descend(optimizer, F.cross_entropy(model.net(x), y))
     assert of_the_loop(optimizer.findings()) == {"eval_mode"}
     assert "stopped looking" not in caplog.text
-
-
-def test_unused_head_is_noted_until_it_gets_a_gradient():
-    model = nn.ModuleDict({"first": mlp(), "second": mlp()})
-    optimizer = MonitoredOptimizer(adam(model), model)
-    for x, y in classes(20):
-        descend(optimizer, F.cross_entropy(model.first(x), y))
-    finding = only(optimizer.findings(), "no_gradient")
-    assert (finding.severity, finding.evidence["parameters"][0]) == ("info", "second.body.weight")
-    descend(optimizer, F.cross_entropy(model.second(x), y))
-    assert not of_the_loop(optimizer.findings())

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.checks.loop.programs import assert_judged_rightly, each_program
+
+pytestmark = pytest.mark.on_both_threads
+
+
+@each_program("loss_broadcast")
+def test_mistake_is_named_and_correct_program_is_not(program, caplog):
+    assert_judged_rightly(program, caplog)
