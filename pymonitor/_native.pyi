@@ -41,6 +41,7 @@ class Policy:
         on_spike: int,
         raise_on_nonfinite: bool,
         max_skips: int,
+        enforces: bool,
         /,
     ) -> None: ...
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pymonitor import _native
 from pymonitor.backends import cuda_kernels, devices, torch_ops
+from pymonitor.backends.decoding import summarize_losses
 from pymonitor.backends.scalars import capture_loss, widest_float
 from pymonitor.backends.self_check import has_kernels
 from pymonitor.model.views import view_all
@@ -61,17 +62,6 @@ class LossStats:
         """`count`, and the `loss_*` entries of the optimizer's summary. Waits for the device."""
         stats = _native.LossStats(self.state.cpu())
         return {"count": stats.count, **summarize_losses(stats)}
-
-
-def summarize_losses(stats: _native.LossStats) -> dict[str, float | None]:
-    count = stats.count
-    return {
-        "loss_mean": stats.mean if count else None,
-        "loss_std": math.sqrt(stats.squared_deviations / (count - 1)) if count > 1 else None,
-        "loss_min": stats.min if count else None,
-        "loss_max": stats.max if count else None,
-        "loss_ema": stats.ema if count else None,
-    }
 
 
 def _measure(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:

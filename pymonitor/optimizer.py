@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,30 +10,31 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pymonitor import _native
-from pymonitor.backends.scalars import capture_loss, capture_scalar, is_loss
-from pymonitor.diagnosis.filter import FindingFilter
+from pymonitor.backends.decoding import summarize_losses
+from pymonitor.backends.scalars import capture_loss, is_loss
+from pymonitor.compat import accelerate
 from pymonitor.distributed.groups import GroupChoice, portable_choice, restore_choice
 from pymonitor.guard import checkpoint
-from pymonitor.guard.arguments import Evaluated, inner_arguments, takes_closure_first
-from pymonitor.guard.delegate import SCALER_ATTRIBUTES, DelegatingOptimizer, SupportsScaling
+from pymonitor.guard.arguments import Evaluated, is_closure, prepare_update
+from pymonitor.guard.delegate import (
+    SCALER_ATTRIBUTES,
+    DelegatingOptimizer,
+    SupportsScaling,
+    read_scaling,
+)
 from pymonitor.guard.eligibility import as_one_optimizer, check_wrappable
+from pymonitor.guard.monitor import Monitor
 from pymonitor.guard.outline import Outline
-from pymonitor.guard.recorder import Recorder
 from pymonitor.guard.settings import Settings
 from pymonitor.guard.step import Guard
+from pymonitor.model.naming import Model
 from pymonitor.model.optimizer_list import members_of
-from pymonitor.ops import summarize_losses
+from pymonitor.model.running_stats import RunningStats
+from pymonitor.model.table import MeasuredModel
 from pymonitor.policy import Policy
-from pymonitor.records import Finding, StepRecord
+from pymonitor.records import EMPTY, Finding, Findings, StepRecord
 from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT
-from pymonitor.telemetry.destinations import Destinations
-from pymonitor.torch_internals import (
-    delegates_hooks,
-    is_initializing_state,
-    never_compiled,
-    tell_accelerate_of_overflow,
-)
-from pymonitor.updaters.inner import NO_ARGUMENTS, Arguments
+from pymonitor.torch_internals import delegates_hooks, is_initializing_state, never_compiled
 
 
 class MonitoredOptimizer(DelegatingOptimizer):
@@ -71,18 +73,12 @@ class MonitoredOptimizer(DelegatingOptimizer):
         mute: str | Iterable[str] = (),
     ) -> None:
         check_wrappable(optimizer, model)
-        optimizer = as_one_optimizer(optimizer)
-        if not isinstance(policy, Policy):
-            raise TypeError(f"policy must be a pymonitor.Policy, not {type(policy).__name__}")
-        destinations = Destinations.from_arguments(log_dir, name, sinks)
-        listener = FindingFilter(on_finding, mute)
-        self._settings = Settings(
-            policy, log_dir, name, destinations.sinks, process_group, on_finding, listener.muted
+        settings = Settings.from_arguments(
+            policy, log_dir, name, sinks, process_group, on_finding, mute
         )
-        # All mutable state is in these two, as Lightning's proxy keeps attribute writes to itself.
-        self._guard = Guard(optimizer, model, policy, process_group)
-        self._recorder = Recorder(self._guard, destinations, listener)
-        self._recorder.start()
+        optimizer = as_one_optimizer(optimizer)
+        self._set_up(optimizer, model, settings, settings.find_folder())
+        self._monitor.start()
         super().__init__(optimizer)
         self._reserve_checkpoint_key()
 
@@ -109,15 +105,16 @@ class MonitoredOptimizer(DelegatingOptimizer):
             TrainingDiverged: The policy allows no further skip or rewind, or the run has diverged
                 under `on_divergence="raise"`.
         """
-        if is_initializing_state(self._inner):
-            return self._guard.inner.step()
-        if not (closure is None or callable(closure) or takes_closure_first(self._inner)):
+        inner = self._inner
+        if not inner.state and is_initializing_state(inner):
+            return self._guard.inner.step(None)
+        if not (closure is None or is_closure(inner, closure)):
             closure, args = None, (closure, *args)
         try:
             if closure is None:
-                return self._take_step(loss, Arguments(args, kwargs), None)
+                return self._take_step(loss, args, kwargs, None)
             result = _evaluate(closure)
-            self._take_step(loss, Arguments(args, kwargs), Evaluated(result))
+            self._take_step(loss, args, kwargs, Evaluated(result))
         except BaseException:
             # The scaler would not get to remove these, and would multiply its next scale by this.
             for name in SCALER_ATTRIBUTES:
@@ -128,7 +125,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
     def observe(self, loss: Tensor | float, *, tokens: Tensor | float | None = None) -> None:
         """Adds a micro-batch's loss, as it is now, and its count of tokens to the coming step."""
         self._guard.pending.observe(loss, tokens)
-        self._recorder.note_loss(loss)
+        self._monitor.observers.tell("on_loss", loss)
 
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Attaches scalars to the coming step. Those left at the end are written by `close`."""
@@ -146,8 +143,8 @@ class MonitoredOptimizer(DelegatingOptimizer):
             "applied": state.applied,
             "clipped": state.clipped,
             "skipped": state.skipped,
-            "dropped": self._recorder.dropped,
-            "rewinds": self._recorder.divergence.rewinds,
+            "dropped": self._monitor.recorder.dropped,
+            "rewinds": self._monitor.rewind.rewinds if self._monitor.rewind else 0,
             **summarize_losses(state.losses),
         }
 
@@ -159,7 +156,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
                 were no longer held, and those that came non-finite from a worker, to tell a flaky
                 loader from corrupt data. Random state is restored.
         """
-        return self._recorder.findings(reread)
+        return self._monitor.findings(reread) or Findings()
 
     @property
     def sync_free(self) -> bool:
@@ -172,7 +169,7 @@ class MonitoredOptimizer(DelegatingOptimizer):
         Raises:
             TrainingDiverged: The run halted on the device, and `step` has not raised it yet.
         """
-        return self._recorder.flush(timeout)
+        return self._monitor.recorder.flush(timeout)
 
     def close(self, timeout: float | None = 10) -> bool:
         """Flushes, then lets go of the files and threads. A later step opens them again.
@@ -180,18 +177,18 @@ class MonitoredOptimizer(DelegatingOptimizer):
         It waits for as long as the files and sinks go on taking records, and returns false once
         none has taken one for `timeout` seconds.
         """
-        return self._recorder.close(timeout)
+        return self._monitor.close(timeout)
 
     def __enter__(self) -> "MonitoredOptimizer":
         return self
 
     def __exit__(self, error_type: object, *error: object) -> None:
-        self._recorder.close(DEFAULT_TIMEOUT, may_raise=error_type is None)
+        self._monitor.close(DEFAULT_TIMEOUT, may_raise=error_type is None)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with the monitor's history added. Waits for the device."""
         inner = self._guard.inner.as_if_never_fused(super().state_dict())
-        return checkpoint.attach(inner, self._recorder.save())
+        return checkpoint.attach(inner, self._monitor.save())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a wrapper's state, or a bare optimizer's, which leaves the history as it is.
@@ -203,9 +200,9 @@ class MonitoredOptimizer(DelegatingOptimizer):
         saved = None if isinstance(text, str) and not text else checkpoint.decode(text)
         super().load_state_dict(state_dict)
         self._reserve_checkpoint_key()
-        self._recorder.load(saved)
+        self._monitor.load(saved)
         if saved:
-            self._recorder.take_over_folder()
+            self._monitor.take_over_folder()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the history and `log_dir`, but not the sinks or `on_finding`."""
@@ -215,47 +212,47 @@ class MonitoredOptimizer(DelegatingOptimizer):
             "optimizer": members if len(members := members_of(self._inner)) > 1 else self._inner,
             "model": Outline(model.parameters.named_now(), layers),
             "policy": guard.policy,
-            "folder": self._recorder.destinations.folder,
-            "name": self._recorder.destinations.name,
+            "folder": self._monitor.folder,
+            "name": self._monitor.settings.name,
             "group": portable_choice(guard.process_group, guard.ranks.group, model.module),
-            "mute": self._recorder.listener.muted,
-            "state": self._recorder.save(),
+            "mute": self._monitor.settings.mute,
+            "state": self._monitor.save(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = checkpoint.decode(state["state"])
-        group = restore_choice(state["group"])
-        optimizer = as_one_optimizer(state["optimizer"])
-        self._guard = Guard(optimizer, state["model"], state["policy"], group)
-        destinations = Destinations(state["folder"], state["name"], ())
-        # Not started, so that a copy that never steps does not compete for the folder.
-        self._recorder = Recorder(
-            self._guard, destinations, FindingFilter(None, state.get("mute", ()))
+        optimizer, group = as_one_optimizer(state["optimizer"]), restore_choice(state["group"])
+        settings = Settings(
+            state["policy"], state["folder"], state["name"], (), group, mute=state.get("mute", ())
         )
-        self._recorder.load(saved)
-        self._settings = Settings(state["policy"], state["folder"], mute=state.get("mute", ()))
+        # Not started, so that a copy that never steps does not compete for the folder.
+        self._set_up(optimizer, state["model"], settings, state["folder"])
+        self._monitor.load(saved)
         super().__init__(optimizer)
 
+    def _set_up(
+        self, optimizer: Optimizer, model: Model | None, settings: Settings, folder: Path | None
+    ) -> None:
+        measured = MeasuredModel(optimizer, lambda: model, RunningStats())
+        # All mutable state is in these two, as Lightning's proxy keeps attribute writes to itself.
+        self._guard = Guard(optimizer, measured, settings.policy, settings.process_group)
+        self._monitor = Monitor(self._guard, settings, folder)
+
     @never_compiled
-    def _take_step(self, loss: object, given: Arguments, closure: Evaluated | None) -> Any:
-        guard = self._guard
+    def _take_step(
+        self, loss: object, args: tuple[Any, ...], kwargs: dict[str, Any], closure: Evaluated | None
+    ) -> Any:
         captured = None if loss is None else capture_loss(loss)
         if loss is None and closure and is_loss(closure.result):
             loss = closure.result
-            captured = capture_loss(loss) if guard.pending.loss is None else None
-        self._recorder.note_loss(loss)
-        scaling = {
-            name: capture_scalar(value, name)
-            for name in SCALER_ATTRIBUTES
-            if (value := vars(self).get(name)) is not None
-        }
-        guard.inner.arguments = inner_arguments(self._inner, given, loss, closure)
-        try:
-            verdict, returned = self._recorder.divergence.step(captured, scaling, self._recorder)
-        finally:
-            guard.inner.arguments = NO_ARGUMENTS  # they may hold the loss, with its graph
+            captured = capture_loss(loss) if self._guard.pending.loss is None else None
+        if loss is not None:
+            self._monitor.observers.tell("on_loss", loss)
+        scaling = read_scaling(self) if "found_inf" in vars(self) else EMPTY
+        update = prepare_update(self._inner, args, kwargs, loss, closure)
+        verdict, returned = self._monitor.step(captured, scaling, update)
         if scaling and verdict.known and verdict.known.skips and scaling.get("found_inf"):
-            tell_accelerate_of_overflow(vars(self).get("step"))
+            accelerate.tell_of_overflow(vars(self).get("step"))
         return returned
 
     def _reserve_checkpoint_key(self) -> None:

@@ -3,6 +3,8 @@
 import dataclasses
 import html
 import itertools
+import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args
@@ -38,6 +40,7 @@ CODES = (
     *("memory_growth", "nonfinite", "slowdown", "throttled", "unnormalized_input"),
     *("uncertain_reading", "rewind", *FROM_LOOP, "lost_updates", "repeated_data", "replica_drift"),
 )
+IDENTITY_LENGTH = 16  # of a run's, in hexadecimal digits
 _SHOWN_IN_A_NOTEBOOK = 8
 
 _Value = TypeVar("_Value")
@@ -66,7 +69,6 @@ class BatchFacts(NamedTuple):
     epoch: int
     batches: int
     wait: float
-    lr: list[float | None]
     samples: int | None = None
     length: int | None = None
     shapes: list[list[int]] | None = None
@@ -101,12 +103,14 @@ class Rounding(NamedTuple):
     below_initial_lr: bool | None = None
 
 
-class StepFacts(NamedTuple):
-    """What was seen around a step, for diagnosis."""
+@dataclass(slots=True)
+class StepFacts:
+    """What was seen around a step, for diagnosis. docs/formats.md describes the fields."""
 
     tracked: BatchFacts | None = None
     vitals: Vitals | None = None
     seconds: float | None = None
+    lr: list[float | None] | None = None
     batches_id: int = 0  # the number under which diagnosis finds the step's batches
     unguarded: bool = False  # `pymonitor run` only watched, so a skip is a loss scaler's
     rewind: dict[str, int] | None = None  # one that was kept or undone after the previous step
@@ -117,6 +121,8 @@ class StepFacts(NamedTuple):
     def as_fields(self) -> dict[str, Any]:
         """As steps.jsonl and pickles hold them."""
         fields: dict[str, Any] = {} if self.seconds is None else {"seconds": self.seconds}
+        if self.lr:
+            fields["lr"] = self.lr
         if self.unguarded:
             fields["unguarded"] = True
         if self.rewind:
@@ -138,6 +144,7 @@ class StepFacts(NamedTuple):
             part(BatchFacts),
             part(Vitals),
             fields.get("seconds"),
+            fields.get("lr"),
             unguarded="unguarded" in fields,
             rewind=fields.get("rewind"),
             drift=part(Drift),
@@ -208,11 +215,8 @@ class StepRecord:
             scalars[f"update_ratio/{name}"] = ratio
         if self.metrics:
             scalars.update(metric_scalars(self.metrics))
-        if self._facts and (rewind := self._facts.rewind):
-            steps_lost = rewind["from_step"] + 1 - rewind["to_step"]
-            scalars["pymonitor/rewind"] = float(steps_lost * rewind["kept"])
-        if self._facts and self._facts.tracked:
-            _add_facts(scalars, self._facts, self._facts.tracked, self.tokens)
+        if self._facts:
+            _add_facts(scalars, self._facts, self.tokens)
         return scalars
 
 
@@ -316,21 +320,23 @@ def by_severity(findings: Sequence[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity))
 
 
-def _add_facts(
-    scalars: dict[str, float], facts: StepFacts, tracked: BatchFacts, tokens: float | None
-) -> None:
-    seconds, vitals = facts.seconds, facts.vitals
+def _add_facts(scalars: dict[str, float], facts: StepFacts, tokens: float | None) -> None:
+    seconds, vitals, tracked = facts.seconds, facts.vitals, facts.tracked
+    if rewind := facts.rewind:
+        steps_lost = rewind["from_step"] + 1 - rewind["to_step"]
+        scalars["pymonitor/rewind"] = float(steps_lost * rewind["kept"])
     if seconds is not None:
         scalars["pymonitor/step_seconds"] = seconds
-    scalars["pymonitor/data_wait_seconds"] = tracked.wait
+    if tracked:
+        scalars["pymonitor/data_wait_seconds"] = tracked.wait
     if vitals and vitals.memory is not None:
         scalars["pymonitor/memory_bytes"] = float(vitals.memory)
     if vitals and vitals.device_memory is not None:
         scalars["pymonitor/device_memory_bytes"] = float(vitals.device_memory)
-    for group, rate in enumerate(tracked.lr):
+    for group, rate in enumerate(facts.lr or ()):
         if rate is not None:
             scalars[f"pymonitor/lr/group{group}" if group else "pymonitor/lr"] = rate
-    if seconds and tracked.samples is not None:
+    if seconds and tracked and tracked.samples is not None:
         scalars["pymonitor/samples_per_second"] = tracked.samples / seconds
     if seconds and tokens is not None:
         scalars["pymonitor/tokens_per_second"] = tokens / seconds
@@ -361,3 +367,14 @@ def describe_nonfinite(name: str, elements: int, tensors: int) -> str:
 def describe_ranks(ranks: Sequence[int]) -> str:
     others = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{others}"
+
+
+def spell_nonfinite(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity, and null means a missing value, so they are strings."""
+    if isinstance(value, Mapping):
+        return {key: spell_nonfinite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_nonfinite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

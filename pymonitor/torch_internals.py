@@ -12,7 +12,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
-from torch._C._dynamo import eval_frame as _eval_frame
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -75,46 +74,14 @@ def compile_only_inline(function: Callable[..., Any]) -> None:
     skip_code(function.__code__)
 
 
-_intercepted: dict[Any, Any] = {}
-
-
-def intercepted(function: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `handler(function, ...)` instead. Under `torch.compile` the handler is not compiled,
-    while `function` still is, since its compiled kernels round differently."""
-    uncompiled, find_compiler = never_compiled(handler), _eval_frame.get_eval_frame_callback
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if compiler := find_compiler():
-            return uncompiled(functools.partial(_compile, compiler, function), *args, **kwargs)
-        return handler(function, *args, **kwargs)
-
-    # `wraps` copies this from a compiled or disabled function. torch 2.10 follows it past `call`.
-    vars(call).pop("_torchdynamo_orig_callable", None)
-    replacement = _disable_dynamo(call, recursive=False)
-    _intercepted[replacement] = function
-    return replacement
-
-
-def compiled_like(given: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`given` is what the handler of `intercepted` got."""
-    if isinstance(given, functools.partial) and given.func is _compile:
-        return functools.partial(_compile, given.args[0], function)
-    return function
-
-
-def _compile(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    prior = _eval_frame.set_eval_frame(compiler)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _eval_frame.set_eval_frame(prior)
+# What each replacement of `pymonitor run` stands for.
+INTERCEPTED: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def runs_closure_first(optimizer: Optimizer) -> bool:
     """Whether `step` is known to do nothing before it calls its closure."""
     has_hooks = optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
-    return is_torchs_own(type(optimizer).step) and not has_hooks
+    return is_torchs_own(optimizer.__class__.step) and not has_hooks
 
 
 def note_step_call(optimizer: Optimizer) -> None:
@@ -156,26 +123,27 @@ def has_patched_step(optimizer: Optimizer) -> bool:
     step = vars(optimizer).get("step")
     return step is not None and not (
         getattr(step, "__globals__", None) is vars(lr_scheduler)
-        and step.__wrapped__ is type(optimizer).step
+        and step.__wrapped__ is optimizer.__class__.step
     )
 
 
-def has_known_step(kind: type[Optimizer]) -> bool:
-    """Whether this class's `step` does nothing but what updaters/kernels.py does in its place."""
-    return _IS_KNOWN_RELEASE and is_torchs_own(kind.step)
+def is_known_step(step: Any) -> bool:
+    """Whether it does nothing but what updaters/kernels.py does in its place."""
+    return _IS_KNOWN_RELEASE and is_torchs_own(step)
 
 
 @functools.lru_cache(maxsize=16)
 def is_torchs_own(step: Any) -> bool:
     """A patch may copy the name and module of what it wraps, but not its globals."""
-    step = _intercepted.get(step, step)
+    step = INTERCEPTED.get(step, step) if inspect.isfunction(step) else step
     module = getattr(step, "__globals__", {}).get("__name__", "")
     inner = getattr(step, "__wrapped__", None)
     return module.startswith("torch.optim.") and (inner is None or is_torchs_own(inner))
 
 
 def as_optimizer_step(optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
-    """Turns autograd off, and leaves the marks by which the profiler knows an optimizer's step."""
+    """Turns autograd off, and leaves the marks by which a scheduler and the profiler see a step."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
     if torch._C._autograd._profiler_enabled():
         return _profiled(optimizer)
     return torch.set_grad_enabled(False)
@@ -183,7 +151,7 @@ def as_optimizer_step(optimizer: Optimizer) -> contextlib.AbstractContextManager
 
 @contextlib.contextmanager
 def _profiled(optimizer: Optimizer) -> Iterator[None]:
-    name = f"Optimizer.step#{type(optimizer).__name__}.step"
+    name = f"Optimizer.step#{optimizer.__class__.__name__}.step"
     with torch.autograd.profiler.record_function(name), torch.no_grad():
         yield
         optimizer._optimizer_step_code()
@@ -230,21 +198,6 @@ def version_of(tensor: torch.Tensor) -> int:
 def is_unscaling(frame: FrameType | None) -> bool:
     """Whether this is where a GradScaler goes through an optimizer's gradients."""
     return frame is not None and frame.f_code.co_name == "_unscale_grads_"
-
-
-def is_lightning_asking(frame: FrameType | None) -> bool:
-    """Whether this is where it looks for an optimizer that unscales, perhaps through its proxy."""
-    while frame and frame.f_code.co_name == "__getattr__":
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "_optimizer_handles_unscaling"
-
-
-def tell_accelerate_of_overflow(step: object) -> None:
-    """It learns of an overflow from the scaler not calling `step`, which it patches to see."""
-    if inspect.isfunction(step) and step.__module__ == "accelerate.optimizer":
-        wrapper = inspect.getclosurevars(step).nonlocals.get("accelerated_optimizer")
-        if wrapper is not None:
-            wrapper._accelerate_step_called = False
 
 
 class DispatchMode(TorchDispatchMode):
@@ -412,9 +365,25 @@ class UnlistedHook:
 def unlist_hooks(module: nn.Module) -> None:
     """A call reads each table's `items`. All of those others go through these two methods."""
     for table in (module._forward_pre_hooks, module._forward_hooks):
-        reference = weakref.ref(table)
-        vars(table)["values"] = functools.partial(_listed_values, reference)
-        vars(table)["__reduce_ex__"] = functools.partial(_reduce_to_listed, reference)
+        vars(table)["values"] = functools.partial(_listed_values, weakref.ref(table))
+        _leave_out_of_copies(table)
+
+
+def add_load_hook(module: nn.Module, key: str, hook: UnlistedHook) -> None:
+    table = load_hooks_of(module)
+    table[key] = hook
+    _leave_out_of_copies(table)
+
+
+def keep_with(optimizer: Optimizer, item: object) -> None:
+    """Makes the optimizer keep this alive, where no copy, pickle or `vars` of it shows that."""
+    table = optimizer._optimizer_step_pre_hooks
+    vars(table)["kept"] = item
+    _leave_out_of_copies(table)
+
+
+def _leave_out_of_copies(table: Any) -> None:
+    vars(table)["__reduce_ex__"] = functools.partial(_reduce_to_listed, weakref.ref(table))
 
 
 def _listed(table: Callable[[], Any]) -> list[tuple[Any, Any]]:
@@ -502,20 +471,3 @@ def count_hooks(params: Iterable[Any], modules: Iterable[nn.Module]) -> list[int
             for m in modules
         ),
     ]
-
-
-@contextlib.contextmanager
-def index_sampler_replaced(loader: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """An iterator made inside draws its indices through `wrap`. The loader is left as it was."""
-    if (persistent := loader._iterator) is not None:
-        # It starts over with the sampler that it was made with.
-        persistent._index_sampler = wrap(loader._index_sampler)
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    original = vars(loader)[name]
-    vars(loader)[name] = wrap(original)
-    try:
-        yield
-    finally:
-        vars(loader)[name] = original
-        if loader._iterator is not None:
-            loader._iterator._index_sampler = original

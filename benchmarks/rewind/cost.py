@@ -31,7 +31,7 @@ def lines() -> Iterator[str]:
     model = GPT2LMHeadModel(GPT2Config())
     inner = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     with MonitoredOptimizer(inner, model, policy=Policy(on_divergence="rewind")) as optimizer:
-        watched = _timed(optimizer._recorder.divergence, "step")
+        watched = _timed(optimizer._monitor.rewind, "step")
         guarded = _timed(optimizer._guard, "step")
         began = time.perf_counter()
         for tokens in torch.randint(50257, (_STEPS, 1, 128)):

@@ -29,6 +29,10 @@ void on_sigterm(int) {
 
 void end_process() {
   signal(SIGTERM, SIG_DFL);
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, SIGTERM);
+  pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
   kill(getpid(), SIGTERM);
 }
 
@@ -63,7 +67,12 @@ void catch_sigterm(const py::function& save, double seconds) {
   if (getpid() == 1 || !(handler_is(SIG_DFL) || handler_is(on_sigterm))) return;
   if (watched_process != getpid()) {
     if (sem_init(&arrival, 0, 0) != 0) return;
+    // The thread takes no signal, so one that the program has blocked stays pending.
+    sigset_t all, earlier;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &earlier);
     std::thread(wait_for_sigterm, save.inc_ref().ptr(), seconds).detach();
+    pthread_sigmask(SIG_SETMASK, &earlier, nullptr);
     watched_process = getpid();
   }
   struct sigaction action{};

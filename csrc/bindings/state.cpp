@@ -92,9 +92,13 @@ void bind_state(py::module_& module) {
 
   py::class_<Policy>(module, "Policy")
       .def(py::init([](double max_norm, bool has_everyday_ceiling, int on_spike,
-                       bool raise_on_nonfinite, int64_t max_skips) {
-        return Policy{max_norm, has_everyday_ceiling, static_cast<OnSpike>(on_spike),
-                      raise_on_nonfinite, max_skips};
+                       bool raise_on_nonfinite, int64_t max_skips, bool enforces) {
+        return Policy{max_norm,
+                      has_everyday_ceiling,
+                      static_cast<OnSpike>(on_spike),
+                      raise_on_nonfinite,
+                      max_skips,
+                      !enforces};
       }));
 
   py::class_<LossStats>(module, "LossStats")

@@ -59,6 +59,12 @@ PM_HOST_DEVICE void extend_streak(GuardState& state, const StepInputs& step, con
   state.halted = is_fatal || (limit > 0 && state.streak.length >= limit);
 }
 
+// Where nothing is enforced, only a loss scaler skips. The reason says what a guard would have
+// seen.
+PM_HOST_DEVICE Verdict as_it_happens(const Verdict& judged, const Measurement& now) {
+  return {now.overflowed ? Action::kSkip : Action::kApply, judged.reason, 1, false};
+}
+
 // Judges one step and returns its record, which is also left in `state.latest`.
 PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
                                     const Survey& survey) {
@@ -79,6 +85,7 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
   step.other_stages.add_to(now);
   Verdict verdict =
       state.halted ? skip_for(Reason::kHalted) : decide(state.baseline, step.policy, now);
+  if (step.policy.only_watches) verdict = as_it_happens(verdict, now);
   state.jump_action =
       follow_jump(state.jump, state.baseline, step.policy, survey.statistics, verdict);
   if (now.has_loss) add_loss(state.losses, now.loss);
@@ -97,6 +104,8 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
   record.layer = survey.statistics < Statistics::kJumped ? -1 : survey.worst_layer;
   record.metrics = step.metrics;
   if (record.is_notable() || record.step % kNormInterval == 0) record.tensors = step.tensors;
+  // The weights are NaN by now, so no one tensor is to blame.
+  if (record.spoils_weights() && state.latest.spoils_weights()) record.tensors = 0;
   if (step.weight_checks(record.step).any()) record.weights = step.tensors;
   if (step.exchange.message) record.shared_input = Message(step).shared_input();
   if (record.is_notable()) record.masks = Message::mask_words(step.exchange.ranks);
@@ -104,7 +113,7 @@ PM_HOST_DEVICE Record conclude_step(GuardState& state, const StepInputs& step,
   state.restores_statistics = verdict.restores_statistics;
 
   if (verdict.action == Action::kSkip) {
-    if (!state.halted) extend_streak(state, step, survey, record);
+    if (!state.halted && !step.policy.only_watches) extend_streak(state, step, survey, record);
     ++state.skipped;
   } else {
     state.streak.length = 0;

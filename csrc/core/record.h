@@ -33,7 +33,13 @@ struct Record {
   // Notable records carry every tensor's norm and are the last to be dropped.
   PM_HOST_DEVICE bool is_notable() const {
     return action == Action::kSkip || reason == Reason::kRunningStats ||
-           reason == Reason::kGradSpike || reason == Reason::kLossSpike;
+           reason == Reason::kGradSpike || reason == Reason::kLossSpike ||
+           reason == Reason::kNonfiniteLoss || reason == Reason::kNonfiniteGrad;
+  }
+
+  // Only a step that is merely watched can.
+  PM_HOST_DEVICE bool spoils_weights() const {
+    return action != Action::kSkip && !is_finite(grad_norm);
   }
 };
 

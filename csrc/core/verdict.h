@@ -30,6 +30,7 @@ struct Policy {
   OnSpike on_spike;
   bool raise_on_nonfinite;
   int64_t max_consecutive_skips;  // 0 for no limit
+  bool only_watches;              // the step is judged, but taken as the program made it
 
   PM_HOST_DEVICE bool is_strict() const {
     return has_everyday_ceiling || on_spike == OnSpike::kSkip;

@@ -37,6 +37,7 @@ class Backend(abc.ABC):
     """
 
     decides_on_device = False
+    is_captured = False  # whether any step has been captured in a graph
     obstacle: str | None = None
 
     def __init__(self, state: Tensor, gradient_device: torch.device | None) -> None:
@@ -67,7 +68,7 @@ class Backend(abc.ABC):
         """Advances the state by one step, and writes the step's record to the ring."""
         is_captured = measured.inputs.is_captured
         context, measured.metric_values = split_context(measured)
-        extra_words = len(context.deferred) + measured.mask_words
+        extra_words = len(context.deferred) + (measured.mask_words if measured.exchange else 0)
         memory = ring.reserve(len(measured.rows.gradients), extra_words, self.decides_on_device)
         measured.context_id = ring.post(context, is_captured)
         # A replayed step has no time of its own: the reader stamps it.
@@ -76,6 +77,7 @@ class Backend(abc.ABC):
         verdict = self._decide(measured, memory)
         if is_captured:
             self._captured[measured.context_id] = context, measured
+            self.is_captured = True
         else:
             self._latest = {measured.context_id: (context, measured)}
         return verdict
@@ -89,10 +91,6 @@ class Backend(abc.ABC):
 
     def is_capturing(self) -> bool:
         return False
-
-    @property
-    def is_captured(self) -> bool:
-        return bool(self._captured)
 
     def wait(self, deadline: float) -> bool:
         """Waits until every step so far is decided. False if the deadline came first."""

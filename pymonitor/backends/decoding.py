@@ -1,6 +1,7 @@
 """Makes a `StepRecord` of the words that native code wrote, and of what stayed on the host."""
 
 import dataclasses
+import math
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from pymonitor.model.table import Rows
 from pymonitor.records import ACTIONS, EMPTY, REASONS, FrozenDict, StepFacts, StepRecord
 
 _HEADER = struct.Struct("=qqdqqqqdddqdqqqq")  # Record in csrc/core/record.h
+_TOKENS, _FOUND_LOSS = 0, 1  # no metric can have these names
 
 
 class StepContext(NamedTuple):
@@ -27,8 +29,9 @@ class StepContext(NamedTuple):
     facts: StepFacts | None = None
     metrics: Mapping[str, float] = EMPTY
     tokens: float | None = None
-    # The metrics whose values come from the device, in the record. `None` is the count of tokens.
-    deferred: Sequence[str | None] = ()
+    found_loss: float | None = None
+    # The metrics whose values come from the device, in the record, with _TOKENS and _FOUND_LOSS.
+    deferred: Sequence[str | int] = ()
     weights: WeightContext = WeightContext()
 
 
@@ -39,13 +42,19 @@ def split_context(measured: Measurement) -> tuple[StepContext, Tensor | None]:
     context = StepContext(measured.rows, ranks, facts)
     if measured.weight_check:
         context = context._replace(weights=measured.weight_check.context)
-    if not inputs.metrics and inputs.tokens is None:
+    if not inputs.metrics and inputs.tokens is None and inputs.found_loss is None:
         return context, None
-    known: dict[Any, Any] = {None: inputs.tokens, **inputs.metrics}
+    known: dict[Any, Any] = {
+        _TOKENS: inputs.tokens,
+        _FOUND_LOSS: inputs.found_loss,
+        **inputs.metrics,
+    }
     deferred = {name: value for name, value in known.items() if isinstance(value, Tensor)}
     known.update(dict.fromkeys(deferred))
-    tokens = known.pop(None)
-    context = context._replace(metrics=FrozenDict(known), tokens=tokens, deferred=tuple(deferred))
+    tokens, loss = known.pop(_TOKENS), known.pop(_FOUND_LOSS)
+    context = context._replace(
+        metrics=FrozenDict(known), tokens=tokens, found_loss=loss, deferred=tuple(deferred)
+    )
     return context, torch.stack(list(deferred.values())).double() if deferred else None
 
 
@@ -90,13 +99,24 @@ def decode_latest(header: bytes, context: StepContext, measured: Measurement) ->
     return _with_weights(record, stats, context)
 
 
+def summarize_losses(stats: _native.LossStats) -> dict[str, float | None]:
+    count = stats.count
+    return {
+        "loss_mean": stats.mean if count else None,
+        "loss_std": math.sqrt(stats.squared_deviations / (count - 1)) if count > 1 else None,
+        "loss_min": stats.min if count else None,
+        "loss_max": stats.max if count else None,
+        "loss_ema": stats.ema if count else None,
+    }
+
+
 def _with_weights(record: StepRecord, stats: WeightStats, context: StepContext) -> StepRecord:
     names, is_sampled = context.rows.parameter_names, _native.is_sampled(record.step)
     facts = record._facts
     drift = stats.drift(names, context.weights)
     rounding = None if record.action == "skip" else stats.rounding(names, context.weights)
     if drift or rounding:
-        facts = (facts or StepFacts())._replace(drift=drift, rounding=rounding)
+        facts = dataclasses.replace(facts or StepFacts(), drift=drift, rounding=rounding)
     return dataclasses.replace(
         record,
         weight_norms=stats.norms(names) if is_sampled else EMPTY,
@@ -117,18 +137,22 @@ def _assemble(
     shared_input, _, masked, _, _ = header[11:]
     facts = context.facts
     if shared_input:
-        facts = (facts or StepFacts())._replace(shared_input=shared_input)
+        facts = dataclasses.replace(facts or StepFacts(), shared_input=shared_input)
+    if facts and facts.unguarded and not (norms or math.isfinite(norm)):
+        facts.batches_id = 0  # the weights were NaN already, so the batch is not to blame
+    if not has_loss:
+        loss = context.found_loss
     rows, metrics, tokens = context.rows, context.metrics, context.tokens
     grad_norms, nonfinite = _by_name(rows.parameter_names, norms, counts) if norms else (EMPTY,) * 2
     if values:
         arrived: dict[Any, float] = dict(zip(context.deferred, values, strict=True))
-        tokens = arrived.pop(None, tokens)
+        tokens, loss = arrived.pop(_TOKENS, tokens), arrived.pop(_FOUND_LOSS, loss)
         metrics = FrozenDict({**metrics, **arrived})
     return StepRecord(
         step=step,
         action=ACTIONS[action],
         reason=REASONS[reason],
-        loss=loss if has_loss else None,
+        loss=loss,
         grad_norm=norm,
         clip_coef=coef,
         grad_norms=grad_norms,

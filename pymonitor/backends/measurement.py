@@ -18,7 +18,7 @@ from pymonitor.records import StepFacts
 _ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/verdict.h
 _ON_HOST = {float, type(None)}
 _scalars_of = operator.attrgetter(
-    "loss", "tokens", "grad_scale", "found_inf", "lowest_rate", "highest_rate"
+    "loss", "found_loss", "tokens", "grad_scale", "found_inf", "lowest_rate", "highest_rate"
 )
 
 
@@ -38,10 +38,12 @@ class StepInputs:
     loss: Scalar | None = None
     tokens: Scalar | None = None
     metrics: dict[str, Scalar] = field(default_factory=dict)
-    facts: StepFacts | None = None
+    facts: StepFacts = field(default_factory=StepFacts)
+    number: int = 0  # as its record will have it, unless it is replayed from a graph
     # From a GradScaler.
     grad_scale: Scalar = 1.0
     found_inf: Scalar = 0.0
+    was_unscaled: bool = False  # by the program, so that the scale is not known
     # Over the groups of SGD. A gain is how much further momentum carries a gradient in the end.
     lowest_rate: Scalar | None = None
     highest_rate: Scalar | None = None
@@ -50,6 +52,9 @@ class StepInputs:
     is_captured: bool = False  # in a CUDA graph
     fingerprint: Scalar = math.nan  # of the model's inputs, for the ranks to compare
     other_stages: OtherStages | None = None
+    # It stands in the record if there is no `loss`, and has no say in the verdict.
+    found_loss: Scalar | None = None
+    amendments: Sequence[Callable[["Measurement"], None]] = ()  # before the ranks add up
 
     def move(self, convert: Callable[[list[Tensor]], Sequence[Scalar]]) -> bool:
         """Converts all the scalars that are tensors in one call. True if there were any."""
@@ -98,13 +103,16 @@ class Measurement:
         return _native.mask_words(len(self.exchange.members)) if self.exchange else 0
 
 
-def native_policy(policy: Policy, max_norm: float = math.inf) -> _native.Policy:
+def native_policy(
+    policy: Policy, max_norm: float = math.inf, enforces: bool = True
+) -> _native.Policy:
     """`max_norm` is a trainer's, which applies beside the policy's own."""
     is_auto = policy.max_norm == "auto"
     return _native.Policy(
         max_norm if is_auto else min(float(policy.max_norm or math.inf), max_norm),
         is_auto,
-        _ON_SPIKE.index(policy.on_spike),
+        _ON_SPIKE.index(policy.on_spike if enforces else "log"),
         policy.on_nonfinite == "raise",
         min(int(policy.max_consecutive_skips or 0), 2**63 - 1),
+        enforces,
     )

@@ -1,4 +1,4 @@
-"""Chooses a backend. The CUDA kernels are trusted on a device once they have been tried there."""
+"""The CUDA kernels are trusted on a device once they have been tried there."""
 
 import math
 
@@ -7,13 +7,9 @@ from torch import Tensor
 
 from pymonitor import _native
 from pymonitor.backends import cuda_kernels, devices
-from pymonitor.backends.base import Backend
-from pymonitor.backends.cpu import CpuBackend
-from pymonitor.backends.cuda import CudaBackend
 from pymonitor.backends.decoding import StepContext, decode
 from pymonitor.backends.measurement import Exchange, Measurement, StepInputs, native_policy
 from pymonitor.backends.reinstall import build_problem, how_to_rebuild
-from pymonitor.backends.torch_ops import TorchOpsBackend
 from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.backends.weight_stats import WeightContext
 from pymonitor.messages import say
@@ -23,23 +19,6 @@ from pymonitor.policy import Policy
 
 _obstacles: dict[torch.device, str | None] = {}
 _warned: set[str] = set()
-
-
-def choose_backend(current: Backend, device: torch.device | None) -> Backend:
-    """For gradients on this device, or on several if it is `None`. It takes over the state."""
-    if device == current.gradient_device:
-        return current
-    if device is None:
-        several = "the model is on several devices. Give each device its own optimizer"
-        return TorchOpsBackend(current.read_state(), device, several)
-    if devices.is_host(device):
-        return CpuBackend(current.read_state(), device)
-    if obstacle := kernel_obstacle(device):
-        return TorchOpsBackend(current.read_state(), device, obstacle)
-    with devices.make_current(device):
-        if devices.is_capturing():
-            raise RuntimeError("the parameters moved: take one step before capturing")
-        return CudaBackend(current.read_state(), device)
 
 
 def kernel_obstacle(device: torch.device) -> str | None:

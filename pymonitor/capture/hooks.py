@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pymonitor import torch_internals
 from pymonitor.backends import devices
+from pymonitor.errors import raise_if_programs
 
 # A program may stop stepping this optimizer and go on using the model.
 _MAX_CALLS = 256
@@ -48,6 +49,7 @@ class Hooks:
                 elif not self.is_cut_short:
                     function(*args)
             except Exception as error:
+                raise_if_programs(error)
                 self._error = error.with_traceback(None)  # its frames may hold a graph
                 self.is_cut_short = True
 

@@ -2,36 +2,25 @@
 
 import contextlib
 import copy
+import importlib
 import time
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch.optim import Optimizer
 
-from pymonitor.capture.batches import Batch, Tracer
-from pymonitor.capture.contents import Contents
-from pymonitor.capture.read_ahead import begin_pass
+from pymonitor.capture.batches import Tracer
+from pymonitor.capture.passes import begin_pass
+from pymonitor.capture.proxies import FollowedIterator, reduce_to
 from pymonitor.capture.tracker import BatchTracker
-from pymonitor.messages import say
+from pymonitor.compat import accelerate
+from pymonitor.distributed.collectives import job_rank
+from pymonitor.guard.monitor import Monitor
+from pymonitor.optimizer import MonitoredOptimizer
 from pymonitor.outputs.progress_bar import ProgressBar
-from pymonitor.outputs.progress_stats import ProgressStats
-from pymonitor.telemetry.destinations import Destinations
 
 _Batch = TypeVar("_Batch")
-
-
-class _Recorder(Protocol):
-    """The part of a `MonitoredOptimizer` that follows a loader."""
-
-    tracker: BatchTracker
-    destinations: Destinations
-    tally: ProgressStats
-
-    @property
-    def job_rank(self) -> int: ...
-    def is_device_busy(self) -> bool: ...
-    def catch_up(self) -> None: ...
-    def new_tracer(self, sharing: list[Any]) -> Tracer: ...
+_SECONDS_BETWEEN_REFRESHES = 0.1
 
 
 class _Options(NamedTuple):
@@ -60,48 +49,46 @@ def track(
     """
     if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise TypeError(f"loader must be iterable, not {type(loader).__name__}")
-    recorders = list(dict.fromkeys(map(_recorder_of, optimizers)))
-    if save_incidents and not any(recorder.destinations.folder for recorder in recorders):
+    monitors = list(dict.fromkeys(map(_monitor_of, optimizers)))
+    if save_incidents and not any(monitor.folder for monitor in monitors):
         raise ValueError("save_incidents=True needs an optimizer with a log_dir to save them in")
-    if trace and not recorders:
+    if trace and not monitors:
         raise ValueError("trace=True needs an optimizer, whose findings then hold the trace")
+    for monitor in monitors if save_incidents else ():
+        monitor.add_output("diagnosis")  # which saves them, even if all its findings are muted
     kind = _SizedTracked if isinstance(loader, Sized) else _Tracked
-    return kind(loader, recorders, _Options(progress, save_incidents, trace))
+    return kind(loader, monitors, _Options(progress, save_incidents, trace))
 
 
 def follow_epoch(loader: Iterable[_Batch], optimizer: Optimizer, epoch: int) -> Iterator[_Batch]:
     """One pass for a trainer that steps on all that it fetches, and has a bar of its own."""
-    return _Epoch(loader, [_recorder_of(optimizer)], _Options(False, False, False, epoch))
+    return iter(_Tracked(loader, [_monitor_of(optimizer)], _Options(False, False, False, epoch)))
 
 
 def is_tracked(loader: object) -> bool:
     """Whether a loader, or an iterator over one, is already being followed."""
-    return isinstance(loader, _Tracked | _Epoch)
-
-
-def hand_over(
-    recorders: Iterable[_Recorder],
-    batch: Batch,
-    contents: Contents,
-    wait: float,
-    is_part: bool = False,
-) -> None:
-    for index, recorder in enumerate(recorders):
-        # While the device has work queued, waiting for data costs nothing.
-        cost = 0.0 if recorder.is_device_busy() else wait
-        recorder.tracker.add(copy.copy(batch) if index else batch, contents, cost, is_part)
+    return isinstance(loader, _Tracked) or type(loader) is _TrackedIterator
 
 
 class _Tracked(Generic[_Batch]):
+    """It does not pass for its loader, which a trainer would then build again without us."""
+
     def __init__(
-        self, loader: Iterable[_Batch], recorders: list[_Recorder], options: _Options
+        self, loader: Iterable[_Batch], monitors: list[Monitor], options: _Options
     ) -> None:
-        self._loader, self._recorders = loader, recorders
-        self._options = options
+        self._loader, self._monitors, self._options = loader, monitors, options
         self._own_pass: Iterator[_Batch] | None = None
 
     def __iter__(self) -> Iterator[_Batch]:
-        return _Epoch(self._loader, self._recorders, self._options)
+        epoch = _Epoch(self._loader, self._monitors, self._options)
+        return _TrackedIterator(epoch.iterator, epoch.fetch)
+
+    def __copy__(self) -> "_Tracked[_Batch]":
+        return type(self)(copy.copy(self._loader), self._monitors, self._options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy or a pickle is the loader's, since it has none of these optimizers."""
+        return reduce_to(self._loader)
 
     def __next__(self) -> _Batch:
         if self._own_pass is None:
@@ -126,72 +113,68 @@ class _SizedTracked(_Tracked[_Batch]):
         return len(self._loader)  # type: ignore[arg-type]
 
 
-class _Epoch(Iterator[_Batch]):
+class _TrackedIterator(FollowedIterator):
     """Not a generator, so that a program can catch the loader's error and go on."""
 
+
+class _Epoch:
     _bar: ProgressBar | None = None
     _tracer: Tracer | None = None
-    _is_open = _has_failed = False
+    _is_open = False
 
-    def __init__(
-        self, loader: Iterable[_Batch], recorders: list[_Recorder], options: _Options
-    ) -> None:
-        began = time.perf_counter()
+    def __init__(self, loader: Iterable[Any], monitors: list[Monitor], options: _Options) -> None:
         self._pass = begin_pass(loader)
-        self._start_up = time.perf_counter() - began
-        self._loader, self._recorders = loader, recorders
-        self._options = options
+        self.iterator = self._pass.iterator
+        self._loader, self._monitors, self._options = loader, monitors, options
+        self._trackers: list[BatchTracker] = [monitor.plug_in("batches") for monitor in monitors]
         self._batches_done, self._next_refresh = 0, 0.0
-
-    def __next__(self) -> _Batch:
-        self._batches_done += self._is_open
-        try:
-            for recorder in self._recorders:
-                recorder.tracker.before_fetch()
-            if self._tracer:
-                self._tracer.stop()  # the loader is no part of the trace
-        except Exception as error:
-            self._give_up(error)
-        began = time.perf_counter()
-        try:
-            batch: _Batch = next(self._pass)
-        except StopIteration:
-            self._close(is_complete=True)
-            raise
-        try:
-            self._follow(batch, time.perf_counter() - began)
-        except Exception as error:
-            self._give_up(error)
-        return batch
 
     def __del__(self) -> None:
         self._close(is_complete=False)
 
-    def _follow(self, batch: object, wait: float) -> None:
-        if not self._is_open:
-            wait += self._start_up
-            self._open()
-        hand_over(self._recorders, *self._pass.describe(batch), wait)
-        if self._bar and (now := time.perf_counter()) > self._next_refresh:
-            self._next_refresh = now + 0.1
-            self._bar.show(self._batches_done, self._figures())
-        if self._tracer:
-            self._tracer.start()
+    def fetch(self) -> Any:
+        self._batches_done += self._is_open
+        try:
+            for tracker in self._trackers:
+                tracker.before_fetch()
+            if self._tracer:
+                self._tracer.stop()  # the loader is no part of the trace
+        except Exception as error:
+            self._pass.give_up(error)
+        try:
+            given = next(self._pass)
+        except StopIteration:
+            self._close(is_complete=True)
+            raise
+        try:
+            _, fetched = self._pass.ahead.popleft()
+            if not self._is_open:
+                self._open()
+            for tracker in self._trackers:
+                tracker.add(fetched, is_shared=len(self._trackers) > 1)
+            if self._bar and (now := time.perf_counter()) > self._next_refresh:
+                self._next_refresh = now + _SECONDS_BETWEEN_REFRESHES
+                self._bar.show(self._batches_done, self._figures())
+            if self._tracer:
+                self._tracer.start()
+        except Exception as error:
+            self._pass.give_up(error)
+        return given
 
     def _open(self) -> None:
-        self._is_open = True
+        self._is_open, guards = True, [monitor.guard for monitor in self._monitors]
         if self._options.traces:
-            self._tracer = self._recorders[0].new_tracer(self._recorders)
-        for recorder in self._recorders:
-            recorder.tracker.begin_epoch(self._options.trainers_epoch)
-            recorder.tracker.saves_incidents = self._options.saves_incidents
-            recorder.tracker.tracer = self._tracer
-        if self._options.shows_bar and all(recorder.job_rank == 0 for recorder in self._recorders):
-            tracker = self._recorders[0].tracker if self._recorders else None
-            title = f"epoch {tracker.epochs - 1}" if tracker else None
-            self._bar = ProgressBar(
-                self._loader, title, tracker.last_pass_length if tracker else None
-            )
+            # One for all the optimizers, since one's loss may come from another's model.
+            models = [guard.model.module for guard in guards if guard.model.module is not None]
+            self._tracer = importlib.import_module("pymonitor.tracing.trace").Tracer(models)
+        for tracker in self._trackers:
+            tracker.begin_epoch(self._options.trainers_epoch)
+            tracker.saves_incidents = self._options.saves_incidents
+            tracker.tracer, tracker.has_own_loader = self._tracer, True
+        if self._options.shows_bar and all(job_rank(guard.optimizer) == 0 for guard in guards):
+            first = next(iter(self._trackers), None)
+            title = f"epoch {first.epochs - 1}" if first else None
+            self._bar = ProgressBar(self._loader, title, first.last_pass_length if first else None)
 
     def _close(self, is_complete: bool) -> None:
         if not self._is_open:
@@ -200,32 +183,25 @@ class _Epoch(Iterator[_Batch]):
         try:
             if self._tracer:
                 self._tracer.stop()
-            for recorder in self._recorders:
-                recorder.tracker.end_pass()
+            for monitor, tracker in zip(self._monitors, self._trackers, strict=True):
+                tracker.end_pass()
                 if is_complete:
-                    recorder.tracker.last_pass_length = self._batches_done
+                    tracker.last_pass_length = self._batches_done
                 if bar and is_complete:
-                    recorder.catch_up()
+                    monitor.recorder.update_stats()
             if bar:
                 with contextlib.closing(bar):
                     bar.show(self._batches_done, self._figures())
         except Exception as error:
-            self._give_up(error)
+            self._pass.give_up(error)
 
     def _figures(self) -> str:
-        return "; ".join(f"{r.destinations.name or ''} {r.tally}".strip() for r in self._recorders)
-
-    def _give_up(self, error: Exception) -> None:
-        self._pass.lose_track()
-        if not self._has_failed:
-            self._has_failed = True
-            say(f"pymonitor could not follow the loader ({error!r}). Training goes on.")
+        named = (f"{m.settings.name or ''} {m.recorder.stats}".strip() for m in self._monitors)
+        return "; ".join(named)
 
 
-def _recorder_of(optimizer: Any) -> _Recorder:
-    # Accelerate hands back a wrapper of its own.
-    for candidate in (optimizer, getattr(optimizer, "optimizer", None)):
-        recorder: Any = getattr(candidate, "_recorder", None)
-        if isinstance(getattr(recorder, "tracker", None), BatchTracker):
-            return recorder  # type: ignore[no-any-return]
+def _monitor_of(optimizer: object) -> Monitor:
+    for candidate in (optimizer, accelerate.optimizer_inside(optimizer)):
+        if isinstance(candidate, MonitoredOptimizer):
+            return candidate._monitor
     raise TypeError(f"track() takes MonitoredOptimizers, not {type(optimizer).__name__}")

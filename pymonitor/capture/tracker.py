@@ -1,16 +1,21 @@
-"""Gathers what `track` saw between two steps. Only the training thread calls it."""
+"""The plug-in that gathers a step's batches, and keeps those of a bad step for diagnosis."""
 
+import copy
 import math
 import weakref
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
+from pymonitor.backends.measurement import StepInputs
 from pymonitor.backends.verdict import Verdict
 from pymonitor.capture.batches import ORDINARY_BYTES, SAMPLED_STEPS, Batch, StepBatches, Tracer
 from pymonitor.capture.contents import Contents
-from pymonitor.records import BatchFacts, StepFacts
+from pymonitor.capture.passes import Fetched
+from pymonitor.errors import raise_if_programs
+from pymonitor.events import Observer
+from pymonitor.guard.monitor import Monitor
+from pymonitor.records import BatchFacts
 
 # The limit for each of: the coming step's batches, those whose verdict is still on the device, and
 # the copies of bad ones that wait for diagnosis.
@@ -19,7 +24,7 @@ MAX_BYTES = 256 * 2**20
 MAX_ARRAYS = 128
 # However large they are. A device is usually a step behind, so fewer would lose every bad batch.
 _MIN_BATCHES = 2
-_MAX_BATCHES_A_STEP = 1024
+MAX_BATCHES_A_STEP = 1024
 _LARGEST_COPY = 2**30
 # Empty rows that do no harm show in so many steps, or else are too rare to meet a NaN by chance.
 _STEPS_SEARCHED_FOR_EMPTY_ROWS = 256
@@ -64,13 +69,17 @@ class _HeldBatches:
         return batch
 
 
-class BatchTracker:
-    def __init__(self, deliveries: deque[StepBatches], is_diagnosed: bool) -> None:
+class BatchTracker(Observer):
+    activity = "looking at the batches"
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._guard, self._monitor = monitor.guard, monitor
+        self._is_diagnosed = "all" not in monitor.settings.mute
         self.epochs = 0  # begun
+        self.has_own_loader = False  # `track` or a trainer's integration gives it the batches
         self.saves_incidents = False
         self._is_under_trainer = False  # which says exactly what batches a step has
         self.tracer: Tracer | None = None
-        self._deliveries, self._is_diagnosed = deliveries, is_diagnosed
         self._steps = 0
         self._latest: Batch | None = None  # for a further step on the same batch
         self._held: Batch | None = None  # the same batch, as the coming step holds it
@@ -85,7 +94,7 @@ class BatchTracker:
         self._accumulated: _HeldBatches | None = None
         self._batches = self._samples = self._longest = 0
         self._wait = 0.0
-        self._delivered: StepBatches | None = None  # to the step that is under way
+        self._current: StepBatches | None = None  # to the step that is under way
         self._queued: deque[tuple[Verdict, StepBatches]] = deque()
         self._undecided = _HeldBatches()
         self._copies: weakref.WeakSet[Contents] = weakref.WeakSet()
@@ -95,8 +104,12 @@ class BatchTracker:
         self._is_under_trainer = trainers_epoch is not None
         self.epochs = self.epochs + 1 if trainers_epoch is None else trainers_epoch + 1
 
-    def add(self, batch: Batch, contents: Contents, wait: float, is_part: bool = False) -> None:
-        """`is_part` is for a further loader's share of the micro-batch that was added last."""
+    def add(self, fetched: Fetched, is_shared: bool, is_part: bool = False) -> None:
+        """Args:
+        is_shared: Whether another tracker may be given it too.
+        is_part: Whether it is a further loader's share of the micro-batch that was added last.
+        """
+        batch, contents = copy.copy(fetched.batch) if is_shared else fetched.batch, fetched.contents
         if is_part:
             self.before_fetch()  # which knows only of the latest
         elif (shapes := contents.shapes) != self._shapes:
@@ -105,7 +118,8 @@ class BatchTracker:
             self._length = max([shape[1] for shape in shapes if len(shape) > 1], default=0)
         self._latest = Batch(batch.contents, is_one_sample=batch.is_one_sample)
         self._held = batch
-        self._wait += wait
+        if not self._guard.backend.is_behind():  # while the device is busy, a wait costs nothing
+            self._wait += fetched.wait
         if not is_part:
             self._batches += 1
             self._fetched += 1
@@ -126,68 +140,82 @@ class BatchTracker:
         if held and held.contents:
             held.contents.give_back_borrowed(ORDINARY_BYTES)
 
+    def forget_latest(self) -> None:
+        """For a caller that gives each step its batches, and itself minds what a loader reuses."""
+        self._held = self._latest = None
+
     def end_pass(self) -> None:
         self.before_fetch()
         self.tracer, self._fetched_for, self._fetched = None, [], 0
 
-    def deliver(self, groups: list[dict[str, Any]]) -> StepFacts | None:
-        """Hands the coming step's batches to diagnosis, and returns what is known about them."""
-        if self._delivered:
+    def state_dict(self) -> dict[str, Any]:
+        return {"epochs": self.epochs}
+
+    def load_state_dict(self, parts: Mapping[str, Any]) -> None:
+        self.epochs = parts["epochs"]
+
+    def before_step(self, step: StepInputs) -> None:
+        """Hands the step's batches to diagnosis, and adds what is known about them to its facts."""
+        if self._current:
             self.catch_up()
         if not (batches := self._coming):
             if not (latest := self._latest):
-                return None
+                return
             self._held = Batch(latest.contents, is_one_sample=latest.is_one_sample)
             batches.append(self._held)
         if self._reads_ahead() and not self._is_under_trainer:
             for batch in batches:
                 batch.contents = batch.indices = None
-        facts = BatchFacts(
+        step.facts.tracked = BatchFacts(
             epoch=self.epochs - 1,
             batches=self._batches,
             wait=int(self._wait * 1e6) / 1e6,
-            lr=[r if type(r := group.get("lr")) is float else _on_host(r) for group in groups],
             samples=self._samples or None,
             length=self._longest or None,
             shapes=list(map(list, self._shapes[:8])) if self._has_new_shapes else None,
         )
         self._steps += 1
-        self._delivered = StepBatches(self._steps, batches, self.saves_incidents)
+        self._current = StepBatches(self._steps, batches, self.saves_incidents)
         if self.tracer:
             self.tracer.pause(True)  # the step itself is no part of the trace
-            self._delivered.trace = self.tracer.conclude()
-        self._deliveries.append(self._delivered)
+            self._current.trace = self.tracer.conclude()
+        self._monitor.observers.tell("on_batches", self._current)
         self._coming, self._accumulated = [], None
         self._batches = self._samples = self._longest = 0
         self._wait, self._has_new_shapes = 0.0, False
-        return StepFacts(facts, batches_id=self._steps)
+        step.facts.batches_id = self._steps
 
-    def settle(self, verdict: Verdict) -> None:
+    def after_step(self, step: StepInputs, verdict: Verdict) -> None:
         """Copies the step's batches if it was notable, or holds them until a device has said."""
-        delivery, self._delivered = self._delivered, None
+        step_batches, self._current = self._current, None
         if self.tracer:
             self.tracer.pause(False)
         if self._queued:
             self.catch_up()
-        if not delivery:
+        if not step_batches:
             return
         if not self._queued and (is_notable := verdict.is_notable) is not None:
-            self._settle(delivery, is_notable)
+            self._copy_and_let_go(step_batches, is_notable)
             return
-        self._queued.append((verdict, delivery))
-        for batch in delivery.batches:
+        self._queued.append((verdict, step_batches))
+        for batch in step_batches.batches:
             self._undecided.add(batch)
 
+    def on_error(self, error: BaseException) -> None:
+        if self.tracer:
+            self.tracer.pause(False)
+        self.catch_up()
+
     def catch_up(self) -> None:
-        """Settles the steps whose verdict is known by now. Call it between steps."""
+        """Concludes the steps whose verdict is known by now. Call it between steps."""
         while self._queued and (is_notable := self._queued[0][0].is_notable) is not None:
-            _, delivery = self._queued.popleft()
-            for batch in delivery.batches:
+            _, step_batches = self._queued.popleft()
+            for batch in step_batches.batches:
                 self._undecided.hand_on(batch)
-            self._settle(delivery, is_notable)
-        if raised := self._delivered:  # such a step is worth a look
-            self._delivered = None
-            self._settle(raised, is_notable=True)
+            self._copy_and_let_go(step_batches, is_notable)
+        if raised := self._current:  # such a step is worth a look
+            self._current = None
+            self._copy_and_let_go(raised, is_notable=True)
 
     def _reads_ahead(self) -> bool:
         """A loop that prefetches takes more for its first step, and never steps on its latest."""
@@ -196,31 +224,34 @@ class BatchTracker:
         self._fetched = 0
         return len(self._fetched_for) == 2 and self._fetched_for[0] > self._fetched_for[1]
 
-    def _settle(self, delivery: StepBatches, is_notable: bool) -> None:
+    def _copy_and_let_go(self, step_batches: StepBatches, is_notable: bool) -> None:
         """Another thread cannot safely read the program's own arrays, which it may resize."""
         try:
-            if is_notable and (self._is_diagnosed or delivery.saves_incidents):
-                for batch in delivery.batches:
+            if is_notable and (self._is_diagnosed or step_batches.saves_incidents):
+                for batch in step_batches.batches:
                     self._keep_evidence(batch)
-            elif self._is_diagnosed and delivery.number <= SAMPLED_STEPS:
-                last = delivery.batches[-1]
+            elif self._is_diagnosed and step_batches.number <= SAMPLED_STEPS:
+                last = step_batches.batches[-1]
                 last.copy = last.contents and last.contents.copy(ORDINARY_BYTES)
             if self._is_diagnosed and (
-                is_notable or delivery.number <= _STEPS_SEARCHED_FOR_EMPTY_ROWS
+                is_notable or step_batches.number <= _STEPS_SEARCHED_FOR_EMPTY_ROWS
             ):
-                for batch in delivery.batches:
+                for batch in step_batches.batches:
                     batch.find_empty_rows(is_traced=is_notable)
-        except Exception:  # such as no memory. The finding will say that the batch was gone
-            pass
-        for batch in delivery.batches:
-            batch.let_go()
-        delivery.is_settled = True
+        except (
+            Exception
+        ) as error:  # such as no memory. The finding will say that the batch was gone
+            raise_if_programs(error)
+        finally:
+            for batch in step_batches.batches:
+                batch.let_go()
+            step_batches.is_settled = True
 
     def _keep_evidence(self, batch: Batch) -> None:
         batch.find_underlying()
         if not (contents := batch.contents) or contents.bytes > _LARGEST_COPY:
             return
-        waiting = [copy.bytes for copy in self._copies]
+        waiting = [kept.bytes for kept in self._copies]
         if len(waiting) < _MIN_BATCHES or sum(waiting) + contents.bytes <= MAX_BYTES:
             batch.copy = contents.copy(math.inf)
             self._copies.add(batch.copy)
@@ -232,10 +263,4 @@ class BatchTracker:
         self._accumulated.note_later_batch(contents)
         self._accumulated.add(batch)
         self._coming.append(batch)
-        del self._coming[:-_MAX_BATCHES_A_STEP]
-
-
-def _on_host(rate: object) -> float | None:
-    if isinstance(rate, Tensor):
-        return float(rate.item()) if rate.is_cpu and rate.numel() == 1 else None
-    return float(rate) if isinstance(rate, int | float) else None
+        del self._coming[:-MAX_BATCHES_A_STEP]

@@ -5,8 +5,9 @@ import os
 import time
 from pathlib import Path
 
+from pymonitor.run.options import Options
 from pymonitor.run.program import run_program
-from pymonitor.run.session import Options, Session
+from pymonitor.run.session import Session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

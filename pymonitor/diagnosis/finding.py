@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pymonitor.formats.steps import spell_nonfinite
-
 # Released pickles look for Finding here.
-from pymonitor.records import FROM_LOOP, Finding, Findings, Severity
+from pymonitor.records import FROM_LOOP, Finding, Findings, Severity, spell_nonfinite
 
 FROM_BATCHES = ("unnormalized_input", "bad_samples", "flaky_loader", "repeated_data")
 # These cannot be worked out again from a run's steps.

@@ -6,10 +6,18 @@ from torch import distributed as dist
 from torch.optim import Optimizer
 
 from pymonitor import torch_internals
-from pymonitor.distributed.collectives import world_size
+from pymonitor.distributed.collectives import (
+    Collective,
+    HorovodCollective,
+    TorchCollective,
+    is_horovod,
+    world_size,
+)
+from pymonitor.distributed.ranks import Ranks
 from pymonitor.model.naming import Model, find_ddp
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.parameters import Parameters
+from pymonitor.model.table import MeasuredModel
 
 # A Union, because a torch built without torch.distributed has no such class.
 GroupChoice = Union["dist.ProcessGroup", Literal["local"], None]
@@ -45,6 +53,24 @@ def restore_choice(portable: str | None) -> GroupChoice:
     if portable == "world":
         return dist.group.WORLD
     return "local" if portable else None
+
+
+def find_ranks(
+    current: Ranks, optimizer: Optimizer, model: MeasuredModel, choice: GroupChoice
+) -> Ranks:
+    """Ranks that have met stay as they are, since a second meeting needs all of them."""
+    collective: Collective
+    if is_horovod(optimizer) and choice != "local":
+        collective = HorovodCollective(optimizer)
+    elif (group := find_group(optimizer, model.module, model.parameters, choice)) is None:
+        return Ranks()
+    else:
+        collective = TorchCollective(group, model.parameters.device)
+    if collective.group is current.group:
+        return current
+    from pymonitor.distributed.many_ranks import ManyRanks
+
+    return ManyRanks(collective, optimizer, model)
 
 
 def find_group(
@@ -86,7 +112,7 @@ def _infer_group(optimizer: Optimizer, model: Model | None, sharing: set[int]) -
 
 
 def _is_zero(optimizer: Optimizer) -> bool:
-    return any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+    return any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in optimizer.__class__.__mro__)
 
 
 def _refuse_unsupported(optimizer: Optimizer, model: Model | None, parameters: Parameters) -> None:

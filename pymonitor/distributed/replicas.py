@@ -20,7 +20,7 @@ def contrasts(
     It is 0 for a parameter that has no replicas, or whose replicas are meant to differ.
     """
     params = model.parameters.tensors
-    kinds = {kind.__name__ for member in members_of(optimizer) for kind in type(member).__mro__}
+    kinds = {kind.__name__ for member in members_of(optimizer) for kind in member.__class__.__mro__}
     if "PostLocalSGDOptimizer" in kinds:
         return [0.0] * len(params)
     ignored = set()
@@ -50,7 +50,9 @@ def is_data_parallel(model: MeasuredModel, ranks: int) -> bool:
     if not sharded:
         return True
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if not (fsdp and any(isinstance(module, fsdp.FSDPModule) for _, module in model.modules)):
+    if not (
+        fsdp and any(isinstance(module, fsdp.FSDPModule) for _, module in model.named_modules())
+    ):
         return False
     return all(
         param.device_mesh.size() == ranks

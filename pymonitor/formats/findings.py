@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pymonitor.formats import own_files
-from pymonitor.formats.steps import is_step, spell_nonfinite
-from pymonitor.records import SEVERITIES, Finding
+from pymonitor.formats.steps import is_step
+from pymonitor.records import SEVERITIES, Finding, spell_nonfinite
 
 NAME = "findings.json"
 FORMAT = "pymonitor.findings"

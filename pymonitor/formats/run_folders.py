@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from pymonitor.formats import steps
+from pymonitor.records import IDENTITY_LENGTH
 
 EARLIER = "earlier-{}"  # the subfolder that a run is moved to when another takes its place
 _EARLIER = re.compile(EARLIER.format(r"\d+"))
@@ -36,7 +37,7 @@ def identity_of(folder: Path) -> str | None:
     if identity := steps.header_in(header).get("run"):
         return str(identity)
     digest = hashlib.sha256(rest.partition(b"\n")[0]).hexdigest()
-    return digest[: steps.IDENTITY_LENGTH] if rest and steps.header_in(header) else None
+    return digest[:IDENTITY_LENGTH] if rest and steps.header_in(header) else None
 
 
 def from_last(folder: Path, text: str) -> bytes:

@@ -1,18 +1,16 @@
 """The lines of steps.jsonl. docs/formats.md describes them."""
 
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pymonitor.records import StepRecord
+from pymonitor.records import StepRecord, spell_nonfinite
 
 FILE_NAME = "steps.jsonl"
 FORMAT = "pymonitor.steps"
 VERSION = 1
 SIGNATURE = f'"{FORMAT}"'.encode()
-IDENTITY_LENGTH = 16  # hexadecimal digits
 RESUME_START = '{"event":"resume"'
 NORM_INTERVAL = 100  # kNormInterval in csrc/core/guard.h
 
@@ -115,14 +113,3 @@ def _line(fields: Mapping[str, Any]) -> str:
         return _encode(fields) + "\n"
     except ValueError:
         return _encode(spell_nonfinite(fields)) + "\n"
-
-
-def spell_nonfinite(value: Any) -> Any:
-    """Strict JSON has no NaN or infinity, and null means a missing value, so they are strings."""
-    if isinstance(value, Mapping):
-        return {key: spell_nonfinite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [spell_nonfinite(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from pymonitor import torch_internals
 from pymonitor.guard.eligibility import two_pass_refusal
 from pymonitor.model.optimizer_list import OptimizerList, members_of
-from pymonitor.updaters.inner import NO_ARGUMENTS, Arguments
+from pymonitor.updaters.inner import Update
 
 
 class Evaluated(NamedTuple):
@@ -19,26 +19,36 @@ class Evaluated(NamedTuple):
     result: Any
 
 
-class _Signature(NamedTuple):
+class StepSignature(NamedTuple):
     bind: Callable[..., object]
     takes_closure_first: bool
+    needs_other_first: bool  # so that even a callable is no closure there
     takes_loss: bool
     # torch's own steps use a closure for nothing but its result.
     may_use_closure: bool
 
 
-def takes_closure_first(optimizer: Optimizer) -> bool:
-    return all(_signature_of(type(m).step).takes_closure_first for m in members_of(optimizer))
+def is_closure(optimizer: Optimizer, first_argument: object) -> bool:
+    """Whether the first argument of the wrapper's `step` is meant as a closure."""
+    signatures = [signature_of(type(member).step) for member in members_of(optimizer)]
+    if callable(first_argument):
+        return not any(signature.needs_other_first for signature in signatures)
+    return all(signature.takes_closure_first for signature in signatures)
 
 
-def inner_arguments(
-    optimizer: Optimizer, given: Arguments, loss: object, closure: Evaluated | None
-) -> Arguments:
-    if type(optimizer) is OptimizerList:
-        each = (inner_arguments(member, given, loss, closure) for member in optimizer.members)
-        return Arguments(tuple(each), {})
-    signature = _signature_of(type(optimizer).step)
-    args, kwargs = given
+def prepare_update(
+    optimizer: Optimizer,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    loss: object,
+    closure: Evaluated | None,
+) -> Update:
+    kind = type(optimizer)
+    if kind is OptimizerList:
+        members = members_of(optimizer)
+        updates = [prepare_update(member, args, kwargs, loss, closure) for member in members]
+        return (lambda: optimizer.step(*updates)) if any(updates) else None  # type: ignore[arg-type]
+    signature = signature_of(kind.step)
     stand_in = _stand_in(optimizer, closure) if closure and signature.may_use_closure else None
     # An optimizer that takes either may refuse both.
     if (
@@ -52,12 +62,12 @@ def inner_arguments(
     elif stand_in:
         kwargs = {**kwargs, "closure": stand_in}
     if not (args or kwargs):
-        return NO_ARGUMENTS
+        return None
     try:
         signature.bind(optimizer, *args, **kwargs)  # now, before the step is counted
     except TypeError as error:
-        raise TypeError(f"{type(optimizer).__name__}.step(): {error}") from None
-    return Arguments(args, kwargs)
+        raise TypeError(f"{kind.__name__}.step(): {error}") from None
+    return functools.partial(optimizer.step, *args, **kwargs)
 
 
 def _stand_in(optimizer: Optimizer, closure: Evaluated) -> Callable[[], Any]:
@@ -78,15 +88,16 @@ def _stand_in(optimizer: Optimizer, closure: Evaluated) -> Callable[[], Any]:
 
 
 @functools.lru_cache(maxsize=16)
-def _signature_of(step: Callable[..., Any]) -> _Signature:
+def signature_of(step: Callable[..., Any]) -> StepSignature:
     signature = inspect.signature(step)
     names = list(signature.parameters)[1:]
     first = signature.parameters[names[0]] if names else None
-    return _Signature(
+    takes_closure_first = not first or "closure" in first.name or first.kind == first.VAR_POSITIONAL
+    is_needed = first and first.default is first.empty and first.kind < first.VAR_POSITIONAL
+    return StepSignature(
         bind=signature.bind,
-        takes_closure_first=not first
-        or first.name == "closure"
-        or first.kind == first.VAR_POSITIONAL,
+        takes_closure_first=takes_closure_first,
+        needs_other_first=bool(is_needed) and not takes_closure_first and names[0] != "loss",
         takes_loss="loss" in names,
         may_use_closure="closure" in names and not torch_internals.is_torchs_own(step),
     )

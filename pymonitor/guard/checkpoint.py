@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from pymonitor import _native
-from pymonitor.formats.steps import IDENTITY_LENGTH, spell_nonfinite
-from pymonitor.records import REASONS
+from pymonitor.records import IDENTITY_LENGTH, REASONS, spell_nonfinite
 
 KEY = "pymonitor"
 FORMAT = "pymonitor.state"

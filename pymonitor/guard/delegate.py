@@ -11,18 +11,28 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from pymonitor.backends.scalars import Scalar, capture_scalar
+from pymonitor.compat import lightning
 from pymonitor.model.optimizer_list import members_of
-from pymonitor.torch_internals import initialize_base, is_lightning_asking, is_unscaling
+from pymonitor.torch_internals import initialize_base, is_unscaling
 
 # What a GradScaler leaves on an optimizer for the length of its step.
 SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+
+
+def read_scaling(optimizer: Optimizer) -> dict[str, Scalar]:
+    return {
+        name: capture_scalar(value, name)
+        for name in SCALER_ATTRIBUTES
+        if (value := vars(optimizer).get(name)) is not None
+    }
 
 
 class SupportsScaling:
     """True, except to Lightning, which would then neither unscale nor clip the gradients."""
 
     def __get__(self, wrapper: Any, kind: object = None) -> bool:
-        if wrapper is None or not is_lightning_asking(sys._getframe().f_back):
+        if wrapper is None or not lightning.is_asking_about_scaling(sys._getframe().f_back):
             return True
         return bool(getattr(wrapper._inner, "_step_supports_amp_scaling", False))
 

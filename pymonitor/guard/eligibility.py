@@ -53,7 +53,7 @@ def check_disjoint(members: Sequence[Optimizer], model: Model | None) -> None:
     for index, member in enumerate(members if len(members) > 1 else ()):
         for param in (param for group in member.param_groups for param in group["params"]):
             if (first := holders.setdefault(param, index)) != index:
-                name = Parameters(member, model).name_of[param]
+                name = Parameters(member, lambda: model).name_of[param]
                 raise ValueError(
                     f"the parameter {name} is in two of the optimizers, number {first} "
                     f"({type(members[first]).__name__}) and number {index} "
@@ -69,10 +69,11 @@ def _check_optimizer(optimizer: object) -> None:
         )
     if isinstance(optimizer, DelegatingOptimizer):
         raise TypeError("this optimizer is already monitored: wrap it once")
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    name = optimizer.__class__.__name__
+    closure = inspect.signature(optimizer.__class__.step).parameters.get("closure")
     if isinstance(optimizer, torch.optim.LBFGS) or (closure and closure.default is closure.empty):
         raise TypeError(
-            f"{type(optimizer).__name__} cannot be guarded: it evaluates its closure many times "
+            f"{name} cannot be guarded: it evaluates its closure many times "
             "in one step while it moves the parameters, so there is no one gradient to judge "
             "before they change"
         )
@@ -84,7 +85,7 @@ def _check_optimizer(optimizer: object) -> None:
         for param in group["params"]
     ):
         warnings.warn(
-            f"{type(optimizer).__name__} on float16 parameters can make NaN weights from finite "
+            f"{name} on float16 parameters can make NaN weights from finite "
             "gradients, which no guard can see coming. Keep the parameters in float32 under "
             "autocast, or use bfloat16.",
             RuntimeWarning,
@@ -94,7 +95,7 @@ def _check_optimizer(optimizer: object) -> None:
 
 def two_pass_refusal(optimizer: Optimizer, where: str) -> str:
     return (
-        f"{type(optimizer).__name__} cannot be guarded: it takes two gradients for one update "
+        f"{optimizer.__class__.__name__} cannot be guarded: it takes two gradients for one update "
         f"({where}), and moves the parameters in between. Wrap the optimizer inside it instead, as "
         "in sam.base_optimizer = MonitoredOptimizer(sam.base_optimizer, model)"
     )

@@ -28,6 +28,7 @@ class TrainingDiverged(RuntimeError):
     __module__ = "pymonitor"
     step: int | None = None
     reason: str | None = None
+    _weight: str | None = None  # the name of one that was found broken
 
 
 def diverged(step: int, reason: str, message: str) -> TrainingDiverged:

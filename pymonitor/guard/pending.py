@@ -1,6 +1,5 @@
 """What the user has said about the coming step."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +9,17 @@ from pymonitor.backends import devices
 from pymonitor.backends.measurement import StepInputs, native_policy
 from pymonitor.backends.scalars import Scalar, capture_loss, capture_scalar
 from pymonitor.policy import Policy
-from pymonitor.records import StepFacts
+from pymonitor.records import EMPTY, StepFacts
 
 
 class Pending:
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._native_policy = policy, native_policy(policy)
+    """Attributes:
+    is_used: Whether there is anything to clear.
+    """
+
+    def __init__(self, policy: Policy, enforces: bool) -> None:
+        self._policy, self._enforces = policy, enforces
+        self._usual_policy = native_policy(policy, enforces=enforces)
         self.clear()
 
     def clear(self) -> None:
@@ -23,7 +27,12 @@ class Pending:
         self.tokens: Scalar | None = None
         self.metrics: dict[str, Scalar] = {}
         self._were_captured: set[bool] = set()
-        self.max_norm = math.inf  # a trainer's, beside the policy's
+        self._native_policy, self.is_used = self._usual_policy, False
+
+    def limit_norm(self, max_norm: float) -> None:
+        """In the place of a trainer's own clipping, which would spread a NaN and hide a spike."""
+        self.is_used = True
+        self._native_policy = native_policy(self._policy, float(max_norm), self._enforces)
 
     def observe(self, loss: object, tokens: object) -> None:
         value = capture_loss(loss)
@@ -43,18 +52,14 @@ class Pending:
         self.metrics.update(captured)
         self._note_capture(*captured.values())
 
-    def inputs(
-        self, loss: Scalar | None, scaling: Mapping[str, Any], facts: StepFacts | None
-    ) -> StepInputs:
-        has_limit = self.max_norm < math.inf
-        return StepInputs(
-            policy=native_policy(self._policy, self.max_norm) if has_limit else self._native_policy,
-            loss=self.loss if loss is None else loss,
-            tokens=self.tokens,
-            metrics=self.metrics,
-            facts=facts,
-            **scaling,
-        )
+    def inputs(self, number: int, loss: Scalar | None, scaling: Mapping[str, Any]) -> StepInputs:
+        loss = self.loss if loss is None else loss
+        metrics, facts = self.metrics if self.is_used else EMPTY, StepFacts()
+        facts.unguarded = not self._enforces
+        inputs = StepInputs(self._native_policy, loss, self.tokens, metrics, facts, number)
+        if scaling:
+            vars(inputs).update(scaling, was_unscaled="grad_scale" not in scaling)
+        return inputs
 
     def check_capture(self, is_capturing: bool) -> None:
         """A value on the other side of a capture would be used once, or be stale for ever."""
@@ -66,6 +71,7 @@ class Pending:
             )
 
     def _note_capture(self, *values: Scalar | None) -> None:
+        self.is_used = True
         if any(isinstance(value, Tensor) and devices.is_cuda(value.device) for value in values):
             self._were_captured.add(devices.is_capturing())
 

@@ -1,6 +1,5 @@
 """What the rule needs to know about SGD, whose steps are as large as its gradients."""
 
-import functools
 import inspect
 from collections.abc import Callable
 
@@ -16,13 +15,16 @@ from pymonitor.model.optimizer_list import members_of
 _LIKE_SGD = (SGD, ASGD)
 
 
+def is_sgd(optimizer: Optimizer) -> bool:
+    """All of it, and with no step of its own, such as LARS's, whose rate means something else."""
+    return all(
+        isinstance(member, _LIKE_SGD)
+        and (_is_torchs_own(member.__class__.step) or is_horovod(member))
+        for member in members_of(optimizer)
+    )
+
+
 def add_sgd_rates(optimizer: Optimizer, inputs: StepInputs) -> None:
-    """Adds nothing unless all of it is SGD."""
-    for member in members_of(optimizer):
-        if not isinstance(member, _LIKE_SGD):
-            return
-        if not (_is_torchs_own(type(member).step) or is_horovod(member)):
-            return  # such as LARS, whose rate means something else
     rates: list[Scalar] = []
     gains = []
     for group in optimizer.param_groups:
@@ -38,7 +40,6 @@ def add_sgd_rates(optimizer: Optimizer, inputs: StepInputs) -> None:
     inputs.lowest_gain, inputs.highest_gain = min(gains), max(gains)
 
 
-@functools.lru_cache(maxsize=16)
 def _is_torchs_own(step: Callable[..., object]) -> bool:
     return inspect.unwrap(step) in (inspect.unwrap(SGD.step), inspect.unwrap(ASGD.step))
 

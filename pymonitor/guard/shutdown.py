@@ -16,25 +16,28 @@ from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT, CloseTimeout, not
 from pymonitor.telemetry.writer import end_closes_within, forget_writers, wait_for_closing_writers
 
 
-class _Recorder(Protocol):
+class _Closable(Protocol):
     def begin_last_close(self, timeout: CloseTimeout) -> None: ...
 
     def save_records(self, deadline: float, is_final: bool) -> None:
         """It makes no call to a device, so any thread may call it."""
 
+
+class _Forkable(Protocol):
     def forget_parent(self) -> object:
         """Returns what the child has inherited and must not use."""
 
 
 _SIGTERM_SECONDS = 5.0  # schedulers allow 10 to 30 before they kill
 
-_open: weakref.WeakSet[_Recorder] = weakref.WeakSet()
+_open: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_forkable: weakref.WeakSet[_Forkable] = weakref.WeakSet()
 # Never freed: freeing pinned memory is a CUDA call, which a forked DataLoader worker cannot make.
 _inherited: list[object] = []
 _exit_hook_pid: int | None = None
 
 
-def register(recorder: _Recorder) -> None:
+def register(recorder: _Closable) -> None:
     global _exit_hook_pid
     _open.add(recorder)
     # A multiprocessing child leaves through os._exit(), past atexit.
@@ -43,11 +46,11 @@ def register(recorder: _Recorder) -> None:
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
 
-def open_recorders() -> tuple[Any, ...]:
-    return tuple(_open)
+def after_fork(monitor: _Forkable) -> None:
+    _forkable.add(monitor)
 
 
-def unregister(recorder: _Recorder) -> None:
+def unregister(recorder: _Closable) -> None:
     _open.discard(recorder)
     handler = signal.getsignal(signal.SIGTERM)
     if not _open and isinstance(handler, _SaveFirst) and _is_main_thread():
@@ -104,7 +107,8 @@ def _close_all() -> None:
 
 def _forget_parent() -> None:
     forget_writers()
-    _inherited.extend(recorder.forget_parent() for recorder in tuple(_open))
+    _inherited.extend(monitor.forget_parent() for monitor in tuple(_forkable))
+    _forkable.clear()
 
 
 if hasattr(os, "register_at_fork"):

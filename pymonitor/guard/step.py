@@ -1,7 +1,7 @@
 """One step: measure, add up, decide, enforce."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import threading
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -9,48 +9,52 @@ from torch.optim import Optimizer
 from pymonitor import _native
 from pymonitor.backends import devices
 from pymonitor.backends.base import Backend, RecordRing
+from pymonitor.backends.choice import choose_backend
 from pymonitor.backends.cpu import CpuBackend
-from pymonitor.backends.measurement import Measurement, StepInputs
-from pymonitor.backends.scalars import Scalar
-from pymonitor.backends.self_check import choose_backend, is_news
+from pymonitor.backends.measurement import StepInputs
 from pymonitor.backends.verdict import Verdict
-from pymonitor.distributed import groups
 from pymonitor.distributed.collectives import job_rank
-from pymonitor.distributed.ranks import Ranks, find_ranks
+from pymonitor.distributed.groups import GroupChoice, find_ranks
+from pymonitor.distributed.ranks import Ranks
 from pymonitor.guard.eligibility import check_disjoint
 from pymonitor.guard.halt import explain_halt
 from pymonitor.guard.pending import Pending
-from pymonitor.guard.sgd import add_sgd_rates
+from pymonitor.guard.sgd import add_sgd_rates, is_sgd
 from pymonitor.guard.weight_checks import WeightChecks
 from pymonitor.messages import say
 from pymonitor.model import shards
-from pymonitor.model.naming import Model
 from pymonitor.model.optimizer_list import members_of
+from pymonitor.model.rates import read_rates
 from pymonitor.model.table import MeasuredModel, TensorTable
 from pymonitor.policy import Policy
-from pymonitor.records import StepFacts
 from pymonitor.updaters.choice import Updater, choose_updater
-from pymonitor.updaters.inner import InnerOptimizer
+from pymonitor.updaters.host import HostUpdater, UnguardedUpdater
+from pymonitor.updaters.inner import InnerOptimizer, Update, update_later
 
-
-class StepRecorder(Protocol):
-    def begin_step(self) -> tuple[RecordRing, StepFacts | None]: ...
-    def end_step(self, verdict: Verdict) -> None: ...
+# `guard` is the id of the wrapper's guard that took this thread's latest step.
+latest_on_thread = threading.local()
 
 
 class Guard:
-    _model_type: Callable[[Optimizer, Model | None], MeasuredModel] = MeasuredModel
-    _inner_type = InnerOptimizer
-
     def __init__(
-        self, optimizer: Optimizer, model: Model | None, policy: Policy, group: groups.GroupChoice
+        self,
+        optimizer: Optimizer,
+        model: MeasuredModel,
+        policy: Policy,
+        group: GroupChoice,
+        *,
+        enforces: bool = True,
+        is_inside_step: bool = False,
     ) -> None:
-        groups.check_choice(group)
+        """Args:
+        enforces: If false, each step is judged and recorded, but left as it is.
+        is_inside_step: Whether it is called from the optimizer's own `step`, and not a wrapper's.
+        """
         self.optimizer, self.policy, self.process_group = optimizer, policy, group
-        self.inner = self._inner_type(optimizer)
-        self.model = self._model_type(optimizer, model)
-        self.weight_checks = WeightChecks(optimizer, self.model.parameters)
-        self.pending = Pending(policy)
+        self.model, self.enforces = model, enforces
+        self.inner = InnerOptimizer(optimizer, is_inside_step)
+        self.weight_checks = WeightChecks(optimizer, model.parameters)
+        self.pending = Pending(policy, enforces)
         self.steps = 0  # as the host counts them, which leaves out replays of a graph
         self.first_step = 0  # the number of the first, if the program took some without us
         # The ranks are found on the first step, since trainers wrap and shard models late.
@@ -60,28 +64,35 @@ class Guard:
         self._choose_for(devices.HOST)
         self._has_warned = False
 
-    def step(
-        self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: StepRecorder
-    ) -> tuple[Verdict, Any]:
-        """Returns the verdict, and what the optimizer's own `step` returned."""
-        self.follow_parameters()
-        ring, facts = recorder.begin_step()
-        inputs = self.pending.inputs(loss, scaling, facts)
+    def step(self, inputs: StepInputs, ring: RecordRing, update: Update) -> tuple[Verdict, Any]:
+        """Returns the verdict, and what the update returned. Call `follow_parameters` first."""
         tensors = self._gather(inputs)
+        # An update that we do not call can obey the verdict only once the host has read it.
+        updater = self._host_updater if update is update_later else self.updater
         with self.backend.make_current():
-            measured = self._measure(tensors, inputs)
+            measured = self.backend.measure(tensors, inputs)
+            for amend in inputs.amendments:
+                amend(measured)
             self.weight_checks.begin(self.steps, measured, tensors, self.backend, self.ranks)
-            measured = self.ranks.add_up(measured, self.backend)
+            if self.ranks.group is not None:
+                self.ranks.add_up(measured, self.backend)
             verdict = self.backend.decide(measured, ring)
             self.steps += 1
-            self.pending.clear()
+            if self.pending.is_used:
+                self.pending.clear()
             try:
-                self.model.running_stats.keep_or_restore(verdict)
-                result = self.updater.apply(verdict, tensors)
+                if self.model.running_stats.has_buffers:
+                    self.model.running_stats.keep_or_restore(verdict)
+                result = updater.apply(verdict, tensors, update)
             finally:
-                self.weight_checks.finish(measured, self.backend)
-        recorder.end_step(verdict)
-        self._conclude(verdict)
+                if measured.weight_check:
+                    self.weight_checks.finish(measured, self.backend, update is not update_later)
+        if not self.inner.is_inside_step:
+            latest_on_thread.guard = id(self)
+        if not self._has_warned and (obstacle := self.backend.obstacle or updater.obstacle):
+            self._warn_of(obstacle)
+        if self.backend.has_halted(verdict, at_once=self._may_halt_at_once):
+            self.raise_if_halted(may_communicate=True)
         return verdict, result
 
     def prepare(self, ring: RecordRing | None) -> None:
@@ -140,23 +151,43 @@ class Guard:
             self._has_found_ranks = True
             self._choose_for(self.backend.gradient_device)
 
+    def leave_ranks(self) -> None:
+        """Goes on with no collective. The same rank still writes the files."""
+        is_leader, self.ranks, self.process_group = self.is_leader, Ranks(), "local"
+        self.ranks.is_leader = is_leader
+        self._choose_for(self.backend.gradient_device)
+
     def _choose_for(self, device: torch.device | None) -> None:
         self.backend = backend = choose_backend(self.backend, device)
-        self.updater: Updater = choose_updater(
-            self.inner, self.model.parameters, backend, self.ranks.obstacle(backend.device)
+        inner, parameters = self.inner, self.model.parameters
+        self.updater: Updater
+        self._host_updater: Updater
+        if self.enforces:
+            self.updater = choose_updater(
+                inner, parameters, backend, self.ranks.obstacle(backend.device)
+            )
+            self._host_updater = HostUpdater(inner, parameters, self.updater.obstacle)
+        else:
+            self.updater = self._host_updater = UnguardedUpdater(inner)
+        self._needs_sgd_rates = is_sgd(self.optimizer) and (
+            self.policy.max_norm == "auto" or (self.enforces and self.policy.on_spike != "log")
         )
         # Another rank's verdict may stay on its device, and all must raise on the same step.
         self._may_halt_at_once = self.ranks.group is None or device == devices.HOST
 
     def _gather(self, inputs: StepInputs) -> TensorTable:
         """Also completes the inputs, and chooses anew if the gradients have moved."""
-        self.inner.finish_reducing()
-        inputs.is_captured = self.backend.is_capturing()
-        if self.policy.on_spike != "log" or self.policy.max_norm == "auto":
+        if self.inner.is_horovod:
+            self.inner.optimizer.synchronize()
+        inputs.is_captured = self.backend.decides_on_device and self.backend.is_capturing()
+        inputs.facts.lr = read_rates(self.optimizer.param_groups)
+        if self._needs_sgd_rates:
             add_sgd_rates(self.optimizer, inputs)
         has_graph = inputs.is_captured or self.backend.is_captured  # whose replays we cannot count
-        may_be_due = has_graph or _native.weights_are_due(self.steps)
-        tensors = self.model.tensors(with_weights=inputs.lowest_rate is not None and may_be_due)
+        tensors = self.model.tensors(
+            with_weights=self._needs_sgd_rates
+            and (has_graph or _native.weights_are_due(self.steps))
+        )
         if tensors.device != self.backend.gradient_device:
             self._choose_for(tensors.device)
             inputs.is_captured = self.backend.is_capturing()
@@ -164,16 +195,13 @@ class Guard:
             obstacle := self.backend.obstacle or self.updater.capture_obstacle(tensors)
         ):
             raise RuntimeError(f"this step cannot be captured in a graph, because {obstacle}")
-        self.pending.check_capture(inputs.is_captured)
+        if self.pending.is_used:
+            self.pending.check_capture(inputs.is_captured)
         return tensors
 
-    def _measure(self, tensors: TensorTable, inputs: StepInputs) -> Measurement:
-        return self.backend.measure(tensors, inputs)
+    def _warn_of(self, obstacle: str) -> None:
+        from pymonitor.backends.self_check import is_news
 
-    def _conclude(self, verdict: Verdict) -> None:
-        if not self._has_warned and (obstacle := self.obstacle):
-            self._has_warned = True
-            if is_news(obstacle):
-                say(f"pymonitor waits for the device once a step, because {obstacle}.")
-        if self.backend.has_halted(verdict, at_once=self._may_halt_at_once):
-            self.raise_if_halted(may_communicate=True)
+        self._has_warned = True
+        if is_news(obstacle):
+            say(f"pymonitor waits for the device once a step, because {obstacle}.")

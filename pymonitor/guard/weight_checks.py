@@ -16,6 +16,7 @@ from pymonitor.backends.weight_stats import WeightContext
 from pymonitor.distributed.ranks import Ranks
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.parameters import Parameters
+from pymonitor.model.rates import read_rates
 from pymonitor.model.table import TensorTable
 from pymonitor.model.weights import Weights
 
@@ -23,8 +24,6 @@ _16_BIT = (torch.float16, torch.bfloat16)
 
 
 class WeightChecks:
-    sees_update = True  # false if the update comes only after `finish`
-
     def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
         self._optimizer, self._parameters = optimizer, parameters
         self._has_16_bit_weights = True  # until a check has seen them
@@ -61,15 +60,14 @@ class WeightChecks:
         backend.check_weights(check, weights, self._weights.matching(gradients))
         measured.weight_check = check
 
-    def finish(self, measured: Measurement, backend: Backend) -> None:
+    def finish(self, measured: Measurement, backend: Backend, sees_update: bool) -> None:
         """The step's record waits for this, so it must follow even an update that has raised."""
-        if (check := measured.weight_check) is None:
-            return
-        weights, self._weights = self._weights, None
+        check, weights, self._weights = measured.weight_check, self._weights, None
+        assert check is not None
         assert weights is not None
         try:
             unread: list[Tensor | None] = [None] * len(check.weights)
-            backend.check_weights(check, weights.after_update() if self.sees_update else unread, [])
+            backend.check_weights(check, weights.after_update() if sees_update else unread, [])
         finally:
             backend.publish(measured)
             check.release()
@@ -79,11 +77,13 @@ def _rates(optimizer: Optimizer) -> tuple[dict[int, float], bool]:
     """By each parameter's id, and whether a scheduler holds any below what it was given."""
     rates: dict[int, float] = {}
     is_below = False
-    members = (each for each in members_of(optimizer) if _rounds_updates_away(type(each).step))
-    for group in (group for member in members for group in member.param_groups):
-        rate = _on_host(group.get("lr"))
-        rates.update(dict.fromkeys(map(id, group["params"]), rate))
-        is_below |= rate < 0.99 * _on_host(group.get("initial_lr"))
+    members = (each for each in members_of(optimizer) if _rounds_updates_away(each.__class__.step))
+    groups = [group for member in members for group in member.param_groups]
+    for group, rate, initial in zip(
+        groups, read_rates(groups), read_rates(groups, "initial_lr"), strict=True
+    ):
+        rates.update(dict.fromkeys(map(id, group["params"]), rate or 0.0))
+        is_below |= (rate or 0.0) < 0.99 * (initial or 0.0)
     return rates, is_below
 
 
@@ -92,11 +92,6 @@ def _rounds_updates_away(step: Any) -> bool:
     """Others may keep the remainder, or round at random. RAdam has a warm-up of its own."""
     module = getattr(inspect.unwrap(step), "__module__", None) or ""
     return module.startswith("torch.optim.") and module != "torch.optim.radam"
-
-
-def _on_host(rate: object) -> float:
-    is_known = rate.is_cpu if isinstance(rate, Tensor) else isinstance(rate, int | float)
-    return float(rate) if is_known else 0.0  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -6,31 +6,27 @@ from typing import Any
 from torch.optim import Optimizer
 
 from pymonitor import MonitoredOptimizer
-from pymonitor.integrations._lightning_package import optimizer_handles_unscaling, without_proxy
-from pymonitor.integrations._shared import limit_coming_step
+from pymonitor.capture.proxies import Replacements
+from pymonitor.compat import lightning
 
 
 class PrecisionPatch:
-    """Takes over two methods of one plugin until `remove`.
+    """Takes over two methods of one plugin until they are undone.
 
     Attributes:
         is_step_abandoned: Whether the hooks now running are followed by no step. Under a scaler,
             that is what Lightning does when `training_step` returns `None`.
     """
 
-    def __init__(self, plugin: Any) -> None:
+    def __init__(self, plugin: Any, replacements: Replacements) -> None:
         self._plugin = plugin
         self._stepping: Optimizer | None = None  # from the end of its closure
         self._deferred_clip_values: dict[Optimizer, float] = {}
         self.is_step_abandoned = False
         # Both gradient_clip_val and the module's own clip_gradients() arrive here.
-        plugin.clip_gradients = self._clip_gradients
+        replacements.set(plugin, "clip_gradients", self._clip_gradients)
         if getattr(plugin, "scaler", None):
-            plugin.optimizer_step = self._optimizer_step
-
-    def remove(self) -> None:
-        for name in ("clip_gradients", "optimizer_step"):
-            vars(self._plugin).pop(name, None)
+            replacements.set(plugin, "optimizer_step", self._optimizer_step)
 
     def _optimizer_step(
         self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any
@@ -43,7 +39,7 @@ class PrecisionPatch:
             if isinstance(optimizer, MonitoredOptimizer) and not self.is_step_abandoned:
                 self._stepping = optimizer
                 # Hooks written for a fused optimizer expect scaled values, and may unscale them.
-                if not optimizer_handles_unscaling(optimizer._inner):
+                if not lightning.leaves_unscaling_to(optimizer._inner):
                     self._unscale(optimizer)
                 self._clip_gradients(
                     optimizer, self._deferred_clip_values.pop(optimizer, 0), "value"
@@ -70,11 +66,11 @@ class PrecisionPatch:
             type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
             return
         if gradient_clip_algorithm == "norm":
-            limit_coming_step(optimizer, clip_val)
+            optimizer._guard.pending.limit_norm(clip_val)
             return
         # Clamping spreads no NaN, so it may come before the guard, but it needs the true values.
         if getattr(plugin, "scaler", None):
-            optimizer = without_proxy(optimizer)
+            optimizer = lightning.without_proxy(optimizer)
             if optimizer is not self._stepping:
                 # Manual optimization. If another optimizer stepped first, the scaler would forget
                 # that this one is unscaled.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -12,24 +11,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
-from pymonitor.backends.scalars import Scalar, capture_loss
-from pymonitor.diagnosis.filter import FindingFilter
+from pymonitor.backends.scalars import Scalar
+from pymonitor.capture.losses import BackwardPass, LossSum, loss_of
+from pymonitor.capture.proxies import Replacements
+from pymonitor.compat import lightning
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.guard.settings import Settings
 from pymonitor.integrations._lightning_data import DataPatch
-from pymonitor.integrations._lightning_package import Callback
 from pymonitor.integrations._lightning_precision import PrecisionPatch
-from pymonitor.integrations._shared import adopt, observe
+from pymonitor.integrations._shared import adopt
+from pymonitor.model.parameters import Parameters
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["MonitorCallback"]
 
-_MAX_GRAPHS = 8  # held until their step, which is what shows the optimizer that they belong to
 
-
-class MonitorCallback(Callback):  # type: ignore[misc]
+class MonitorCallback(lightning.callback_class()):  # type: ignore[misc]
     """Wraps each optimizer, with these arguments of `MonitoredOptimizer`.
 
     Attributes:
@@ -47,18 +46,18 @@ class MonitorCallback(Callback):  # type: ignore[misc]
         mute: str | Iterable[str] = (),
     ) -> None:
         self.monitors: list[MonitoredOptimizer] = []
-        muted = FindingFilter(on_finding, mute).muted
-        self._settings = Settings(
-            policy, log_dir, None, tuple(sinks), process_group, on_finding, muted
+        self._settings = Settings.from_arguments(
+            policy, log_dir, None, sinks, process_group, on_finding, mute
         )
-        self._loss: Scalar | None = None
-        self._graphs: deque[Tensor] = deque(maxlen=_MAX_GRAPHS)
+        self._losses: dict[LossSum, MonitoredOptimizer] = {}
+        self._backward: tuple[BackwardPass[LossSum], Tensor] | None = None
+        self._replacements = Replacements()
         self._patch: PrecisionPatch | None = None
         self._data: DataPatch | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._data = DataPatch(trainer)
+            self._data = DataPatch(trainer, self._replacements)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Comes after the optimizers are made, and before a checkpoint is loaded into them."""
@@ -77,39 +76,46 @@ class MonitorCallback(Callback):  # type: ignore[misc]
             if monitor not in scheduled and not hasattr(monitor, "optimizer"):
                 # How LearningRateMonitor sees through a wrapper, to name a rate as it would have.
                 vars(monitor)["optimizer"] = monitor._inner
-        self._loss = None
-        self._patch = PrecisionPatch(trainer.precision_plugin)
+        self._losses = {LossSum(Parameters(monitor._inner)): monitor for monitor in self.monitors}
+        self._patch = PrecisionPatch(trainer.precision_plugin, self._replacements)
         if self._data:
             self._data.monitors = self.monitors
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if loss.numel() != 1:
+        self._backward = BackwardPass(self._losses), loss
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._backward is None:
             return
-        self._graphs.append(loss)
-        loss = loss.detach()
+        (backward, root), self._backward = self._backward, None
+        unscaled = root.detach()
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
-            loss = loss / scaler.scale(torch.ones_like(loss))
-        self._loss = capture_loss(loss) if self._loss is None else self._loss + capture_loss(loss)
+            unscaled = unscaled / scaler.scale(torch.ones_like(unscaled))
+        loss: Scalar | None = loss_of(unscaled, None)
+        for owner in backward.add_to_owners(loss):
+            self._losses[owner]._monitor.observers.tell("on_loss", root)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        """The losses since the last step belong to whichever optimizer steps next."""
         is_abandoned = self._patch is not None and self._patch.is_step_abandoned
-        if (
-            self._loss is not None
-            and isinstance(optimizer, MonitoredOptimizer)
-            and not is_abandoned
-        ):
-            observe(optimizer, self._loss, self._graphs)
-        self._loss = None
-        self._graphs.clear()
+        for losses, monitor in self._losses.items():
+            if monitor is lightning.without_proxy(optimizer):
+                if losses.total is not None and not is_abandoned:
+                    monitor._guard.pending.observe(losses.total, None)
+                losses.end_step()
 
-    def on_train_batch_end(self, trainer: Trainer, *others: object, **more: object) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *others: object, **more: object
+    ) -> None:
         if self._data:
             self._data.end_batch()
+        # Lightning itself clears the gradients only before a backward pass, so any other change
+        # was a hook's edit.
+        for losses in self._losses if pl_module.automatic_optimization else ():
+            losses.accept_edits()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._remove_patches()
@@ -129,8 +135,7 @@ class MonitorCallback(Callback):  # type: ignore[misc]
             monitor.__exit__(type(exception))
 
     def _remove_patches(self) -> None:
-        for patch in (self._patch, self._data):
-            if patch:
-                patch.remove()
-        self._patch = self._data = None
-        self._graphs.clear()
+        self._replacements.undo()
+        if self._data:
+            self._data.end_fit()
+        self._patch = self._data = self._backward = None

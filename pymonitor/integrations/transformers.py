@@ -1,6 +1,5 @@
 """A Hugging Face `Trainer` whose optimizer is monitored."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,12 +10,12 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
-from pymonitor.capture.sampling import is_plain_loader, number_dataset
+from pymonitor.capture.passes import is_plain_loader, number_dataset
+from pymonitor.capture.proxies import FollowedLoader, unwrap
 from pymonitor.capture.track import follow_epoch, is_tracked
-from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.guard.settings import Settings
-from pymonitor.integrations._shared import FollowedLoader, adopt, limit_coming_step, observe, unwrap
+from pymonitor.integrations._shared import adopt
 
 __all__ = ["MonitoredTrainer"]
 
@@ -50,9 +49,8 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         self.monitor: MonitoredOptimizer | None = None
         self._monitored_epoch: int | None = None
         self._monitored_pass: tuple[Iterator[Any], Iterator[Any]] | None = None  # theirs, and ours
-        muted = FindingFilter(on_finding, mute).muted
-        self._monitor_settings = Settings(
-            policy, log_dir, None, tuple(sinks), process_group, on_finding, muted
+        self._monitor_settings = Settings.from_arguments(
+            policy, log_dir, None, sinks, process_group, on_finding, mute
         )
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:
@@ -75,11 +73,10 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         return self.optimizer
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        with _losses_given_to_backward(self.accelerator) as graphs:
-            # Already divided for accumulation, and not yet cleared of NaN by the Trainer's filter.
-            loss: Tensor = super().training_step(*args, **kwargs)
+        # Already divided for accumulation, and not yet cleared of NaN by the Trainer's filter.
+        loss: Tensor = super().training_step(*args, **kwargs)
         if self.monitor:
-            observe(self.monitor, loss, graphs or [loss])
+            self.monitor.observe(loss)
         return loss
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +120,7 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         assert self.monitor is not None
-        limit_coming_step(self.monitor, self.args.max_grad_norm)
+        self.monitor._guard.pending.limit_norm(self.args.max_grad_norm)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> None:
         """The Trainer's makes a pass of its own, and unscales on the way, which callbacks expect.
@@ -131,22 +128,3 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         Unlike `_clip_grad_norm`, this runs on every step.
         """
         self.accelerator.unscale_gradients(self.optimizer)
-
-
-@contextlib.contextmanager
-def _losses_given_to_backward(accelerator: Any) -> Iterator[list[Tensor]]:
-    """Whichever class computes the loss, this is where it goes with its graph."""
-    losses: list[Tensor] = []
-    own, backward = vars(accelerator).get("backward"), accelerator.backward
-
-    def note_and_backward(loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        losses.append(loss)
-        return backward(loss, *args, **kwargs)
-
-    accelerator.backward = note_and_backward
-    try:
-        yield losses
-    finally:
-        del accelerator.backward
-        if own is not None:
-            accelerator.backward = own

@@ -4,6 +4,7 @@ Such a buffer may be a codebook, an observer's range or a mask, and the program 
 changed it. So a skip does not put all of it back, as it does a running statistic.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -42,15 +43,20 @@ class _Source(NamedTuple):
 
 class Buffers:
     def __init__(self) -> None:
-        self._modules: dict[nn.Module, tuple[Copies, list[str]]] = {}
+        self._modules: weakref.WeakKeyDictionary[nn.Module, tuple[Copies, list[str]]]
+        self._modules = weakref.WeakKeyDictionary()
         self._sources: list[_Source] = []
         self._marks: dict[object, object] = {}  # of large buffers, when last saved
         self._layouts: int | None = None
         self._steps = self._large_bytes = 0
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._modules)
+
     def find(self, named: Iterable[tuple[nn.Module, list[str]]]) -> None:
         """Takes each module with the names of its buffers. One that is `None` may be set later."""
-        known, self._modules = self._modules, {}
+        known, self._modules = self._modules, weakref.WeakKeyDictionary()
         for module, names in named:
             buffers = torch_internals.buffers_of(module)
             if names := [n for n in names if buffers[n] is None or buffers[n].dtype in _DTYPES]:

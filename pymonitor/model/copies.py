@@ -1,7 +1,6 @@
 """Copies of a module's buffers, which live on the module."""
 
-import contextlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from pymonitor import torch_internals
 _Kind = TypeVar("_Kind", bound="Copies")
 
 
-class Copies:
+class Copies(torch_internals.UnlistedHook):
     """It is a load hook, so that a load replaces the copies before the next batch can poison the
     buffers, and so that all the optimizers of a model share them."""
 
@@ -25,7 +24,8 @@ class Copies:
 
     @classmethod
     def attach(cls: type[_Kind], module: nn.Module) -> _Kind:
-        copies = torch_internals.load_hooks_of(module)[cls.__name__] = cls.of(module) or cls()
+        copies = cls.of(module) or cls()
+        torch_internals.add_load_hook(module, cls.__name__, copies)
         copies(module)
         return copies
 
@@ -34,10 +34,6 @@ class Copies:
         for name in list(self.saved):
             if torch_internals.is_plain(live := torch_internals.buffer_in(buffers, name)):
                 copy_into(self.saved, name, live)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled or copied model gets a hook that does nothing, and loads without pymonitor.
-        return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 def copy_into(copies: dict[str, Tensor], name: str, values: Tensor) -> None:

@@ -1,6 +1,6 @@
 """A model's names without the parts that wrappers add, so that logs do not depend on them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -14,6 +14,10 @@ _WRAPPER_PARTS = ("_orig_mod", "_checkpoint_wrapped_module")
 class Model(Protocol):
     def named_parameters(self) -> Iterable[tuple[str, Tensor]]: ...
     def named_modules(self) -> Iterable[tuple[str, nn.Module]]: ...
+
+
+# It gives `None` if there is no model, or if the program has let go of it.
+ModelReference = Callable[[], Model | None]
 
 
 def unwrapped(model: Model) -> Model:

@@ -1,7 +1,7 @@
 """Several optimizers over different parameters, presented as one."""
 
 import itertools
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -41,11 +41,10 @@ class OptimizerList(Optimizer):
     def __repr__(self) -> str:
         return repr(list(self.members))
 
-    def step(self, *arguments: tuple[Sequence[Any], dict[str, Any]]) -> None:  # type: ignore[override]
-        """Takes each member's own arguments, or none at all."""
-        for index, member in enumerate(self.members):
-            args, kwargs = arguments[index] if arguments else ((), {})
-            member.step(*args, **kwargs)
+    def step(self, *updates: Callable[[], Any] | None) -> None:  # type: ignore[override]
+        """Takes for each member the call of its `step` with arguments, or none at all."""
+        for member, update in itertools.zip_longest(self.members, updates):
+            (update or member.step)()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise TypeError(

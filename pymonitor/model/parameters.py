@@ -8,19 +8,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor.model import shards
-from pymonitor.model.naming import Model, clean_name, unwrapped
+from pymonitor.model.naming import Model, ModelReference, clean_name, unwrapped
+
+_gradient_of = operator.attrgetter("grad")
 
 
 class Parameters:
     """`tensors`, `names` and `meshes` run side by side. A plain tensor's mesh is `None`."""
 
-    def __init__(self, optimizer: Optimizer, model: Model | None) -> None:
-        self._optimizer, self._model = optimizer, model
-        self._adopt(self._list())
+    def __init__(self, optimizer: Optimizer, get_model: ModelReference = lambda: None) -> None:
+        self._optimizer, self._get_model = optimizer, get_model
+        self._adopt([param for group in optimizer.param_groups for param in group["params"]])
 
     def refresh(self) -> bool:
         """Follows groups that were added and parameters that were swapped. True on a change."""
-        listed = self._list()
+        listed: list[Tensor] = []
+        for group in self._optimizer.param_groups:
+            listed += group["params"]
         if len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed)):
             return False
         self._adopt(listed)
@@ -32,24 +36,18 @@ class Parameters:
         return self.tensors[0].device if self.tensors else torch.device("cpu")
 
     def named_now(self) -> list[tuple[str, Tensor]]:
-        names = _name_params(self._optimizer.param_groups, self._model)
+        names = _name_params(self._optimizer.param_groups, self._get_model())
         return [(name, param) for param, name in names.items()]
 
     def gradients(self) -> list[Tensor | None]:
         """This rank's share of each."""
         if self.has_dtensors:
             return shards.local_gradients(self.tensors)
-        return [param.grad for param in self.tensors]
-
-    def _list(self) -> list[Tensor]:
-        listed: list[Tensor] = []
-        for group in self._optimizer.param_groups:
-            listed += group["params"]
-        return listed
+        return list(map(_gradient_of, self.tensors))
 
     def _adopt(self, listed: list[Any]) -> None:
         # A parameter listed twice has one gradient, to be counted and clipped once.
-        self.name_of = _name_params(self._optimizer.param_groups, self._model)
+        self.name_of = _name_params(self._optimizer.param_groups, self._get_model())
         self.tensors, self.names = list(self.name_of), tuple(self.name_of.values())
         self.meshes = [p.device_mesh if shards.is_dtensor(p) else None for p in self.tensors]  # type: ignore[attr-defined]
         self.has_dtensors = any(mesh is not None for mesh in self.meshes)

@@ -14,6 +14,8 @@ from pymonitor.model.snapshot import INITIAL, Snapshot, remove_hooks, statistics
 
 ROWS_A_LAYER = 6  # see LayerNorms in csrc/core/survey.h
 
+_Layers = weakref.WeakKeyDictionary[nn.Module, tuple[str, Snapshot]]
+
 
 class _Verdict(BufferVerdict, Protocol):
     def save_or_restore(
@@ -26,21 +28,22 @@ class RunningStats:
     in `names`. The model's other buffers are looked after too."""
 
     def __init__(self) -> None:
-        self._layers: dict[nn.Module, tuple[str, Snapshot]] = {}
+        self._layers: _Layers = weakref.WeakKeyDictionary()
         self._others = Buffers()
         self._layouts: int | None = None
         self._sources: list[tuple[Any, Snapshot, str]] = []
         self._order: list[int] = []
         self._earlier: list[Tensor] = []
-        self._hooked: list[nn.Module] = []
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         weakref.finalize(self, remove_hooks, self._hooked).atexit = False
+        self.has_buffers = False  # if not, a step need not call it
         self.names: tuple[str, ...] = ()
         self.live: list[Tensor] = []
         self.saved: list[Tensor] = []
         self.measured: list[Tensor] = []
 
     def find_layers(self, modules: list[tuple[str, nn.Module]]) -> None:
-        known, self._layers, self._layouts = self._layers, {}, None
+        known, self._layers, self._layouts = self._layers, weakref.WeakKeyDictionary(), None
         others = []
         for name, layer in modules:
             buffers = list(torch_internals.buffers_of(layer).keys())
@@ -49,10 +52,11 @@ class RunningStats:
                 if layer not in known:
                     known[layer] = name, Snapshot.attach(layer)
                     known[layer][1].await_first_batch(layer)
-                    self._hooked.append(layer)
+                    self._hooked.add(layer)
                 self._layers[layer] = known[layer]
             others.append((layer, buffers))
         self._others.find(others)
+        self.has_buffers = bool(self._layers or self.names or self._others.has_any)
 
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         return [(name, layer) for layer, (name, _) in self._layers.items()]

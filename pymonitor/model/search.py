@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
-from pymonitor.model.naming import find_ddp
+from pymonitor.model.naming import Model, ModelReference, find_ddp
 
 
 class Gathered(nn.ModuleDict):
@@ -32,6 +34,14 @@ def find_model(params: Iterable[Tensor]) -> nn.Module | None:
     return Gathered(zip(_names_of(chosen), chosen, strict=True))  # type: ignore[arg-type]
 
 
+def refer_weakly(model: Model | None) -> ModelReference:
+    """A model that we have found must go when the program lets go of it."""
+    if not isinstance(model, Gathered):
+        return (lambda: None) if model is None else weakref.ref(model)
+    parts = weakref.WeakValueDictionary(model.items())
+    return lambda: Gathered(dict(parts))
+
+
 def _outermost(wanted: set[int]) -> list[nn.Module]:
     """One search of the heap costs less than a hook, and also finds a copied or unpickled model."""
     reached, parents = [], dict[int, list[nn.Module]]()
@@ -49,11 +59,13 @@ def _outermost(wanted: set[int]) -> list[nn.Module]:
 
 
 def _all_modules() -> list[nn.Module]:
-    # In one call that runs no Python. Another thread fails if we hold a tuple that it is building.
-    heap = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    items, typed = itertools.tee(heap)
-    kinds = set(map(id, _family(nn.Module)))
-    return list(itertools.compress(items, map(kinds.__contains__, map(id, map(type, typed)))))
+    kinds, heap = set(map(id, _family(nn.Module))), list[Any]()
+    # These run in turn, in one call that runs no Python, since another thread fails if we hold a
+    # tuple that it is building. The heap holds its own list, which would keep everything alive.
+    fill = map(heap.extend, itertools.starmap(gc.get_objects, [()]))
+    select = itertools.compress(heap, map(kinds.__contains__, map(id, map(type, heap))))
+    empty = itertools.starmap(heap.clear, [()])
+    return list(itertools.chain(filter(None, fill), select, filter(None, empty)))
 
 
 def _family(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:

@@ -5,6 +5,8 @@ last one. So a forward pre-hook saves such changes first. On an ordinary step it
 Compiled and scripted layers run no hook, so there a count of the writes has to show such changes.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -126,7 +128,7 @@ def _before_forward(layer: nn.Module) -> None:
         snapshot.before_forward(layer)
 
 
-def remove_hooks(layers: list[nn.Module]) -> None:
+def remove_hooks(layers: Iterable[nn.Module]) -> None:
     for layer in layers:
         torch_internals.remove_standing_hook(layer)
 

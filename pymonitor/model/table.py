@@ -1,5 +1,6 @@
 """The table of tensors that one pass measures."""
 
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,10 @@ from torch.optim import Optimizer
 
 from pymonitor import _native
 from pymonitor.model import shards
-from pymonitor.model.naming import Model, named_modules
+from pymonitor.model.naming import Model, ModelReference, named_modules
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.running_stats import ROWS_A_LAYER, RunningStats
-from pymonitor.model.search import find_model
+from pymonitor.model.search import find_model, refer_weakly
 from pymonitor.model.views import view_all
 
 
@@ -49,18 +50,31 @@ class TensorTable(NamedTuple):
 
 
 class MeasuredModel:
-    def __init__(self, optimizer: Optimizer, module: Model | None) -> None:
-        self.module = module
-        self.parameters = Parameters(optimizer, module)
-        self.running_stats = RunningStats()
+    def __init__(
+        self, optimizer: Optimizer, get_model: ModelReference, running_stats: RunningStats | None
+    ) -> None:
+        """With no `running_stats`, no buffer is protected, and so no layer gets a hook."""
+        self._get_model, self._protects = get_model, running_stats is not None
+        self.parameters = Parameters(optimizer, get_model)
+        self.running_stats = running_stats or RunningStats()
         self._rows = Rows.of((), (), has_weights=False)
-        self._found: nn.Module | None = None
+        self._found: ModelReference = lambda: None
         self._searched_count = 0  # of parameters
         self.find_modules()
 
+    @property
+    def module(self) -> Model | None:
+        return self._get_model()
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        """As of the latest `find_modules`, which is much quicker than a walk."""
+        return [(name, m) for name, reference in self._modules if (m := reference()) is not None]
+
     def find_modules(self) -> None:
-        self.modules = named_modules(self.module)
-        self.running_stats.find_layers(self.modules + self._owners_of_parameters())
+        modules = named_modules(self.module)
+        self._modules = [(name, weakref.ref(module)) for name, module in modules]
+        if self._protects:
+            self.running_stats.find_layers(modules + self._owners_of_parameters())
 
     def _owners_of_parameters(self) -> list[tuple[str, nn.Module]]:
         """With no model, or only a copy's outline of one, the buffers have to be searched for."""
@@ -68,15 +82,16 @@ class MeasuredModel:
             return []
         # A search takes as long as many steps, and some programs replace parameters all the time.
         if len(params := self.parameters.tensors) > self._searched_count:
-            self._found = find_model(params)
+            self._found = refer_weakly(find_model(params))
             # An optimizer may be unpickled before its model, so a copy searches on its first step.
             self._searched_count = len(params) if self.module is None else 0
-        return named_modules(self._found)
+        return named_modules(self._found())
 
     def tensors(self, with_weights: bool) -> TensorTable:
         parameters, stats = self.parameters, self.running_stats
         gradients = parameters.gradients()
-        stats.gather()
+        if stats.has_buffers:
+            stats.gather()
         listed = [*gradients, *stats.measured]
         if with_weights:
             pairs = zip(parameters.tensors, gradients, strict=True)

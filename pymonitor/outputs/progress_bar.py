@@ -1,6 +1,5 @@
 """The progress bar, which must never be what ends a run."""
 
-import contextlib
 import logging
 import sys
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from typing import Any
 
 from tqdm.std import TqdmDefaultWriteLock, tqdm  # type: ignore[attr-defined]
 
+from pymonitor.errors import raise_if_programs
 from pymonitor.messages import FINDINGS_LOGGER, LOGGER
 
 
@@ -70,15 +70,17 @@ class _Stderr:
         return self._try("fileno")
 
     def _try(self, method: str, *arguments: str) -> Any:
-        with contextlib.suppress(Exception):
+        try:
             return getattr(self._stream, method)(*arguments)
-        return None
+        except Exception:  # even a signal handler's, which would leave the lock held
+            return None
 
 
 def length_of(loader: Any) -> int | None:
     try:
         return len(loader) if _has_plain_length(loader) else None
-    except Exception:  # such as a data set that cannot tell
+    except Exception as error:  # such as a data set that cannot tell
+        raise_if_programs(error)
         return None
 
 

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pymonitor.formats import run_folders, steps
-from pymonitor.messages import say
+from pymonitor.messages import WarnOnce, say
 from pymonitor.outputs import moving
 from pymonitor.outputs.append_file import AppendFile
 from pymonitor.outputs.locks import locked_folder
-from pymonitor.telemetry.output import WarnOnce
+from pymonitor.records import IDENTITY_LENGTH
 
 # A write that holds the file for longer is stuck on the disk, and must not hold up a close.
 _RELEASE_SECONDS = 1.0
@@ -46,7 +46,7 @@ class RunFolder:
         self._made_at = time.time()
         self._steps: AppendFile | None = None
         self._size_left: int | None = None  # when it let go of the steps file
-        self._lock, self._complaints = threading.RLock(), WarnOnce()
+        self._lock, self._warnings = threading.RLock(), WarnOnce()
 
     def is_at(self, home: Path) -> bool:
         return self.home is not None and os.path.realpath(self.home) == os.path.realpath(home)
@@ -64,7 +64,7 @@ class RunFolder:
         with self._lock:
             if self._steps and self._steps.is_deleted():
                 message = f"pymonitor: {self.path} was deleted. The run goes on in a new file."
-                self._complaints.warn_once("deleted", message)
+                self._warnings.warn_once("deleted", message)
                 self.release()
             if self._steps is None:
                 with locked_folder(self.home):
@@ -122,7 +122,7 @@ class RunFolder:
             file = AppendFile.locked(own / steps.FILE_NAME)
         if not self.identity or (own and not file and not self.is_shared):
             # Two wrappers that go on from one checkpoint are two runs.
-            self.identity = os.urandom(steps.IDENTITY_LENGTH // 2).hex()
+            self.identity = os.urandom(IDENTITY_LENGTH // 2).hex()
         if own and file:
             self.last_step = math.inf if is_resume else self.last_step
             if own == home or not is_resume:

@@ -12,12 +12,12 @@ class StepsFile(Output):
     def __init__(self, folder: RunFolder, muted: Sequence[str]) -> None:
         """`muted` is codes of findings, which a report then leaves out too."""
         self.name = f"{steps_format.FILE_NAME} in {folder.home}"
-        self._folder, self._muted = folder, muted
+        self.folder, self._muted = folder, muted
 
     def write(self, records: Sequence[StepRecord]) -> None:
         runs = [(run, steps_format.step_lines(run)) for run in unbroken_runs(records)]
-        with self._folder.steps_file():  # which may reset its last step
-            lines, last_step = [], self._folder.last_step
+        with self.folder.steps_file():  # which may reset its last step
+            lines, last_step = [], self.folder.last_step
             for run, text in runs:
                 goes_back = last_step is not None and run[0].step <= last_step
                 if goes_back:
@@ -26,11 +26,14 @@ class StepsFile(Output):
                     lines.append(steps_format.mute_line(self._muted))
                 lines.append(text)
                 last_step = run[-1].step
-            append_lines(self._folder, "".join(lines))
-            self._folder.last_step = last_step
+            append_lines(self.folder, "".join(lines))
+            self.folder.last_step = last_step
 
     def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
-        append_lines(self._folder, steps_format.leftovers_line(step, metrics))
+        append_lines(self.folder, steps_format.leftovers_line(step, metrics))
+
+    def release(self) -> None:
+        self.folder.release()
 
 
 def append_lines(folder: RunFolder, text: str) -> None:

@@ -1,19 +1,19 @@
-"""Tells the rewinder of each step, and carries out its orders."""
+"""A guard around a guard. It tells the rewinder of each step, and carries out its orders."""
 
 import contextlib
 import enum
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from pymonitor import _native
 from pymonitor.backends import devices
-from pymonitor.backends.scalars import Scalar
+from pymonitor.backends.base import RecordRing
+from pymonitor.backends.measurement import StepInputs
 from pymonitor.backends.verdict import HostVerdict, Verdict
-from pymonitor.diagnosis import stopped
 from pymonitor.guard.halt import TrainingDiverged, diverged
-from pymonitor.guard.step import Guard, StepRecorder
+from pymonitor.guard.monitor import Monitor
 from pymonitor.messages import say
 from pymonitor.records import Finding
 from pymonitor.rewind import copies, inspection, outcomes
@@ -24,6 +24,7 @@ from pymonitor.rewind.rivals import AlternatingOptimizers
 from pymonitor.rewind.slope import Slope
 from pymonitor.rewind.store import SnapshotStore
 from pymonitor.rewind.wording import Episode, HeldRates
+from pymonitor.updaters.inner import Update
 
 # In the order of Task in csrc/core/rewind.h.
 _Task = enum.IntEnum("_Task", "NOTHING SNAPSHOT INSPECT RAISE STAY RELEASE REWIND GIVE_UP", start=0)
@@ -36,14 +37,12 @@ _ANY_WEIGHT = 1e8
 _HEAD_TENSORS = 2  # the last layer's weight and bias
 
 
-class RewindRecorder(StepRecorder, Protocol):
-    def note_rewind(self, finding: Finding) -> None: ...
-    def note_stop(self, finding: Finding) -> None: ...
-
-
-class DivergenceWatch:
-    def __init__(self, guard: Guard) -> None:
-        self._guard, self._may_rewind = guard, guard.policy.on_divergence == "rewind"
+class RewindingGuard:
+    def __init__(self, monitor: Monitor) -> None:
+        guard = self._guard = monitor.guard
+        self._observers = monitor.observers
+        self._may_rewind = guard.policy.on_divergence == "rewind"
+        self._mark: dict[str, int] | None = None  # of a rewind, for the coming step's record
         self._is_active = guard.policy.on_divergence != "log"
         self._rewinder = _native.Rewinder(self._may_rewind)
         self._store: SnapshotStore | None = None
@@ -68,52 +67,51 @@ class DivergenceWatch:
     def _held(self) -> HeldRates:
         return HeldRates(self._rewinder.held_to, bool(self.shares.kept))
 
-    def save(self) -> bytes | None:
-        return self._rewinder.history if self._is_active or self.rewinds else None
+    def state_dict(self) -> dict[str, Any]:
+        history = self._rewinder.history if self._is_active or self.rewinds else None
+        return {"rewind_history": history, "group_shares": self.shares.kept}
 
-    def load(self, history: bytes | None, shares: Sequence[float]) -> None:
+    def load_state_dict(self, rewind_history: bytes | None, group_shares: Sequence[float]) -> None:
         """The snapshots are of other weights than those that came with the checkpoint."""
-        self._rewinder, self.shares = _native.Rewinder(self._may_rewind), GroupShares(shares)
-        if history is not None:
-            self._rewinder.history = history
+        self._rewinder, self.shares = _native.Rewinder(self._may_rewind), GroupShares(group_shares)
+        if rewind_history is not None:
+            self._rewinder.history = rewind_history
         self._slope = None
         if self._store:
             self._store.is_stale = True
         if self._rewinder.held_to < 1 and self._guard.is_leader:
             say(rewinds.resumed(self._held, self._may_rewind))
 
-    def step(
-        self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: RewindRecorder
-    ) -> tuple[Verdict, Any]:
-        self._rivals.note_step()
-        step = self._watched_step if self._is_active else self._guard.step
+    def step(self, inputs: StepInputs, ring: RecordRing, update: Update) -> tuple[Verdict, Any]:
+        if not self._is_active:  # it only keeps a checkpoint's history
+            return self._guard.step(inputs, ring, update)
+        self._rivals.note_step(self._guard)
+        inputs.facts.rewind, self._mark = self._mark, None
         try:
-            return step(loss, scaling, recorder)
+            return self._watched_step(inputs, ring, update)
         except TrainingDiverged as halt:
-            weight = self._bad_weight if halt.reason == "divergence" else None
-            last_step = self._guard.steps - 1
-            recorder.note_stop(stopped.describe(halt.step or 0, last_step, str(halt), weight))
+            halt._weight = self._bad_weight if halt.reason == "divergence" else None
             raise
 
     def _watched_step(
-        self, loss: Scalar | None, scaling: dict[str, Scalar], recorder: RewindRecorder
+        self, inputs: StepInputs, ring: RecordRing, update: Update
     ) -> tuple[Verdict, Any]:
         guard = self._guard
-        is_first = self._prepare(loss is not None or guard.pending.loss is not None, recorder)
+        is_first = self._prepare(inputs.loss is not None)
         assert self._store is not None
         groups = guard.optimizer.param_groups
         rates = scheduled_rates(groups)
         factor = self._rewinder.rate_factor(scheduled := max(rates, default=0.0))
         factors = self.shares.factors(rates, factor)
-        slope = self._measure_slope(scaling)
+        slope = self._measure_slope(inputs)
         try:
             with self._store.noting_own_keys(), scaled_rates(groups, factors):
-                result = guard.step(loss, scaling, recorder)
+                result = guard.step(inputs, ring, update)
             if is_first and self._may_rewind:
                 self._reserve(self._store, after_step=True)
-            self._follow(scheduled * factor, slope, recorder)
+            self._follow(scheduled * factor, slope)
         except TrainingDiverged as halt:
-            if halt.reason == "divergence" or not self._rescue(halt, recorder):
+            if halt.reason == "divergence" or not self._rescue(halt):
                 raise
             return _SKIPPED, None
         return result
@@ -121,12 +119,12 @@ class DivergenceWatch:
     def remove_hooks(self) -> None:
         self._slope = None
 
-    def _measure_slope(self, scaling: dict[str, Scalar]) -> float | None:
+    def _measure_slope(self, inputs: StepInputs) -> float | None:
         self._follow_check()
         if self._slope is None:
             return None
         with self._waiting():
-            return self._slope.take(scaling, self._guard.ranks)
+            return self._slope.take(inputs, self._guard.ranks)
 
     def _follow_check(self) -> None:
         if (slot := self._rewinder.checked_slot) < 0:
@@ -134,7 +132,7 @@ class DivergenceWatch:
         elif self._slope is None and self._store:
             self._slope = Slope(self._store.weights, self._store.weights_in(slot))
 
-    def _prepare(self, has_loss: bool, recorder: RewindRecorder) -> bool:
+    def _prepare(self, has_loss: bool) -> bool:
         """Returns whether the snapshots begin, or begin again, with this step."""
         guard = self._guard
         if guard.backend.is_capturing():
@@ -148,7 +146,6 @@ class DivergenceWatch:
                 "pymonitor is given no loss, so on_divergence can notice only broken weights. "
                 "Call step(loss=loss)."
             )
-        guard.follow_parameters()
         if self._store and self._store.is_current():
             self._edits.note_start_of_step(self._store.weights, guard.steps)
             return False
@@ -176,7 +173,7 @@ class DivergenceWatch:
             store.reserve(after_step)
         store.is_stale = False
 
-    def _follow(self, rate: float, slope: float | None, recorder: RewindRecorder) -> None:
+    def _follow(self, rate: float, slope: float | None) -> None:
         guard, rewinder = self._guard, self._rewinder
         self._outcomes.add(guard.backend.state, rate, slope)
         is_prompt = slope is not None or devices.is_host(guard.model.parameters.device)
@@ -188,20 +185,20 @@ class DivergenceWatch:
                 with self._waiting():
                     guard.raise_if_halted(may_communicate=True)
             else:
-                self._obey(rewinder.advance(state, used_rate, used_slope, guard.steps), recorder)
+                self._obey(rewinder.advance(state, used_rate, used_slope, guard.steps))
         assert self._store is not None
         self._edits.note_end_of_step(self._store.weights)
         self._follow_check()
 
-    def _rescue(self, halt: TrainingDiverged, recorder: RewindRecorder) -> bool:
+    def _rescue(self, halt: TrainingDiverged) -> bool:
         """Whether the streak of skips came from broken weights, which are now replaced."""
         if not self._may_rewind or self._guard.policy.on_nonfinite == "raise":
             return False
         earlier, steps = self.rewinds, self._guard.steps
-        self._obey(self._rewinder.inspect_at_halt(halt.step or 0, steps), recorder)
+        self._obey(self._rewinder.inspect_at_halt(halt.step or 0, steps))
         return self.rewinds > earlier
 
-    def _obey(self, order: tuple[int, int, int], recorder: RewindRecorder) -> None:
+    def _obey(self, order: tuple[int, int, int]) -> None:
         task, slot, newer = order
         if task == _Task.NOTHING:
             return
@@ -211,10 +208,10 @@ class DivergenceWatch:
                 self._take_snapshot(self._store, slot)
         elif task == _Task.INSPECT:
             self._slope = None
-            self._obey(self._inspect(self._store, slot, newer), recorder)
+            self._obey(self._inspect(self._store, slot, newer))
         else:
             is_rewind = task in (_Task.REWIND, _Task.GIVE_UP)
-            self._announce(_Task(task), is_rewind and self._go_back(self._store, slot), recorder)
+            self._announce(_Task(task), is_rewind and self._go_back(self._store, slot))
 
     def _go_back(self, store: SnapshotStore, slot: int) -> bool:
         """Returns whether the program is left with a broken copy of the weights."""
@@ -276,7 +273,7 @@ class DivergenceWatch:
             for weight, saved in zip(store.weights, store.weights_in(slot), strict=True)
         ]
 
-    def _announce(self, task: _Task, has_broken_copy: bool, recorder: RewindRecorder) -> None:
+    def _announce(self, task: _Task, has_broken_copy: bool) -> None:
         episode = Episode(*self._rewinder.episode, weight=self._bad_weight)
         if task == _Task.RAISE:
             raise diverged(episode.began, "divergence", rewinds.why_raised(episode))
@@ -284,10 +281,14 @@ class DivergenceWatch:
             message = rewinds.why_given_up(episode, _native.MAX_REWINDS)
             raise diverged(episode.began, "divergence", message)
         if task == _Task.REWIND:
-            recorder.note_rewind(rewinds.went_back(episode, self._held, has_broken_copy))
+            self._report(rewinds.went_back(episode, self._held, has_broken_copy))
         else:
             describe = rewinds.stayed if task == _Task.STAY else rewinds.lifted_limit
-            recorder.note_rewind(describe(episode, self._held))
+            self._report(describe(episode, self._held))
+
+    def _report(self, finding: Finding) -> None:
+        self._observers.tell("on_finding", finding)
+        self._mark = {key: finding.evidence[key] for key in ("from_step", "to_step", "kept")}
 
     def _waiting(self) -> contextlib.AbstractContextManager[Any]:
         return devices.waits_allowed(self._guard.model.parameters.device)

@@ -3,10 +3,9 @@
 A rewind does not take the other model back, so the loss cannot say which weights are better.
 """
 
-import threading
+from pymonitor.guard.step import Guard, latest_on_thread
 
 _REMEMBERED_STEPS = 16
-_thread = threading.local()
 
 
 class AlternatingOptimizers:
@@ -14,11 +13,10 @@ class AlternatingOptimizers:
         self._step = 0
         self._turns = (-_REMEMBERED_STEPS, -_REMEMBERED_STEPS)  # own steps that followed another's
 
-    def note_step(self) -> None:
+    def note_step(self, guard: Guard) -> None:
         self._step += 1
-        if getattr(_thread, "latest", self) is not self:
+        if getattr(latest_on_thread, "guard", id(guard)) != id(guard):
             self._turns = (self._turns[1], self._step)
-        _thread.latest = self
 
     @property
     def are_present(self) -> bool:

@@ -5,13 +5,14 @@ csrc/core/gradient_check.h says what is made of it.
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from pymonitor.backends.scalars import Scalar, read_scalars
+from pymonitor.backends.measurement import StepInputs
+from pymonitor.backends.scalars import read_scalars
 from pymonitor.distributed.ranks import Ranks
 from pymonitor.model import shards
 
@@ -29,14 +30,14 @@ class Slope:
         ]
         weakref.finalize(self, _remove, hooks)
 
-    def take(self, scaling: Mapping[str, Scalar], ranks: Ranks) -> float:
+    def take(self, inputs: StepInputs, ranks: Ranks) -> float:
         """Of the coming step, over all ranks. It waits for the device."""
-        if scaling and "grad_scale" not in scaling:  # the program has unscaled, by an unknown scale
+        if inputs.was_unscaled:
             self._products.clear()
         for weight, old in self._pairs:
             if weight not in self._products:
                 _note(self._products, old, weight)
-        scale, *products = read_scalars([scaling.get("grad_scale", 1.0), *self._products.values()])
+        scale, *products = read_scalars([inputs.grad_scale, *self._products.values()])
         counts = map(shards.count_shards, self._products)
         own = sum(product * count for product, count in zip(products, counts, strict=True))
         self._products.clear()

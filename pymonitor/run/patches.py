@@ -6,59 +6,65 @@ slows every layer and changes what the compiler sees. There is no hook for a bac
 """
 
 import functools
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import wrapt
 
-if TYPE_CHECKING:
-    from pymonitor.run.session import Session
+from pymonitor.capture.proxies import Replacements, reduce_to
+from pymonitor.compat import lightning
+from pymonitor.run.options import Options
+from pymonitor.telemetry.threads import is_ours
 
 _Function = Callable[..., Any]
-# Given several devices, Lightning runs the script again for each further rank.
-_LAUNCHERS = [
-    f"{package}.strategies.launchers.subprocess_script"
-    for package in (
-        "lightning.pytorch",
-        "lightning.fabric",
-        "pytorch_lightning",
-        "lightning_fabric",
-    )
-]
 
 
 class Patches:
     """The calls go to the `Watcher` method of the same name, with the original first."""
 
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._originals: list[tuple[Any, str, Any]] = []
-        self._replacements: set[_Function] = set()
+    def __init__(
+        self, options: Options, find_watcher: Callable[[], Any], for_children: object
+    ) -> None:
+        """A spawned child unpickles `for_children` before it imports the program."""
+        self._options, self._find_watcher, self._for_children = options, find_watcher, for_children
+        self._replacements = Replacements()
         self._is_applied = self._has_met_an_optimizer = False
 
     def apply(self) -> None:
         self._is_applied = True
-        wrapt.register_post_import_hook(self._patch_torch, "torch")
-        wrapt.register_post_import_hook(self._patch_spawning, "multiprocessing.spawn")
-        for launcher in _LAUNCHERS:
-            wrapt.register_post_import_hook(self._patch_launcher, launcher)
+        self._patch_threading()
+        for module, patch in {
+            "torch": self._patch_torch,
+            "multiprocessing.spawn": self._patch_spawning,
+            **dict.fromkeys(lightning.LAUNCHERS, self._patch_launcher),
+        }.items():
+            wrapt.register_post_import_hook(functools.partial(self._if_applied, patch), module)
 
     def undo(self) -> None:
         self._is_applied = self._has_met_an_optimizer = False
-        while self._originals:
-            owner, name, original = self._originals.pop()
-            if original is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        self._replacements.undo()
+
+    def _if_applied(self, patch: Callable[[Any], None], module: Any) -> None:
+        if self._is_applied:
+            patch(module)
+
+    def _patch_threading(self) -> None:
+        """A program may join all of its threads, or wait until it has no other."""
+        list_threads = threading.enumerate
+
+        @functools.wraps(list_threads)
+        def programs_threads() -> list[threading.Thread]:
+            return [thread for thread in list_threads() if not is_ours(thread)]
+
+        self._replacements.set(threading, "enumerate", programs_threads)
+        self._replacements.set(threading, "active_count", lambda: len(programs_threads()))
 
     def _patch_torch(self, torch: Any) -> None:
         """These must be in place before a program can import them by name, or start a loader."""
-        if not self._is_applied:
-            return
 
         def unless_compiling(original: _Function, method: str) -> _Function:
-            routed = self._routed(original, method)
+            routed = functools.partial(self._route(method), original)
 
             @functools.wraps(original)
             def call(*args: Any, **kwargs: Any) -> Any:
@@ -66,16 +72,17 @@ class Patches:
 
             return call
 
-        loader, utils = torch.utils.data.DataLoader, torch.nn.utils
-        self._replace(loader, "__iter__", unless_compiling(loader.__iter__, "iterate"))
+        loader, utils, replace = torch.utils.data.DataLoader, torch.nn.utils, self._replacements.set
+        replace(loader, "__iter__", unless_compiling(loader.__iter__, "iterate"))
         for name in ("clip_grad_norm_", "clip_grads_with_norm_"):
-            self._replace(utils, name, unless_compiling(getattr(utils, name), "clip"))
-        self._replace(utils.clip_grad, "clip_grad_norm_", utils.clip_grad_norm_)
-        self._replace(torch, "save", unless_compiling(torch.save, "save"))
-        self._replace(torch.serialization, "save", torch.save)  # where pickle looks for it
+            replace(utils, name, unless_compiling(getattr(utils, name), "clip"))
+        replace(utils.clip_grad, "clip_grad_norm_", utils.clip_grad_norm_)
+        replace(torch, "save", unless_compiling(torch.save, "save"))
+        replace(torch.serialization, "save", torch.save)  # where pickle looks for it
         for name in ("__init__", "__setstate__"):
-            original = getattr(torch.optim.Optimizer, name)
-            self._replace(torch.optim.Optimizer, name, self._noticing(original))
+            replace(
+                torch.optim.Optimizer, name, self._noticing(getattr(torch.optim.Optimizer, name))
+            )
 
     def _noticing(self, set_up: _Function) -> _Function:
         @functools.wraps(set_up)
@@ -87,72 +94,84 @@ class Patches:
 
         return set_up_and_notice
 
-    def _patch_training(self, kind: type[Any]) -> None:
+    def _patch_training(self) -> None:
         """Only once there is an optimizer, since these import the compiler, as it does itself."""
         import torch
 
-        if not self._has_met_an_optimizer:
-            self._has_met_an_optimizer = True
-            self._intercept(torch.autograd, "backward", "backward")
-            self._intercept(torch.amp.GradScaler, "step", "scaler_step")
-            self._intercept(torch.amp.GradScaler, "unscale_", "unscale")
-            if self._session.options.guards and torch.distributed.is_available():
-                from pymonitor.run.stages import DIRECTIONS, counting
+        for owner, name, method in (
+            (torch.autograd, "backward", "backward"),
+            (torch.amp.GradScaler, "step", "scaler_step"),
+            (torch.amp.GradScaler, "unscale_", "unscale"),
+        ):
+            self._replacements.set(owner, name, self._intercepted(getattr(owner, name), method))
+        if self._options.guards and torch.distributed.is_available():
+            from pymonitor.run.stages import DIRECTIONS, counting
 
-                for name, direction in DIRECTIONS.items():
-                    group = torch.distributed.ProcessGroup
-                    self._replace(group, name, counting(getattr(group, name), direction))
-        if kind.step not in self._replacements:
-            self._intercept(kind, "step", "step")
+            group = torch.distributed.ProcessGroup
+            for name, direction in DIRECTIONS.items():
+                self._replacements.set(group, name, counting(getattr(group, name), direction))
+
+    def _patch_step(self, kind: type[Any]) -> None:
+        """In the class that defines it, so that no class gains an attribute."""
+        owner: Any = next(base for base in kind.__mro__ if "step" in vars(base))
+        if not isinstance(vars(owner)["step"], _PickledAsOriginal):
+            step = _PickledAsOriginal(self._intercepted(owner.step, "step"), vars(owner)["step"])
+            self._replacements.set(owner, "step", step)
 
     def _patch_spawning(self, spawn: Any) -> None:
-        """A child unpickles all of this data before it imports the program."""
-        if not self._is_applied:
-            return
         original = spawn.get_preparation_data
 
         def with_session(name: str) -> dict[str, Any]:
-            return {**original(name), "pymonitor": self._session}
+            return {**original(name), "pymonitor": self._for_children}
 
-        self._replace(spawn, "get_preparation_data", with_session)
+        self._replacements.set(spawn, "get_preparation_data", with_session)
 
     def _patch_launcher(self, launcher: Any) -> None:
         def watching(original: _Function) -> _Function:
             def make_command(*args: Any, **kwargs: Any) -> Any:
-                made, watched = original(*args, **kwargs), self._session.options.watch_command
+                made, watched = original(*args, **kwargs), self._options.watch_command
                 return (watched(made[0]), *made[1:]) if isinstance(made, tuple) else watched(made)
 
             return make_command
 
-        for name in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd") * self._is_applied:
+        for name in lightning.COMMAND_MAKERS:
             # One launcher imports these from another.
-            if (original := getattr(launcher, name, None)) and original not in self._replacements:
-                self._replace(launcher, name, watching(original))
+            if (original := getattr(launcher, name, None)) and original.__module__ != __name__:
+                self._replacements.set(launcher, name, watching(original))
 
-    def _intercept(self, owner: Any, name: str, method: str) -> None:
-        from pymonitor.torch_internals import intercepted
+    def _intercepted(self, original: _Function, method: str) -> _Function:
+        from pymonitor.compat.compiler import intercepted
 
-        self._replace(owner, name, intercepted(getattr(owner, name), self._route(method)))
-
-    def _routed(self, original: _Function, method: str) -> _Function:
-        return functools.partial(self._route(method), original)
+        return intercepted(original, self._route(method))
 
     def _route(self, method: str) -> _Function:
         def route(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
             # A replacement outlives `undo` wherever a program has kept it.
-            if self._is_applied and (watcher := self._session.find_watcher()):
+            if self._is_applied and (watcher := self._find_watcher()):
                 return getattr(watcher, method)(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         return route
 
-    def _replace(self, owner: Any, name: str, replacement: _Function) -> None:
-        self._originals.append((owner, name, vars(owner).get(name)))
-        self._replacements.add(replacement)
-        setattr(owner, name, replacement)
+
+class _PickledAsOriginal:
+    """A method's replacement. cloudpickle copies a program's class with all that it holds."""
+
+    def __init__(self, replacement: _Function, original: object) -> None:
+        self._replacement, self._original = replacement, original
+
+    def __get__(self, instance: object, kind: type | None = None) -> Any:
+        return self._replacement.__get__(instance, kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_to(self._original)
 
 
 def _notice(patches: Patches, optimizer: Any) -> None:
-    watcher = patches._session.find_watcher() if patches._is_applied else None
-    if watcher and watcher.notice(optimizer):
-        patches._patch_training(type(optimizer))
+    if not (patches._is_applied and (watcher := patches._find_watcher())):
+        return
+    if not patches._has_met_an_optimizer:
+        patches._has_met_an_optimizer = True
+        patches._patch_training()
+    if watcher.notice(optimizer):
+        patches._patch_step(type(optimizer))

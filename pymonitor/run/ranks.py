@@ -17,6 +17,7 @@ from pymonitor.distributed.collectives import world_size
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.model.naming import find_ddp
 from pymonitor.model.parameters import Parameters
+from pymonitor.model.rates import read_rates
 
 _PATIENCE_SECONDS = 10.0
 
@@ -59,14 +60,14 @@ def agree_on(folder: Path) -> Path:
 
 
 def choose_group(
-    company: RankAgreement, model: nn.Module | None, parameters: Parameters
+    agreement: RankAgreement, model: nn.Module | None, parameters: Parameters
 ) -> GroupChoice:
-    if company is RankAgreement.MISSING:
+    if agreement is RankAgreement.MISSING:
         return "local"
     if world_size() == 1 or parameters.has_dtensors or find_ddp(model):
         return None
     # Equal gradients were averaged by the program itself.
-    return dist.group.WORLD if company is RankAgreement.ALIKE else "local"
+    return dist.group.WORLD if agreement is RankAgreement.ALIKE else "local"
 
 
 def _fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
@@ -74,5 +75,5 @@ def _fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
     dense = (tensor for tensor in tensors if tensor is not None and not tensor.is_sparse)
     with devices.waits_allowed(parameters.device):
         sample = [tensor.detach().flatten()[:4].tolist() for tensor in dense]
-    rates = [rate for group in optimizer.param_groups if type(rate := group.get("lr")) is float]
+    rates = read_rates(optimizer.param_groups)
     return str(zlib.crc32(repr((sample, rates)).encode()))

@@ -5,6 +5,7 @@ Instead the run records a fingerprint of each state that the program gives to `t
 waits for the device anyway. `state_dict` does not, and some programs call it on every step.
 """
 
+import contextlib
 import hashlib
 import itertools
 from pathlib import Path
@@ -15,8 +16,13 @@ from torch.optim import Optimizer
 
 from pymonitor.backends import devices
 from pymonitor.formats import run_folders, steps
+from pymonitor.guard.monitor import Monitor
+from pymonitor.guard.step import Guard
 from pymonitor.model import shards
 from pymonitor.model.parameters import Parameters
+from pymonitor.outputs.run_files import RunFiles, wait_for_writers_leaving
+from pymonitor.outputs.steps_file import append_lines
+from pymonitor.records import IDENTITY_LENGTH
 
 # Each is one read from a device. One tensor is too few, since an unused row's moments stay zero.
 _SAMPLED_TENSORS = 16
@@ -40,7 +46,32 @@ def holds_optimizer(saved: object, depth: int = _MAX_DEPTH) -> bool:
     return any(holds_optimizer(part, depth - 1) for part in parts)
 
 
-def fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
+def note_saving(monitor: Monitor) -> None:
+    """The program is about to save the optimizer's state."""
+    guard, files = monitor.guard, monitor.plug_in("files")
+    if files.writes and monitor.recorder.writer:
+        state = _fingerprint(guard.optimizer, guard.model.parameters)
+        with contextlib.suppress(OSError):  # a full disk is reported by the outputs
+            append_lines(files.folder, steps.saved_line(state, guard.first_step + guard.steps))
+
+
+def resume(guard: Guard, files: RunFiles, default_folder: Path | None) -> int:
+    """Joins the run that saved the state which the program has loaded, and returns the next step.
+
+    `default_folder` is the program's, if it was given no `--log-dir`.
+    """
+    optimizer, parameters, step = guard.optimizer, guard.model.parameters, None
+    if files.writes and (home := files.folder.home):
+        wait_for_writers_leaving(home)
+        state = _fingerprint(optimizer, parameters)
+        if saved := _find_saved(home, state):
+            files.folder.identity, step = saved
+        elif default_folder:
+            step = _find_step_nearby(default_folder, home, state)
+    return step or _count_steps(optimizer, parameters)
+
+
+def _fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
     """Of the optimizer's state, or of the weights if it keeps none. It waits for the device."""
     states = [optimizer.state.get(param) for param in parameters.tensors]
     entries = [
@@ -51,11 +82,11 @@ def fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
     dense = [t for t in map(shards.local, spread) if t.numel() and not t.is_sparse]
     with devices.waits_allowed(parameters.device):
         sample = [t.detach()[tuple(size // 2 for size in t.shape)].item() for t in dense]
-    text = repr((sample, count_steps(optimizer, parameters)))
-    return hashlib.sha256(text.encode()).hexdigest()[: steps.IDENTITY_LENGTH]
+    text = repr((sample, _count_steps(optimizer, parameters)))
+    return hashlib.sha256(text.encode()).hexdigest()[:IDENTITY_LENGTH]
 
 
-def count_steps(optimizer: Optimizer, parameters: Parameters) -> int:
+def _count_steps(optimizer: Optimizer, parameters: Parameters) -> int:
     """By its own counters, which leave out the steps that a loss scaler or a guard skipped."""
     holders: list[Any] = [*optimizer.state.values(), *optimizer.param_groups]
     counters = [holder.get("step") for holder in holders if isinstance(holder, dict)]
@@ -64,7 +95,7 @@ def count_steps(optimizer: Optimizer, parameters: Parameters) -> int:
     return int(max((c for c in counts if isinstance(c, int | float) and 0 < c < 2**53), default=0))
 
 
-def find_saved(home: Path, state: str) -> tuple[str, int] | None:
+def _find_saved(home: Path, state: str) -> tuple[str, int] | None:
     """The identity of the run that saved the state with this fingerprint, and its next step."""
     for run in run_folders.runs_in(home):
         step = steps.step_in_saved_line(run_folders.from_last(run, steps.saved_start(state)))
@@ -73,10 +104,10 @@ def find_saved(home: Path, state: str) -> tuple[str, int] | None:
     return None
 
 
-def find_step_nearby(folder: Path, home: Path, state: str) -> int | None:
+def _find_step_nearby(folder: Path, home: Path, state: str) -> int | None:
     """Without `--log-dir`, each start gets a new `folder`, and `home` is that or lies in it."""
     homes = [other / home.relative_to(folder) for other in folder.parent.glob("*")]
     for other in sorted(homes, key=run_folders.ended, reverse=True)[:_MAX_NEIGHBOURS]:
-        if saved := find_saved(other, state):
+        if saved := _find_saved(other, state):
             return saved[1]
     return None

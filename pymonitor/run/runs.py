@@ -3,31 +3,34 @@
 import gc
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor.backends.base import Backend
 from pymonitor.checks.loop.helpers.modes import is_training
-from pymonitor.distributed.collectives import world_size
-from pymonitor.guard.recorder import Recorder
+from pymonitor.distributed.collectives import job_rank, world_size
+from pymonitor.guard.monitor import Monitor
+from pymonitor.guard.settings import Settings
+from pymonitor.guard.step import Guard
 from pymonitor.model.naming import Model, named_modules, unwrapped
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.running_stats import RunningStats
-from pymonitor.model.search import Gathered, find_model
+from pymonitor.model.search import Gathered, find_model, refer_weakly
+from pymonitor.model.table import MeasuredModel
+from pymonitor.outputs.run_files import RunFiles
 from pymonitor.outputs.run_folder import RunFolder
-from pymonitor.run import ranks
-from pymonitor.run.recording import ProgramsGuard, ProgramsRecorder
+from pymonitor.policy import Policy
+from pymonitor.run import ranks, resuming
+from pymonitor.run.messages import Messages
+from pymonitor.run.options import Options
+from pymonitor.run.pending import PendingStep
 from pymonitor.run.stages import Stages, Traffic
 from pymonitor.run.tracing import Tracing
 from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT
-from pymonitor.telemetry.destinations import Destinations
 from pymonitor.tracing.trace import Tracer
-
-if TYPE_CHECKING:
-    from pymonitor.run.session import Session
 
 # Each costs a search of the heap, and some programs make one for every parameter or batch.
 MAX_OPTIMIZERS = 64
@@ -41,6 +44,13 @@ class InitialModelState(NamedTuple):
     traffic: Traffic
 
 
+class Follower(Protocol):
+    optimizer: Any
+    pending: PendingStep
+
+    def attach(self, monitor: Monitor) -> None: ...
+
+
 @dataclass
 class _Run:
     """It keeps no model alive."""
@@ -48,7 +58,7 @@ class _Run:
     name: str | None
     kind: type[Optimizer]
     params: list["weakref.ref[Tensor]"]
-    recorder: "weakref.ref[Recorder]"
+    monitor: "weakref.ref[Monitor]"
     backend: Backend  # which holds the guard's history
     folder: RunFolder
     steps: int = 0
@@ -57,19 +67,18 @@ class _Run:
 
 
 class Runs:
-    def __init__(self, session: "Session", count_optimizers: Callable[[], int]) -> None:
-        self._session, self.options, self.say = session, session.options, session.say
+    def __init__(
+        self, options: Options, messages: Messages, count_optimizers: Callable[[], int]
+    ) -> None:
+        self.options, self._messages, self.say = options, messages, messages.say
         self._count_optimizers = count_optimizers
         self.tracing: Tracing | None = None
         self._runs: dict[str | None, _Run] = {}
-        self._prepared = self._begun = 0
-        self._has_traced = False
-        self._wrappers: weakref.WeakSet[Recorder] = weakref.WeakSet()
+        self._prepared = self._begun = self.steps = 0
+        self._wrappers: weakref.WeakSet[Monitor] = weakref.WeakSet()
 
     def prepare(self, parameters: Parameters) -> InitialModelState:
         self._prepared += 1
-        if self._runs and self._prepared <= MAX_OPTIMIZERS:
-            gc.collect()  # so that an earlier model has left the device before this one trains
         model = find_model(parameters.tensors) if self._prepared <= MAX_OPTIMIZERS else None
         statistics = RunningStats()
         if self.options.guards:
@@ -79,118 +88,142 @@ class Runs:
         return InitialModelState(is_training(model), statistics, Traffic())
 
     def begin(
-        self,
-        optimizer: Optimizer,
-        parameters: Parameters,
-        guards: bool,
-        outset: InitialModelState,
-        is_loaded: bool,
-    ) -> ProgramsRecorder | None:
+        self, follower: Follower, guards: bool, initial: InitialModelState, is_loaded: bool
+    ) -> tuple[Monitor, Stages | None] | None:
+        """For a bare optimizer that is about to take its first step."""
         self._begun += 1
         if self._begun > MAX_OPTIMIZERS:
             self.say(f"neither records nor guards any optimizer after the first {MAX_OPTIMIZERS}.")
             return None
-        self._session.show_messages()
+        self._messages.show_logging()
         if self.options.is_named_by_clock and self._begun == 1:
             self.options = self.options._replace(folder=ranks.agree_on(self.options.folder))
+        optimizer, parameters = follower.optimizer, follower.pending.parameters
+        parameters.refresh()
         earlier = self._find_earlier(optimizer, parameters)
-        name = earlier.name if earlier else self._next_name()
-        model = find_model(parameters.tensors)
-        is_stage = outset.traffic.has_gone_both_ways()
-        company = ranks.meet(f"{self._begun}-{guards}", optimizer, parameters, is_stage)
-        if company is ranks.RankAgreement.MISSING:
-            self.say(
-                f"did not hear from all {world_size()} ranks, so it sees only this rank's loss"
-                f"{', and does not guard, since the ranks would drift apart' * guards}. To watch "
-                "them all, start them with `torchrun -m pymonitor run`."
-            )
-            guards = False
-        group = ranks.choose_group(company, model, parameters)
-        guard = ProgramsGuard(optimizer, model, group, outset.statistics if guards else None)
-        if guards and company is ranks.RankAgreement.STAGES:
-            guard.stages = Stages(parameters.device)
-        destinations = Destinations.from_arguments(self.options.folder, name, ())
-        subject = _describe(optimizer, model)
-
-        def on_folder(recorder: ProgramsRecorder) -> None:
-            self._session.report_at_exit(recorder.folder, recorder.tally, subject)
-            if recorder.folder.path:
-                self._session.announce(subject, recorder.folder.path, guards)
-            if recorder.is_resumed and not recorder.next_step and recorder.guard.optimizer.state:
-                self.say(f"cannot tell at which step {subject} was saved, so it counts from 0.")
-
-        recorder = ProgramsRecorder(guard, destinations, outset.is_training, on_folder)
-        recorder.is_resumed = is_loaded and not earlier
-        recorder.default_folder = self.options.folder if self.options.is_named_by_clock else None
+        guard, stages = self._make_guard(optimizer, parameters, guards, initial)
+        # A guard sees what the program has clipped, and the cure would be to edit the program.
+        settings = Settings(
+            log_dir=self.options.folder,
+            name=earlier.name if earlier else self._next_name(),
+            mute=("already_clipped",) if guard.enforces else (),
+        )
+        monitor = Monitor(guard, settings, settings.find_folder())
+        monitor.plug_in("loop").restart(initial.is_training)
+        follower.attach(monitor)
+        files: RunFiles = monitor.plug_in("files")
         if earlier:
             guard.first_step = earlier.first_step
             guard.go_on_from(earlier.backend, earlier.steps)
-            recorder.tracker.epochs, recorder.folder = earlier.epochs, earlier.folder
+            monitor.plug_in("batches").epochs, files.folder = earlier.epochs, earlier.folder
             earlier.folder.is_settled = False  # the earlier writer may still be closing
-        if self.tracing and model is not None:
-            self.tracing.models.add(model)
-        params = list(map(weakref.ref, parameters.tensors))
-        self._runs[name] = _Run(
-            name, type(optimizer), params, weakref.ref(recorder), guard.backend, recorder.folder
-        )
-        return recorder
+        self._add_run(monitor, optimizer.__class__, parameters.tensors)
+        self._open(monitor, is_resumed=is_loaded and not earlier)
+        return monitor, stages
 
-    def after_step(self, recorder: ProgramsRecorder) -> None:
-        run, guard = self._runs[recorder.destinations.name], recorder.guard
-        run.backend, run.steps, run.epochs = guard.backend, guard.steps, recorder.tracker.epochs
-        run.first_step = guard.first_step
+    def join_wrapper(self, monitor: Monitor) -> None:
+        """A wrapper that the program made keeps its settings, and gets a folder if it has none."""
+        if monitor.folder is None:
+            name = self._next_name()
+            monitor.folder = self.options.folder / (name or "")
+            monitor.recorder.reopen_on_next_step()
+            self._add_run(monitor, Optimizer, [], name)
+        self._wrappers.add(monitor)
+        self._trace(monitor.guard.model.module)
+        if job_rank(monitor.guard.optimizer) == 0:
+            folder = monitor.plug_in("files").folder
+            self._messages.report_at_exit(folder, monitor.recorder.stats, _describe(monitor.guard))
+
+    def note_step(self, monitor: Monitor) -> None:
+        """Keeps what an optimizer that replaces this one needs to go on with its run."""
+        run, guard = self._runs[monitor.settings.name], monitor.guard
+        run.backend, run.steps, run.first_step = guard.backend, guard.steps, guard.first_step
+        run.epochs = monitor.plug_in("batches").epochs
+
+    def after_step(self, follower: object) -> None:
+        self.steps += 1
         if self.tracing and self.tracing.is_this_threads:
-            self.tracing.after_step(recorder, self._count_optimizers())
-
-    def trace_without_a_step(self) -> None:
-        """The program's own wrapper takes the steps, and its findings must stay as they were."""
-        finding = self.tracing.conclude_alone() if self.tracing and self.tracer() else None
-        if finding and not self._has_traced:
-            self._has_traced = True
-            self.say(f"traced a value that is not finite. {finding.message}")
+            self.tracing.after_step(follower, self._count_optimizers())
 
     def tracer(self) -> Tracer | None:
         return self.tracing.tracer if self.tracing and self.tracing.is_this_threads else None
 
-    def join_wrapper(self, recorder: Recorder) -> None:
-        """A wrapper that the program made keeps its settings, and gets a folder if it has none."""
-        if recorder.destinations.folder is None:
-            name = self._next_name()
-            self._runs[name] = _Run(
-                name, Optimizer, [], weakref.ref(recorder), recorder.guard.backend, recorder.folder
-            )
-            recorder.close(DEFAULT_TIMEOUT, may_raise=False)  # its next step opens the new outputs
-            folder = self.options.folder / (name or "")
-            recorder.destinations = replace(recorder.destinations, folder=folder)
-        self._wrappers.add(recorder)
-        if self.tracing and recorder.guard.model.module is not None:
-            self.tracing.models.add(recorder.guard.model.module)
-        if recorder.job_rank == 0 and recorder.destinations.folder:
-            subject = _describe(recorder.guard.optimizer, recorder.guard.model.module)
-            self._session.report_at_exit(recorder.folder, recorder.tally, subject)
-
     def close(self) -> None:
-        for recorder in {*self._wrappers, *(run.recorder() for run in self._runs.values())}:
-            if recorder:
-                recorder.close(DEFAULT_TIMEOUT, may_raise=False)
+        for monitor in {*self._wrappers, *(run.monitor() for run in self._runs.values())}:
+            if monitor:
+                monitor.close(DEFAULT_TIMEOUT, may_raise=False)
+
+    def _make_guard(
+        self, optimizer: Optimizer, parameters: Parameters, guards: bool, initial: InitialModelState
+    ) -> tuple[Guard, Stages | None]:
+        model, is_stage = find_model(parameters.tensors), initial.traffic.has_gone_both_ways()
+        agreement = ranks.meet(f"{self._begun}-{guards}", optimizer, parameters, is_stage)
+        if agreement is ranks.RankAgreement.MISSING:
+            unguarded = ", and does not guard, since the ranks would drift apart" if guards else ""
+            self.say(
+                f"did not hear from all {world_size()} ranks, so it sees only this rank's loss"
+                f"{unguarded}. To watch them all, start them with `torchrun -m pymonitor run`."
+            )
+            guards = False
+        self._trace(model)
+        measured = MeasuredModel(
+            optimizer, refer_weakly(model), initial.statistics if guards else None
+        )
+        group = ranks.choose_group(agreement, model, parameters)
+        guard = Guard(optimizer, measured, Policy(), group, enforces=guards, is_inside_step=True)
+        is_pipeline = guards and agreement is ranks.RankAgreement.STAGES
+        return guard, Stages(parameters.device) if is_pipeline else None
+
+    def _open(self, monitor: Monitor, is_resumed: bool) -> None:
+        """Settles which run this is, and the number of its first step."""
+        guard, files = monitor.guard, monitor.plug_in("files")
+        guard.follow_parameters()
+        monitor.prepare()
+        if is_resumed:
+            default_folder = self.options.folder if self.options.is_named_by_clock else None
+            guard.first_step = resuming.resume(guard, files, default_folder)
+        files.claim()
+        (guard.first_step,) = guard.ranks.from_leader([guard.first_step])
+        monitor.recorder.ring.first_step = guard.first_step
+        if files.writes:
+            subject = _describe(guard)
+            self._messages.report_at_exit(files.folder, monitor.recorder.stats, subject)
+            if files.folder.path:
+                self._messages.announce(subject, files.folder.path, guard.enforces)
+            if is_resumed and not guard.first_step and guard.optimizer.state:
+                self.say(f"cannot tell at which step {subject} was saved, so it counts from 0.")
+
+    def _add_run(
+        self, monitor: Monitor, kind: type[Optimizer], params: list[Tensor], name: str | None = None
+    ) -> None:
+        name, folder = name or monitor.settings.name, monitor.plug_in("files").folder
+        references = list(map(weakref.ref, params))
+        self._runs[name] = _Run(
+            name, kind, references, weakref.ref(monitor), monitor.guard.backend, folder
+        )
+
+    def _trace(self, model: Model | None) -> None:
+        if self.tracing and model is not None:
+            self.tracing.add(model)
 
     def _next_name(self) -> str | None:
         return f"optimizer{len(self._runs)}" if self._runs else None
 
     def _find_earlier(self, optimizer: Optimizer, parameters: Parameters) -> _Run | None:
         """A program that replaces its optimizer, as to change the rate, goes on with one run."""
-        if self._runs:
-            gc.collect()  # we are in a cycle with each optimizer, which would put off its end
         params = list(map(id, parameters.tensors))
         for run in self._runs.values():
-            is_same = run.kind is type(optimizer) and [id(p()) for p in run.params] == params
-            if is_same and run.recorder() is None:
-                return run
+            if run.kind is optimizer.__class__ and [id(p()) for p in run.params] == params:
+                if run.monitor():
+                    gc.collect()  # it may be waiting in a cycle of the program's
+                if run.monitor() is None:
+                    return run
         return None
 
 
-def _describe(optimizer: Optimizer, model: Model | None) -> str:
-    kind = type(optimizer).__name__
+def _describe(guard: Guard) -> str:
+    optimizer, model = guard.optimizer, guard.model.module
+    kind = optimizer.__class__.__name__
     if model is None:
         return kind
     if isinstance(model, Gathered):

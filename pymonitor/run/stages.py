@@ -20,7 +20,7 @@ from pymonitor.backends.measurement import Measurement, OtherStages
 from pymonitor.backends.scalars import Scalar
 from pymonitor.distributed.collectives import TorchCollective
 from pymonitor.model.running_stats import ROWS_A_LAYER
-from pymonitor.run.attendance import PATIENCE_SECONDS, StepBarrier
+from pymonitor.run.barrier import PATIENCE_SECONDS, StepBarrier
 
 # The methods of a process group that every point-to-point call ends in, and their directions.
 DIRECTIONS = {"send": "out", "recv": "in", "recv_anysource": "in"}
@@ -59,7 +59,7 @@ class Stages:
         with devices.waits_allowed(device):
             self._collective.add_up(key)
         group = self._collective.group
-        self._attendance = StepBarrier(
+        self._barrier = StepBarrier(
             group.get_group_store(), group.size(), str(int(key)), PATIENCE_SECONDS[True]
         )
         self._traffic: Traffic | None = None
@@ -69,9 +69,9 @@ class Stages:
         if self._traffic is None:
             self._traffic = Traffic()
         elif not self._traffic.has_gone_both_ways():
-            self._attendance.leave()
+            self._barrier.leave()
             return False
-        return self._attendance.are_all_here(dropped, is_device_done)
+        return self._barrier.are_all_here(dropped, is_device_done)
 
     def add_up(self, measured: Measurement) -> None:
         """Adds to the step's inputs whatever makes any stage skip it. No rank sends a NaN."""

@@ -2,21 +2,38 @@
 
 import contextlib
 import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from pymonitor.model.naming import Model
-from pymonitor.records import Finding
+from pymonitor.model.naming import Model, ModelReference
+from pymonitor.model.search import refer_weakly
 from pymonitor.tracing.trace import Tracer
+
+
+class _LiveModels(Collection[Model]):
+    def __init__(self) -> None:
+        self.references: list[ModelReference] = []
+
+    def __iter__(self) -> Iterator[Model]:
+        return (model for reference in self.references if (model := reference()) is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, item: object) -> bool:
+        return any(model is item for model in self)
 
 
 class Tracing:
     def __init__(self) -> None:
-        self.models: weakref.WeakSet[Model] = weakref.WeakSet()
-        self.tracer = Tracer(self.models)
+        self._models = _LiveModels()
+        self.tracer = Tracer(self._models)
         self._thread = threading.get_ident()  # a trace sees only the thread that starts it
         self._stepped: set[int] = set()
         self.tracer.start()
+
+    def add(self, model: Model) -> None:
+        """It names the model's modules and parameters for as long as the program keeps it."""
+        self._models.references.append(refer_weakly(model))
 
     @property
     def is_this_threads(self) -> bool:
@@ -32,14 +49,6 @@ class Tracing:
             yield
         finally:
             self.tracer.start()
-
-    def conclude_alone(self) -> Finding | None:
-        """For a backward pass that no recorded step will follow."""
-        self.tracer.pause(True)
-        finding = self.tracer.conclude()
-        self.tracer.forget()
-        self.tracer.pause(False)
-        return finding
 
     def after_step(self, optimizer: object, optimizers: int) -> None:
         """One optimizer's loss may rest on values that were made before another's step."""

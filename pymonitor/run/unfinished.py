@@ -2,37 +2,44 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from pymonitor import ops
+from pymonitor.backends.scalars import Scalar
+from pymonitor.capture.passes import Fetched
 from pymonitor.capture.tracker import MAX_BYTES
 from pymonitor.checks.batch.inspector import Inspector
 from pymonitor.checks.curve.nonfinite import TRACED
 from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.live import LiveDiagnosis
 from pymonitor.records import EMPTY, Finding, Severity, StepRecord
-from pymonitor.run.loaders import Fetched
-from pymonitor.run.pending import PendingStep
-from pymonitor.run.recording import ProgramsRecorder
+from pymonitor.run.pending import GradientStats
+
+
+class UnfinishedStep(NamedTuple):
+    """What an optimizer had been given for a step that it never took."""
+
+    number: int
+    has_had_backward: bool
+    loss: Scalar | None
+    batches: list[Fetched]
+    gradients: GradientStats | None
+    names: tuple[str, ...]  # of the parameters
+    diagnosis: LiveDiagnosis | None  # if it has taken a step before
+    is_leader: bool
 
 
 def explain_unfinished(
-    pending: PendingStep,
-    fetched: list[Fetched],
-    trace: Finding | None,
-    recorder: ProgramsRecorder | None,
-    has_failed: bool,
+    step: UnfinishedStep, unused: list[Fetched], trace: Finding | None, has_failed: bool
 ) -> Finding | None:
-    """`fetched` is the step's batches. It makes no call to another rank, which may have gone."""
-    step = recorder.next_step if recorder else 0
-    loss = pending.total_loss()
+    """`unused` is what no backward pass has followed. It makes no call to another rank."""
     evidence: dict[str, Any] = {}
-    if name := _nonfinite_input(step, fetched, recorder):
+    if name := _nonfinite_input(step, [*step.batches, *unused]):
         evidence, what = {"origin": "input", "input": name}, f"The input {name}"
-    elif loss is not None and not math.isfinite(loss):
+    elif step.loss is not None and not math.isfinite(step.loss):
         evidence, what = {"origin": "loss"}, "The loss"
-    elif name := _nonfinite_gradient(pending, recorder):
+    elif name := _nonfinite_gradient(step):
         evidence, what = {"origin": "gradient", "tensor": name}, f"The gradient of {name}"
-    elif trace and loss is None:
+    elif trace and step.loss is None:
         evidence, what = {"origin": "loss"}, "The last result"
     else:
         return None
@@ -43,12 +50,10 @@ def explain_unfinished(
     elif "input" not in evidence:
         message += " To get the line, run again with --trace."
     severity: Severity = "error" if has_failed else "warning"
-    return found("nonfinite", severity, step, message, **evidence, unfinished=True)
+    return found("nonfinite", severity, step.number, message, **evidence, unfinished=True)
 
 
-def _nonfinite_input(
-    step: int, fetched: list[Fetched], recorder: ProgramsRecorder | None
-) -> str | None:
+def _nonfinite_input(step: UnfinishedStep, fetched: list[Fetched]) -> str | None:
     """The run's own diagnosis knows which inputs may hold a NaN, and it names the samples."""
     batches = [
         replace(f.batch, copy=f.contents.copy(MAX_BYTES)) for f in fetched if f.batch.contents
@@ -56,7 +61,7 @@ def _nonfinite_input(
     for batch in batches:
         batch.find_underlying()
     supposed = StepRecord(
-        step=step,
+        step=step.number,
         action="skip",
         reason="nonfinite_loss",
         loss=math.nan,
@@ -69,20 +74,16 @@ def _nonfinite_input(
         time=0.0,
         layer=None,
         ranks=(),
-        _facts=None,
     )
     # First with no memory of the run, so that a sound batch leaves no mark on its findings.
     details = Inspector().look(supposed, True, False, batches)
-    if "input" in details and recorder:
-        details = recorder.diagnosis.inspect_unfinished(supposed, batches)
+    if "input" in details and step.diagnosis:
+        details = step.diagnosis.inspect_unfinished(supposed, batches)
     return details.get("input")
 
 
-def _nonfinite_gradient(pending: PendingStep, recorder: ProgramsRecorder | None) -> str | None:
-    if not pending.losses or pending.has_scaler:  # whose overflows are routine
+def _nonfinite_gradient(step: UnfinishedStep) -> str | None:
+    if not step.gradients:
         return None
-    parameters = recorder.guard.model.parameters if recorder else pending.parameters
-    for name, gradient in zip(parameters.names, parameters.gradients(), strict=True):
-        if gradient is not None and ops.grad_stats([gradient]).nonfinite.any():
-            return name
-    return None
+    counts = zip(step.gradients.rows, step.gradients.stats.nonfinite.tolist(), strict=True)
+    return next((step.names[row] for row, count in counts if count), None)

@@ -6,7 +6,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,24 +14,28 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
 from pymonitor import torch_internals
-from pymonitor.backends.scalars import capture_scalar, is_loss
-from pymonitor.capture.sampling import Pass
-from pymonitor.guard.delegate import DelegatingOptimizer
-from pymonitor.run import resuming
-from pymonitor.run.loaders import FollowedIterator, FollowedPass, Loaders
-from pymonitor.run.pending import Loss, loss_of
+from pymonitor.backends.scalars import capture_loss, capture_scalar, is_loss
+from pymonitor.capture.losses import BackwardPass, loss_of
+from pymonitor.capture.passes import Pass, is_plain_loader
+from pymonitor.capture.proxies import FollowedIterator
+from pymonitor.compat import accelerate, compiler, data_loader
+from pymonitor.errors import raise_if_programs
+from pymonitor.optimizer import MonitoredOptimizer
+from pymonitor.run import closures, resuming
+from pymonitor.run.followed import FollowedOptimizer
+from pymonitor.run.loaders import Loaders, PassState
+from pymonitor.run.messages import Messages
+from pymonitor.run.options import Options
+from pymonitor.run.pending import PendingStep
 from pymonitor.run.runs import Runs
-from pymonitor.run.watched import Update, WatchedOptimizer
+from pymonitor.run.unfinished import UnfinishedStep, explain_unfinished
+from pymonitor.run.watched import ProgramsCall, WatchedOptimizer
 from pymonitor.telemetry.writer import wait_for_closing_writers
 
-if TYPE_CHECKING:
-    from pymonitor.run.session import Session
-
 _Original = Callable[..., Any]
-_ATTRIBUTE = "_pymonitor"
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.loaders = Loaders()
         self.is_inside = False  # a step, a backward pass or a loader
@@ -41,28 +45,32 @@ class _Thread(threading.local):
         """Such calls are let be. A GPU's backward pass makes them on a thread of autograd's."""
         return self.is_inside or torch_internals.is_in_backward()
 
-    def inside(self, function: _Original, /, *args: Any, **kwargs: Any) -> Any:
-        was_inside, self.is_inside = self.is_inside, True
+    def call(self, is_inside: bool, function: _Original, /, *args: Any, **kwargs: Any) -> Any:
+        was_inside = self.is_inside
         try:
+            self.is_inside = is_inside
             return function(*args, **kwargs)
         finally:
             self.is_inside = was_inside
 
 
 class Watcher:
-    def __init__(self, session: "Session") -> None:
-        self._say = session.say
-        self._watched: weakref.WeakValueDictionary[int, WatchedOptimizer]
-        self._watched = weakref.WeakValueDictionary()
-        self._runs = Runs(session, lambda: len(self._active()))
-        self._thread = _Thread()
-        self._kept: list[WatchedOptimizer] = []
-        self.has_seen_training = False
+    def __init__(self, options: Options, messages: Messages) -> None:
+        self._say = messages.say
+        # By the optimizer's id. See Note [Weak optimizer].
+        self._followed = weakref.WeakValueDictionary[int, FollowedOptimizer]()
+        self._watched = weakref.WeakValueDictionary[int, WatchedOptimizer]()
+        self._runs = Runs(options, messages, lambda: len(self._active()))
+        self._thread = _ThreadState()
+        # Of optimizers that have been freed since the latest step, as when `main` has returned.
+        self._unfinished: list[UnfinishedStep] = []
+        self._unfinished_since = 0
+        self.has_seen_training = self._is_closed = False
 
     def notice(self, optimizer: Optimizer) -> bool:
         """An optimizer has been made or loaded. True if its steps are to be intercepted."""
-        if isinstance(optimizer, DelegatingOptimizer):
-            self._attempt(self._leave_to, optimizer)
+        if isinstance(optimizer, MonitoredOptimizer):
+            self._attempt(self._join_wrapper, optimizer)
             return False
         if watched := self._watched.get(id(optimizer)):
             watched.is_loaded = True
@@ -70,22 +78,16 @@ class Watcher:
             self._attempt(self._watch, optimizer)
         return True
 
-    def keep_optimizers(self) -> None:
-        """The program has ended, and its variables are about to go."""
-        self._kept = self._active()
-
     def look_at_unfinished_step(self, error: BaseException | None) -> None:
-        """`error` is what ended the program. Call it while the recorders are still open."""
+        """`error` is what ended the program."""
         if tracer := self._runs.tracer():
             self._attempt(tracer.stop)
         # An interrupt comes at any point, and often because a device has hung.
         if not isinstance(error, KeyboardInterrupt):
-            unused = self._thread.loaders.unused()
-            for watched in sorted(self._active(), key=lambda w: not w.pending.losses):
-                if self._attempt(watched.look_at_unfinished_step, unused, error is not None):
-                    break
+            self._attempt(self._explain_unfinished, error is not None)
 
     def close(self) -> None:
+        self._is_closed = True
         self._attempt(self._runs.close)
         wait_for_closing_writers()
 
@@ -93,13 +95,13 @@ class Watcher:
         thread = self._thread
         if thread.is_nested or get_worker_info():
             return original(loader)
-        # A subclass with an `__iter__` of its own is already in it.
-        is_plain = type(loader).__iter__ is DataLoader.__iter__
         with self._untraced():
-            followed = FollowedPass(
-                loader, lambda: thread.inside(Pass, loader if is_plain else original(loader))
-            )
-        return FollowedIterator(followed.iterator, functools.partial(self._fetch, followed))
+            # A subclass with an `__iter__` of its own is already in it.
+            source = loader if is_plain_loader(loader) else _Started(original, loader)
+            followed = thread.call(True, Pass, source)
+        state = PassState(data_loader.real_loader(loader), followed.number)
+        weakref.finalize(followed, thread.loaders.end_pass, state).atexit = False
+        return FollowedIterator(followed.iterator, functools.partial(self._fetch, followed, state))
 
     def backward(
         self, original: _Original, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
@@ -109,12 +111,11 @@ class Watcher:
         if thread.is_nested:
             original(tensors, grad_tensors, *args, **kwargs)
             return
-        stamps = self._attempt(lambda: [(w, w.pending.before_backward()) for w in self._active()])
-        thread.inside(original, tensors, grad_tensors, *args, **kwargs)
-        if stamps:
-            self._attempt(self._note_backward, stamps, tensors, grad_tensors)
-        else:
-            self._attempt(self._runs.trace_without_a_step)
+        by_pending = {followed.pending: followed for followed in self._active()}
+        backward = self._attempt(BackwardPass, by_pending)
+        thread.call(True, original, tensors, grad_tensors, *args, **kwargs)
+        if backward and by_pending:
+            self._attempt(self._note_backward, backward, by_pending, tensors, grad_tensors)
 
     def clip(self, original: _Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._thread.is_nested or not isinstance(parameters, Iterable):
@@ -123,96 +124,79 @@ class Watcher:
         # torch warns of a generator that is empty.
         given = (p for p in listed) if isinstance(parameters, types.GeneratorType) else listed
         clipped = self._attempt(
-            lambda: [w for w in self._active() if w.pending.before_clip(listed)]
+            lambda: [f.pending for f in self._active() if f.pending.before_clip(listed)]
         )
         result = original(given, *args, **kwargs)
-        for watched in clipped or ():
-            self._attempt(watched.pending.after_clip)
+        for pending in clipped or ():
+            self._attempt(pending.after_clip)
         return result
 
     def save(self, original: _Original, obj: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._thread.is_nested and self._attempt(resuming.holds_optimizer, obj):
-            for recorder in filter(None, (watched.recorder for watched in self._active())):
-                self._attempt(recorder.note_saving)
+            active = self._active()
+            for watched in list(self._watched.values()):
+                if watched.monitor and watched.followed in active:
+                    self._attempt(resuming.note_saving, watched.monitor)
         return original(obj, *args, **kwargs)
 
     def unscale(self, original: _Original, scaler: Any, optimizer: Any) -> None:
         original(scaler, optimizer)
-        if scaler.is_enabled() and (watched := self._find(optimizer)):
-            self._attempt(_note_unscaling, watched, scaler)
+        if scaler.is_enabled() and (followed := self._find(optimizer)):
+            self._attempt(_note_unscaling, followed.pending, scaler)
 
     def scaler_step(
         self, original: _Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        watched = None if self._thread.is_nested else self._find(optimizer)
+        if self._thread.is_nested or not (followed := self._find(optimizer)):
+            return original(scaler, optimizer, *args, **kwargs)
+        followed.pending.has_scaler = scaler.is_enabled()
+        watched = next((w for w in self._watched.values() if w.followed is followed), None)
         calls = watched.calls if watched else 0
-        if watched:
-            watched.pending.has_scaler = scaler.is_enabled()
         result = original(scaler, optimizer, *args, **kwargs)
-        if watched and watched.calls == calls and watched.pending.loss_scale is not None:
-            self._step(watched, None, has_overflowed=True)
+        if watched and watched.calls == calls and followed.pending.loss_scale is not None:
+            self._take_step(watched, None, overflowed=True)
         return result
 
     def step(self, original: _Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         watched = self._watched.get(id(optimizer))
-        if not (watched and watched.is_active) or self._passes_through(watched):
+        if not (watched and watched.followed.is_active) or self._passes_through(watched):
             return original(optimizer, *args, **kwargs)
-        closure = kwargs.get("closure") or next(iter(args), None)
-        if not callable(closure):
-            return self._step(watched, lambda: original(optimizer, *args, **kwargs))
-
-        def call_with(closure: Callable[[], Any]) -> Any:
-            if "closure" in kwargs:
-                return original(optimizer, *args, **{**kwargs, "closure": closure})
-            return original(optimizer, closure, *args[1:], **kwargs)
-
-        closure = torch_internals.compiled_like(original, closure)
-        if watched.guards or torch_internals.runs_closure_first(optimizer):
-            return self._step_after_closure(watched, call_with, closure)
-        return self._step_around_closure(watched, call_with, closure)
-
-    def _step_after_closure(
-        self, watched: WatchedOptimizer, call_with: _Original, closure: _Original
-    ) -> Any:
-        with torch.enable_grad():
-            unread = [result := self._evaluate(watched, closure)]
-        returned = self._step(
-            watched, lambda: call_with(lambda: unread.pop() if unread else closure())
+        if not (args or kwargs) or not (found := closures.find(original, optimizer, args, kwargs)):
+            return self._step_with(watched, lambda: original(optimizer, *args, **kwargs))
+        closure, call_with = found
+        evaluate = functools.partial(
+            self._evaluate, watched.followed, compiler.compiled_like(original, closure)
         )
-        return result if unread and returned is None else returned
+        if torch_internals.runs_closure_first(optimizer):
+            step_with = functools.partial(self._step_with, watched)
+            return closures.step_after(closure, evaluate, call_with, step_with)
+        return self._thread.call(
+            True,
+            closures.step_around,
+            closure,
+            evaluate,
+            call_with,
+            lambda: self._take_step(watched, None),
+        )
 
-    def _step_around_closure(
-        self, watched: WatchedOptimizer, call_with: _Original, closure: _Original
+    def _evaluate(
+        self, followed: FollowedOptimizer, closure: _Original, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """The optimizer may do something first, so the step is recorded when it asks."""
-        thread, calls = self._thread, watched.calls
-
-        def evaluate_and_record(*args: Any, **kwargs: Any) -> Any:
-            if watched.calls != calls:
-                return closure(*args, **kwargs)
-            thread.is_inside = False
-            try:
-                result = self._evaluate(watched, functools.partial(closure, *args, **kwargs))
-            finally:
-                thread.is_inside = True
-            self._step(watched, None)
-            return result
-
-        return thread.inside(call_with, evaluate_and_record)
-
-    def _evaluate(self, watched: WatchedOptimizer, closure: _Original) -> Any:
-        result = closure()
-        if not watched.pending.losses and is_loss(result):
-            self._attempt(lambda: self._add_loss(watched, loss_of(result, None)))
+        result = self._thread.call(False, closure, *args, **kwargs)
+        if not followed.pending.passes and is_loss(result):
+            self._attempt(self._note_result, followed, result)
         return result
 
-    def _step(
-        self, watched: WatchedOptimizer, call: _Original | None, has_overflowed: bool = False
-    ) -> Any:
-        thread, update = self._thread, call and Update(call)
-        self.has_seen_training = True
-        thread.inside(watched.step, update, thread.loaders, has_overflowed)
-        return update and update.result
+    def _step_with(self, watched: WatchedOptimizer, update: _Original) -> Any:
+        self._take_step(watched, call := ProgramsCall(update))
+        return call.result
+
+    def _take_step(
+        self, watched: WatchedOptimizer, call: ProgramsCall | None, overflowed: bool = False
+    ) -> bool:
+        thread, self.has_seen_training = self._thread, True
+        self._unfinished.clear()
+        return thread.call(True, watched.step, call, thread.loaders, overflowed)  # type: ignore[no-any-return]
 
     def _passes_through(self, watched: WatchedOptimizer) -> bool:
         if torch_internals.is_in_backward():
@@ -223,61 +207,123 @@ class Watcher:
             return True
         if not watched.calls:
             self._attempt(watched.check_kind)
-        return not watched.is_active
+        return not watched.followed.is_active
 
-    def _note_backward(self, stamps: list[Any], tensors: Any, seeds: Any) -> None:
-        loss = loss_of(tensors, seeds)
-        reached = [watched for watched, before in stamps if watched.pending.was_reached(before)]
-        for watched in reached or [w for w, _ in stamps if w.pending.is_fed_indirectly]:
-            self._add_loss(watched, loss)
+    def _note_backward(
+        self,
+        backward: BackwardPass[PendingStep],
+        by_pending: dict[PendingStep, FollowedOptimizer],
+        tensors: Any,
+        seeds: Any,
+    ) -> None:
+        for pending in backward.add_to_owners(loss_of(tensors, seeds)):
+            self._thread.loaders.choose()
+            by_pending[pending].note_backward(
+                next(iter(tensors)) if isinstance(tensors, list | tuple) else tensors
+            )
 
-    def _add_loss(self, watched: WatchedOptimizer, loss: Loss) -> None:
+    def _note_result(self, followed: FollowedOptimizer, loss: object) -> None:
+        """A closure's, which has run no backward pass."""
+        followed.pending.add(capture_loss(loss))
         self._thread.loaders.choose()
-        watched.pending.add(loss)
-        watched.pending.take_batches(self._thread.loaders)
+        followed.note_backward(loss)
 
-    def _fetch(self, followed: FollowedPass) -> Any:
+    def _fetch(self, followed: Pass, state: PassState) -> Any:
         thread = self._thread
-        thread.loaders.has_optimizers = bool(self._watched)
+        thread.loaders.has_optimizers = bool(self._followed)
         with self._untraced():
-            return thread.inside(followed.fetch, thread.loaders, self._attempt)
+            self._attempt(thread.loaders.before_fetch, state)
+            try:
+                given = thread.call(True, next, followed)
+            except StopIteration:
+                self._attempt(thread.loaders.after_fetch, state, followed, True)
+                raise
+            self._attempt(thread.loaders.after_fetch, state, followed, False)
+        return given
 
     def _untraced(self) -> contextlib.AbstractContextManager[None]:
         if not (self._runs.tracing and self._runs.tracer()):
             return contextlib.nullcontext()
         # Otherwise a long validation would be remembered until the next step.
-        is_idle = not (torch.is_grad_enabled() or any(w.pending.losses for w in self._active()))
+        is_idle = not (torch.is_grad_enabled() or any(f.pending.passes for f in self._active()))
         return self._runs.tracing.stopped(forgets=is_idle)
 
+    def _follow(self, optimizer: Optimizer, own: Any) -> FollowedOptimizer:
+        thread = self._thread
+        followed = FollowedOptimizer(own, self._runs, lambda: thread.loaders, self._note_drop)
+        self._followed[id(optimizer)] = followed
+        return followed
+
     def _watch(self, optimizer: Optimizer) -> None:
-        watched = WatchedOptimizer(optimizer, self._runs)
-        self._watched[id(optimizer)] = vars(optimizer)[_ATTRIBUTE] = watched
+        watched = WatchedOptimizer(self._follow(optimizer, weakref.proxy(optimizer)), self._runs)
+        self._watched[id(optimizer)] = watched
+        torch_internals.keep_with(optimizer, watched)
 
-    def _leave_to(self, wrapper: Any) -> None:
+    def _join_wrapper(self, wrapper: MonitoredOptimizer) -> None:
         groups = set(map(id, wrapper.param_groups))
-        for watched in list(self._watched.values()):
-            watched.is_active &= groups.isdisjoint(map(id, watched.optimizer.param_groups))
+        for followed in self._active():
+            followed.is_active = groups.isdisjoint(map(id, followed.optimizer.param_groups))
         self._say("found the program's own MonitoredOptimizer, and leaves its steps to that.")
-        self._runs.join_wrapper(wrapper._recorder)
+        self._runs.join_wrapper(wrapper._monitor)
+        self._follow(wrapper, wrapper._inner).attach(wrapper._monitor)
 
-    def _find(self, optimizer: Any) -> WatchedOptimizer | None:
+    def _note_drop(self, followed: FollowedOptimizer) -> None:
+        if self._is_closed:
+            return
+        if self._unfinished_since != self._runs.steps:
+            self._unfinished, self._unfinished_since = [], self._runs.steps
+        with contextlib.suppress(Exception):  # a finalizer can raise nothing
+            self._unfinished = [*self._unfinished[-7:], followed.unfinished_step()]
+
+    def _explain_unfinished(self, has_failed: bool) -> None:
+        dropped = self._unfinished if self._unfinished_since == self._runs.steps else []
+        steps = [*(followed.unfinished_step() for followed in self._active()), *dropped]
+        unused = self._thread.loaders.unused()
+        if not (has_failed or unused or any(step.has_had_backward for step in steps)):
+            return
+        self._runs.close()
+        wait_for_closing_writers()
+        trace = tracer.conclude() if (tracer := self._runs.tracer()) else None
+        for step in sorted(steps, key=lambda step: not step.has_had_backward):
+            earlier = step.diagnosis.findings(may_reread=False) if step.diagnosis else []
+            if any(finding.code == "nonfinite" for finding in earlier):
+                continue  # the cause is older
+            if finding := explain_unfinished(step, unused, trace, has_failed):
+                if step.diagnosis and step.is_leader:
+                    step.diagnosis.report(finding)
+                    step.diagnosis.findings(may_reread=False)  # which saves and logs it
+                else:
+                    self._say(f"found nonfinite at step {finding.step}. {finding.message}")
+                return
+
+    def _find(self, optimizer: Any) -> FollowedOptimizer | None:
         """A trainer hands a scaler its own wrapper."""
-        inner = getattr(optimizer, "optimizer", None)
-        watched = self._watched.get(id(optimizer)) or self._watched.get(id(inner))
-        return watched if watched and watched.is_active else None
+        for candidate in (optimizer, accelerate.optimizer_inside(optimizer)):
+            if followed := self._followed.get(id(candidate)):
+                return followed if followed.is_active else None
+        return None
 
-    def _active(self) -> list[WatchedOptimizer]:
+    def _active(self) -> list[FollowedOptimizer]:
         thread = threading.get_ident()
-        return [w for w in self._watched.values() if w.is_active and w.thread in (None, thread)]
+        return [f for f in self._followed.values() if f.is_active and f.thread in (None, thread)]
 
     def _attempt(self, function: _Original, *args: Any) -> Any:
         try:
             return function(*args)
         except Exception as error:
+            raise_if_programs(error)
             self._say(f"missed a part of a step ({error!r:.200}). Training goes on.")
             return None
 
 
-def _note_unscaling(watched: WatchedOptimizer, scaler: Any) -> None:
-    one = torch.ones((), dtype=torch.float32, device=watched.pending.parameters.device)
-    watched.pending.note_unscaling(capture_scalar(scaler.scale(one), "the loss scale"))
+class _Started:
+    def __init__(self, original: _Original, loader: object) -> None:
+        self._begin = functools.partial(original, loader)
+
+    def __iter__(self) -> Any:
+        return self._begin()
+
+
+def _note_unscaling(pending: PendingStep, scaler: Any) -> None:
+    one = torch.ones((), dtype=torch.float32, device=pending.parameters.device)
+    pending.note_unscaling(capture_scalar(scaler.scale(one), "the loss scale"))

@@ -1,15 +1,18 @@
 """What every destination of records has in common."""
 
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from pymonitor.messages import say
 from pymonitor.records import StepRecord
+from pymonitor.telemetry.threads import allow_signals
 
 
 class Output(Protocol):
-    """A destination. Once it is set up, only its own thread calls it."""
+    """A destination. Once it is set up, only its own thread calls it.
+
+    One that holds the run's folder also has a `release`, which the writer calls once all of our
+    own outputs have closed.
+    """
 
     name: str
     # How many records one call of `write` may be given. If it raises, all of them count as missed.
@@ -34,24 +37,5 @@ class Sink(Output):
         self._function = function
 
     def write(self, records: Sequence[StepRecord]) -> None:
+        allow_signals()
         self._function(records[0])
-
-
-class WarnOnce:
-    """Warns of each trouble once, since a full disk is still full on the next step."""
-
-    def __init__(self) -> None:
-        self._seen: set[Hashable] = set()
-        self._lock = threading.Lock()
-
-    def warn_once(self, trouble: Hashable, message: str) -> None:
-        with self._lock:
-            is_new = trouble not in self._seen
-            self._seen.add(trouble)
-        if is_new:
-            say(message)
-
-
-def is_output_thread() -> bool:
-    """Whether a sink or `on_finding` is calling, which must not wait for itself or a device."""
-    return threading.current_thread().name.startswith("pymonitor: ")

@@ -5,9 +5,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
+from pymonitor.messages import WarnOnce
 from pymonitor.records import StepRecord, is_notable
+from pymonitor.telemetry import threads
 from pymonitor.telemetry.close_timeout import DEFAULT_TIMEOUT, CloseTimeout
-from pymonitor.telemetry.output import Output, Sink, WarnOnce
+from pymonitor.telemetry.output import Output, Sink
 
 # The queue is bounded by the numbers it holds, since one record can carry thousands of norms.
 # This is room for 50,000 ordinary records, in about 15 MB.
@@ -16,12 +18,10 @@ _COUNTED = 'Training goes on, and summary()["dropped"] counts the records missed
 
 
 class OutputQueue:
-    def __init__(
-        self, output: Output, complaints: WarnOnce, on_progress: Callable[[], None]
-    ) -> None:
+    def __init__(self, output: Output, warnings: WarnOnce, on_progress: Callable[[], None]) -> None:
         self.dropped = 0
         self.output = output
-        self._complaints, self._on_progress = complaints, on_progress
+        self._warnings, self._on_progress = warnings, on_progress
         self._changed = threading.Condition()
         self._queue: deque[StepRecord] = deque()
         self._load = 0
@@ -30,7 +30,7 @@ class OutputQueue:
         self._leftovers: tuple[int, Mapping[str, float]] | None = None
         self._is_closing = self._has_overflowed = False
         self._closed = threading.Event()
-        threading.Thread(target=self._run, name=f"pymonitor: {output.name}", daemon=True).start()
+        threads.start(output.name, self._run)
 
     def offer(self, records: Sequence[StepRecord], load: int) -> None:
         """Queues the records, whose total `weight` is `load`, or drops those that do not fit."""
@@ -48,7 +48,7 @@ class OutputQueue:
             self._has_overflowed = True
             message = f"pymonitor: {self.output.name} cannot keep up. {_COUNTED}"
             # On a thread of its own, since the log may be the very output that is stuck.
-            threading.Thread(target=self._complain, args=("slow", message), daemon=True).start()
+            threads.start("a warning", self._warn, "slow", message)
 
     def wait_until_idle(self, seconds: float) -> bool:
         with self._changed:
@@ -66,7 +66,7 @@ class OutputQueue:
         def wait(seconds: float) -> bool:
             if explain_at < time.monotonic() < timeout.deadline and self._queue:
                 left = f"{self.output.name} to take {len(self._queue)} more records"
-                self._complain("waiting", f"pymonitor is waiting for {left}. Ctrl-C gives up.")
+                self._warn("waiting", f"pymonitor is waiting for {left}. Ctrl-C gives up.")
             return self._closed.wait(seconds)
 
         if timeout.wait_for(wait):
@@ -77,7 +77,7 @@ class OutputQueue:
             self._queue.clear()
             self._in_flight = 0
         if missed:
-            self._complain(
+            self._warn(
                 "slow",
                 f"pymonitor: {self.output.name} ran out of time and missed {missed} records.",
             )
@@ -146,12 +146,12 @@ class OutputQueue:
         )
         if isinstance(error, OSError) and not isinstance(self.output, Sink):
             # The files share a disk, and so its trouble.
-            self._complaints.warn_once(error.errno, message)
+            self._warnings.warn_once(error.errno, message)
         else:
-            self._complain("error", message)
+            self._warn("error", message)
 
-    def _complain(self, trouble: str, message: str) -> None:
-        self._complaints.warn_once((id(self), trouble), message)
+    def _warn(self, trouble: str, message: str) -> None:
+        self._warnings.warn_once((id(self), trouble), message)
 
 
 def weight(record: StepRecord) -> int:

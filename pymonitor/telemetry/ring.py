@@ -1,7 +1,7 @@
 """The reading end of the record ring."""
 
 import dataclasses
-from collections import deque
+from collections.abc import Callable
 
 import torch
 
@@ -19,16 +19,17 @@ _LONGEST_STEP = 10**14
 class RingReader:
     """The training thread calls `reserve` and `post`; one other thread calls `take`."""
 
-    def __init__(self) -> None:
+    def __init__(self, make_room: Callable[[], Callable[[], None] | None]) -> None:
+        """`make_room` is a weak reference to what has the other thread take the records."""
+        self._make_room = make_room
         self.first_step = 0  # see Guard
         # Oldest first. A ring that was replaced stays until nothing more can arrive in it.
         self._rings: list[_native.Ring] = []
         self._newest: _native.Ring | None = None
         self._words = 0
         self._is_pinned = False
-        self._contexts: deque[StepContext] = deque()
-        # From 1, since 0 is the context of a state that has decided nothing.
-        self._first_context = self._next_context = 1
+        self._contexts: dict[int, StepContext] = {}
+        self._posted = self._taken = 0  # 0 is the context of a state that has decided nothing
         self._clock = 0
         self._captured_contexts: list[StepContext] = []
         self._dropped_by_old_rings = 0
@@ -36,9 +37,6 @@ class RingReader:
     @property
     def dropped(self) -> int:
         return self._dropped_by_old_rings + sum(ring.dropped for ring in tuple(self._rings))
-
-    def is_filling_up(self) -> bool:
-        return self._newest is not None and 2 * self._newest.unread_words > self._words
 
     def awaits_device(self) -> bool:
         return any(ring.finished < ring.issued for ring in self._rings)
@@ -57,15 +55,17 @@ class RingReader:
                 else _native.Ring(torch.zeros(self._words, dtype=torch.int64, device=devices.HOST))
             )
             self._rings.append(self._newest)
+        elif 2 * self._newest.unread_words > self._words and (make_room := self._make_room()):
+            make_room()
         return self._newest
 
     def post(self, context: StepContext, captured: bool) -> int:
         if captured:
             self._captured_contexts.append(context)
             return -len(self._captured_contexts)
-        self._contexts.append(context)
-        self._next_context += 1
-        return self._next_context - 1
+        self._posted += 1
+        self._contexts[self._posted] = context
+        return self._posted
 
     def take(self) -> list[StepRecord]:
         records: list[StepRecord] = []
@@ -87,13 +87,11 @@ class RingReader:
         nanoseconds, self._clock = clock - self._clock, clock
         if context_id < 0:
             return self._captured_contexts[-context_id - 1]
-        follows = context_id == self._first_context + 1
-        while self._first_context < context_id:
-            self._contexts.popleft()
-            self._first_context += 1
-        context = self._contexts[0]
+        follows = context_id == self._taken + 1 > 1
+        for dropped in range(self._taken + 1, context_id):
+            self._contexts.pop(dropped, None)
+        self._taken = context_id
+        context = self._contexts.pop(context_id)
         if context.facts and follows and 0 < nanoseconds < _LONGEST_STEP:
-            return context._replace(
-                facts=context.facts._replace(seconds=round(nanoseconds / 1000) / 1e6)
-            )
+            context.facts.seconds = round(nanoseconds / 1000) / 1e6
         return context

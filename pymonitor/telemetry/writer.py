@@ -2,15 +2,16 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Container, Mapping, Sequence
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from pymonitor.outputs.progress_stats import ProgressStats
-from pymonitor.outputs.run_folder import RunFolder
+from pymonitor.messages import WarnOnce
+from pymonitor.telemetry import threads
 from pymonitor.telemetry.close_timeout import CloseTimeout
-from pymonitor.telemetry.output import Output, Sink, WarnOnce
+from pymonitor.telemetry.output import Output, Sink
 from pymonitor.telemetry.output_queue import OutputQueue, weight
+from pymonitor.telemetry.progress_stats import ProgressStats
 from pymonitor.telemetry.ring import RingReader
 from pymonitor.telemetry.vitals import add_memory
 
@@ -25,16 +26,9 @@ _running: set["Writer"] = set()
 
 
 class Writer:
-    def __init__(
-        self,
-        outputs: Sequence[Output],
-        complaints: WarnOnce,
-        tally: ProgressStats,
-        ring: RingReader,
-        folder: RunFolder,
-    ) -> None:
-        self._tally, self.ring, self._folder = tally, ring, folder
-        self._queues = [OutputQueue(output, complaints, self._renew) for output in outputs]
+    def __init__(self, outputs: Sequence[Output], warnings: WarnOnce, stats: ProgressStats) -> None:
+        self._stats, self.ring = stats, RingReader(weakref.WeakMethod(self._make_room))
+        self._queues = [OutputQueue(output, warnings, self._renew) for output in outputs]
         self.own_outputs = [output for output in outputs if not isinstance(output, Sink)]
         # SimpleQueue, because a finalizer may put into it from any point of any thread.
         self._requests: SimpleQueue[threading.Event | None] = SimpleQueue()
@@ -42,18 +36,13 @@ class Writer:
         self._next_step = 0
         self._timeout: CloseTimeout | None = None  # of the latest close
         self._is_closing = self._closed_in_time = False
-        self._closed, self._has_left_folder = threading.Event(), threading.Event()
+        self._closed, self._released = threading.Event(), threading.Event()
         _running.add(self)
-        threading.Thread(target=self._run, name="pymonitor: writer", daemon=True).start()
+        threads.start("writer", self._run)
 
     @property
     def dropped(self) -> int:
         return self.ring.dropped + sum(queue.dropped for queue in self._queues)
-
-    def make_room(self) -> None:
-        if self.ring.is_filling_up() and self._requests.empty():
-            # Steps can outrun the timer. This waits for decoding alone, never for an output.
-            self._drain_now(time.monotonic() + 1)
 
     def flush(self, deadline: float, outputs: Container[Output] | None = None) -> bool:
         """Waits for these outputs, or for all."""
@@ -91,6 +80,16 @@ class Writer:
             raise
         return self._closed_in_time
 
+    def wait_until_released(self) -> None:
+        """For a close that has begun. It does not wait for a sink."""
+        if self._timeout:
+            self._timeout.wait_for(self._released.wait, _SECONDS_TO_GIVE_UP)
+
+    def _make_room(self) -> None:
+        if self._requests.empty():
+            # Steps can outrun the timer. This waits for decoding alone, never for an output.
+            self._drain_now(time.monotonic() + 1)
+
     def _renew(self) -> None:
         if self._timeout:
             self._timeout.renew()
@@ -119,8 +118,10 @@ class Writer:
         # The next run may be waiting for the folder, and need not wait for a sink.
         own = [queue for queue in self._queues if queue.output in self.own_outputs]
         in_time = [queue.finish_close(self._timeout) for queue in own]
-        self._folder.release()
-        self._has_left_folder.set()
+        for output in self.own_outputs:
+            if release := getattr(output, "release", None):
+                release()
+        self._released.set()
         in_time += [queue.finish_close(self._timeout) for queue in self._queues if queue not in own]
         self._closed_in_time = all(in_time)
         _running.discard(self)
@@ -130,7 +131,7 @@ class Writer:
         if records := self.ring.take():
             self._next_step = records[-1].step + 1
             add_memory(records)
-            self._tally.add(records)
+            self._stats.add(records)
             load = sum(map(weight, records))
             for queue in self._queues:
                 queue.offer(records, load)
@@ -141,11 +142,8 @@ def wait_for_closing_writers(patience: float | None = None) -> None:
         writer.finish_close(patience)
 
 
-def wait_for_writers_leaving(home: Path) -> None:
-    """Such as that of an optimizer which was just dropped."""
-    for writer in tuple(_running):
-        if writer._is_closing and writer._timeout and writer._folder.is_at(home):
-            writer._timeout.wait_for(writer._has_left_folder.wait, _SECONDS_TO_GIVE_UP)
+def closing_writers() -> list[Writer]:
+    return [writer for writer in tuple(_running) if writer._is_closing]
 
 
 def end_closes_within(seconds: float) -> None:

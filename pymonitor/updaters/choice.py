@@ -8,14 +8,14 @@ from pymonitor.model.parameters import Parameters
 from pymonitor.model.table import TensorTable
 from pymonitor.updaters.fused import CpuFusedUpdater, DeviceUpdater
 from pymonitor.updaters.host import HostUpdater
-from pymonitor.updaters.inner import InnerOptimizer
+from pymonitor.updaters.inner import InnerOptimizer, Update
 from pymonitor.updaters.obstacles import fixed_obstacle
 
 
 class Updater(Protocol):
     obstacle: str | None  # why the latest step waited for the device, if it did
 
-    def apply(self, verdict: Any, tensors: TensorTable) -> Any:
+    def apply(self, verdict: Any, tensors: TensorTable, update: Update) -> Any:
         """Carries out the backend's verdict, and returns what the optimizer's `step` did."""
 
     def capture_obstacle(self, tensors: TensorTable) -> str | None:

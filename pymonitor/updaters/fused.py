@@ -1,5 +1,6 @@
 """Updaters for torch's fused optimizers. `HostUpdater` gets the steps that they cannot take."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from pymonitor.model.parameters import Parameters
 from pymonitor.model.table import TensorTable
 from pymonitor.updaters import kernels
 from pymonitor.updaters.host import HostUpdater
-from pymonitor.updaters.inner import InnerOptimizer
+from pymonitor.updaters.inner import InnerOptimizer, Update
 from pymonitor.updaters.kernels import GroupTensors
 from pymonitor.updaters.obstacles import settings_obstacle, tensor_obstacle
 
+_is_fused = itemgetter("fused")
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
@@ -27,31 +29,35 @@ class _FusedUpdater(HostUpdater):
         return groups, tensor_obstacle(groups, self._parameters)
 
     def _step_fused(
-        self, groups: list[GroupTensors], found_inf: Tensor | None, grad_scale: Tensor | None
+        self,
+        groups: list[GroupTensors],
+        update: Update,
+        found_inf: Tensor | None,
+        grad_scale: Tensor | None,
     ) -> None:
-        if self._inner.may_be_bypassed and kernels.can_launch(groups):
+        if update is None and kernels.can_launch(groups):
             for member in self._inner.members:
                 kernels.launch(member, groups, found_inf, grad_scale)
         else:
-            self._inner.step_fused(found_inf, grad_scale)
+            self._inner.step_fused(update, found_inf, grad_scale)
 
 
 class CpuFusedUpdater(_FusedUpdater):
     """It fuses only what the user has, since other steps round differently."""
 
-    def _update(self, tensors: TensorTable, divisor: float) -> Any:
+    def _update(self, tensors: TensorTable, divisor: float, update: Update) -> Any:
         optimizer, grad_scale = self._inner.optimizer, None
-        if not all(group["fused"] for group in optimizer.param_groups):
-            return super()._update(tensors, divisor)
+        if not all(map(_is_fused, optimizer.param_groups)):
+            return super()._update(tensors, divisor, update)
         groups, obstacle = self._gather(tensors)
         if obstacle:
-            return super()._update(tensors, divisor)
+            return super()._update(tensors, divisor, update)
         if divisor != 1 and isinstance(optimizer, Adam) and divisor < _LARGEST_FLOAT32:
             # The kernel divides as it goes, which saves a pass.
             grad_scale = torch.tensor(divisor, dtype=torch.float32, device=devices.HOST)
         elif divisor != 1:
             self._scale_gradients(tensors, 1 / divisor)
-        return self._step_fused(groups, None, grad_scale)
+        return self._step_fused(groups, update, None, grad_scale)
 
 
 class DeviceUpdater(_FusedUpdater):
@@ -60,16 +66,16 @@ class DeviceUpdater(_FusedUpdater):
     def __init__(self, inner: InnerOptimizer, parameters: Parameters) -> None:
         super().__init__(inner, parameters, settings_obstacle(inner, parameters))
 
-    def apply(self, verdict: Any, tensors: TensorTable) -> Any:
+    def apply(self, verdict: Any, tensors: TensorTable, update: Update) -> Any:
         groups, self.obstacle = self._gather(tensors)
         if self.obstacle:
-            return super().apply(verdict, tensors)
+            return super().apply(verdict, tensors, update)
         self._inner.has_fused_counters = True
         for part in groups:
             if not part.fit.is_complete:
                 self._complete_state(part)
         verdict.clip(tensors)
-        return self._step_fused(groups, verdict.found_inf, verdict.grad_scale)
+        return self._step_fused(groups, update, verdict.found_inf, verdict.grad_scale)
 
     def capture_obstacle(self, tensors: TensorTable) -> str | None:
         groups, obstacle = self._gather(tensors)
@@ -77,7 +83,7 @@ class DeviceUpdater(_FusedUpdater):
             return obstacle
         for part in groups:
             if not part.group.get("capturable", True):
-                return f"{type(part.optimizer).__name__} was not given capturable=True"
+                return f"{part.optimizer.__class__.__name__} was not given capturable=True"
         if not all(part.fit.is_complete for part in groups):
             return (
                 "the optimizer's state is not ready, and a graph would reset it on every replay: "

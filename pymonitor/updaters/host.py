@@ -9,30 +9,45 @@ from pymonitor.backends.verdict import Verdict
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.table import TensorTable
 from pymonitor.torch_internals import note_step_call
-from pymonitor.updaters.inner import InnerOptimizer
+from pymonitor.updaters.inner import InnerOptimizer, Update
 
 _TINY = 2.0**-100
+
+
+class UnguardedUpdater:
+    """Takes the step whatever the verdict, which it therefore need not wait for."""
+
+    obstacle: str | None = None
+
+    def __init__(self, inner: InnerOptimizer) -> None:
+        self._inner = inner
+
+    def apply(self, verdict: Verdict, tensors: TensorTable, update: Update) -> Any:
+        return self._inner.step(update)
+
+    def capture_obstacle(self, tensors: TensorTable) -> str | None:
+        return None
 
 
 class HostUpdater:
     def __init__(self, inner: InnerOptimizer, parameters: Parameters, obstacle: str | None = None):
         self._inner, self._parameters, self.obstacle = inner, parameters, obstacle
 
-    def apply(self, verdict: Verdict, tensors: TensorTable) -> Any:
+    def apply(self, verdict: Verdict, tensors: TensorTable, update: Update) -> Any:
         known = verdict.read()
         if known.skips:
             for member in self._inner.members:
                 note_step_call(member)
             return None
-        return self._update(tensors, known.divisor)
+        return self._update(tensors, known.divisor, update)
 
     def capture_obstacle(self, tensors: TensorTable) -> str | None:
         return self.obstacle
 
-    def _update(self, tensors: TensorTable, divisor: float) -> Any:
+    def _update(self, tensors: TensorTable, divisor: float, update: Update) -> Any:
         if divisor != 1:
             self._scale_gradients(tensors, 1 / divisor)
-        return self._inner.step()
+        return self._inner.step(update)
 
     @torch.no_grad()
     def _scale_gradients(self, tensors: TensorTable, factor: float) -> None:

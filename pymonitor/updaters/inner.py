@@ -1,21 +1,21 @@
 """Calls the wrapped optimizer's own `step`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pymonitor.distributed.collectives import is_horovod
 from pymonitor.model.optimizer_list import members_of
-from pymonitor.torch_internals import has_patched_step
+
+# The call that updates the weights. `None` is the optimizer's `step` with no arguments, and only
+# that may be replaced by a call of its fused kernel.
+Update = Callable[[], Any] | None
 
 
-class Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-NO_ARGUMENTS = Arguments((), {})
+def update_later() -> None:
+    """Stands for an update that the optimizer is in the middle of, and goes on with afterwards."""
 
 
 class InnerOptimizer:
@@ -23,49 +23,42 @@ class InnerOptimizer:
     step only, so whatever reads or saves them sees the user's own flags.
 
     Attributes:
-        arguments: For the step that is under way.
-        may_be_bypassed: Whether its fused kernel may be called in the place of its `step`.
+        optimizer: See Note [Weak optimizer].
+        is_inside_step: Whether we are called from its `step`, so that a patch of that has run.
         has_fused_counters: Whether those groups' step counters are where a fused step needs them.
     """
 
-    may_be_bypassed = True
-
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, is_inside_step: bool) -> None:
         self.optimizer: Any = optimizer
         self.members: tuple[Any, ...] = members_of(optimizer)
-        self.arguments = NO_ARGUMENTS
+        self.with_members = self.members if len(self.members) == 1 else (optimizer, *self.members)
+        self.is_inside_step, self.is_horovod = is_inside_step, is_horovod(optimizer)
         self.has_fused_counters = False
-        self._is_horovod = is_horovod(optimizer)
 
-    def finish_reducing(self) -> None:
-        if self._is_horovod:
-            self.optimizer.synchronize()
-
-    def find_patched(self) -> Optimizer | None:
-        """One whose `step` is no longer its class's, and may do anything."""
-        return next(filter(has_patched_step, (self.optimizer, *self.members)), None)
-
-    def step(self) -> Any:
+    def step(self, update: Update) -> Any:
         """Under the user's own flags."""
-        self.unfuse_counters()
-        if not self._is_horovod:
-            return self._call()
+        if self.has_fused_counters:
+            self.unfuse_counters()
+        if not self.is_horovod:
+            return (update or self.optimizer.step)()
         with self.optimizer.skip_synchronize():  # the gradients are reduced already
-            return self._call()
+            return (update or self.optimizer.step)()
 
     def unfuse_counters(self) -> None:
         if self.has_fused_counters:
             _move_counters_to_host(self.optimizer.state, self.optimizer.param_groups)
             self.has_fused_counters = False
 
-    def step_fused(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
+    def step_fused(
+        self, update: Update, found_inf: Tensor | None, grad_scale: Tensor | None
+    ) -> None:
         switched = list(filter(is_unchosen, self.optimizer.param_groups))
         try:
             for group in switched:
                 group["fused"] = True
             for member in self.members:
                 member.found_inf, member.grad_scale = found_inf, grad_scale
-            self._call()
+            (update or self.optimizer.step)()
         finally:
             for group in switched:
                 group["fused"] = None
@@ -80,10 +73,6 @@ class InnerOptimizer:
         states = {key: dict(state) for key, state in state_dict["state"].items()}
         _move_counters_to_host(states, state_dict["param_groups"])
         return {**state_dict, "state": states}
-
-    def _call(self) -> Any:
-        args, kwargs = self.arguments
-        return self.optimizer.step(*args, **kwargs)
 
 
 def is_unchosen(group: dict[str, Any]) -> bool:

@@ -38,33 +38,34 @@ def gather(
 ) -> list[GroupTensors]:
     gathered, stop = [], 0
     as_local = torch_internals.local_tensors if parameters.has_dtensors else list
-    for optimizer, group in [(m, group) for m in members for group in m.param_groups]:
-        start, stop = stop, stop + len(group["params"])
-        params, gradients = parameters.tensors[start:stop], table.gradients[start:stop]
-        if table.views.has_absent:
-            params = [p for p, g in zip(params, gradients, strict=True) if g is not None]
-            gradients = [gradient for gradient in gradients if gradient is not None]
-        states = list(map(optimizer.state.get, params, repeat(EMPTY)))
-        moments = {}
-        for key in _moment_keys(optimizer, group):
-            moments[key] = as_local(map(dict.get, states, repeat(key)))
-        counters = [] if type(optimizer) is SGD else list(map(dict.get, states, repeat("step")))
-        weights = as_local(params)
-        fit = _native.FusedFit(weights, [gradients, *moments.values()], counters, PLAIN_TYPES)
-        gathered.append(
-            GroupTensors(optimizer, group, params, weights, gradients, moments, counters, fit)
-        )
+    for optimizer in members:
+        for group in optimizer.param_groups:
+            start, stop = stop, stop + len(group["params"])
+            params, gradients = parameters.tensors[start:stop], table.gradients[start:stop]
+            if table.views.has_absent:
+                params = [p for p, g in zip(params, gradients, strict=True) if g is not None]
+                gradients = [gradient for gradient in gradients if gradient is not None]
+            states = list(map(optimizer.state.get, params, repeat(EMPTY)))
+            moments = {}
+            for key in _moment_keys(optimizer, group):
+                moments[key] = as_local(map(dict.get, states, repeat(key)))
+            has_counters = optimizer.__class__ is not SGD
+            counters = list(map(dict.get, states, repeat("step"))) if has_counters else []
+            weights = as_local(params)
+            fit = _native.FusedFit(weights, [gradients, *moments.values()], counters, PLAIN_TYPES)
+            gathered.append(
+                GroupTensors(optimizer, group, params, weights, gradients, moments, counters, fit)
+            )
     return gathered
 
 
 def can_launch(groups: list[GroupTensors]) -> bool:
     """New state, and rates that are tensors, are left to the optimizer."""
-    return all(
-        part.fit.is_complete
-        and type(part.group["lr"]) in (float, int)
-        and torch_internals.has_known_step(type(part.optimizer))
-        for part in groups
-    )
+    for part in groups:
+        is_plain = part.fit.is_complete and type(part.group["lr"]) in (float, int)
+        if not (is_plain and torch_internals.is_known_step(part.optimizer.__class__.step)):
+            return False
+    return True
 
 
 def launch(
@@ -73,9 +74,10 @@ def launch(
     found_inf: Tensor | None,
     grad_scale: Tensor | None,
 ) -> None:
-    torch_internals.note_step_call(optimizer)
     with torch_internals.as_optimizer_step(optimizer):
-        for part in (part for part in groups if part.optimizer is optimizer):
+        for part in groups:
+            if part.optimizer is not optimizer:
+                continue
             columns = [part.weights, part.gradients, *part.moments.values(), part.counters]
             for same_dtype in (
                 [columns] if part.fit.has_one_dtype else torch_internals.group_by_dtype(columns)
@@ -85,9 +87,9 @@ def launch(
 
 
 def _moment_keys(optimizer: Optimizer, group: dict[str, Any]) -> tuple[str, ...]:
-    if type(optimizer) is SGD:
+    if optimizer.__class__ is SGD:
         return ("momentum_buffer",) if group["momentum"] else ()
-    if type(optimizer) is Adagrad:
+    if optimizer.__class__ is Adagrad:
         return ("sum",)
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
@@ -107,7 +109,7 @@ def _launch_kernel(
         "found_inf": found_inf,
         "grad_scale": grad_scale,
     }
-    if type(optimizer) is SGD:
+    if optimizer.__class__ is SGD:
         own = {name: group[name] for name in ("momentum", "dampening", "nesterov")}
         buffers = moments[0] if moments else []
         torch._fused_sgd_(weights, gradients, buffers, is_first_step=False, **own, **common)
@@ -116,7 +118,7 @@ def _launch_kernel(
         _native.count_step_on_host(counters)
     else:
         torch._foreach_add_(counters, 1)
-    if type(optimizer) is Adagrad:
+    if optimizer.__class__ is Adagrad:
         own = {"eps": group["eps"], "lr_decay": group["lr_decay"]}
         torch._fused_adagrad_(weights, gradients, moments[0], counters, **own, **common)
     else:

@@ -31,41 +31,51 @@ def fixed_obstacle(
 def _kind_obstacle(
     optimizer: Optimizer, parameters: Parameters, device: torch.device
 ) -> str | None:
-    name = type(optimizer).__name__
-    if type(optimizer) not in _FUSED_OPTIMIZERS:
+    name = optimizer.__class__.__name__
+    if optimizer.__class__ not in _FUSED_OPTIMIZERS:
         return (
             f"{name} cannot skip a step on the device. Only torch's own Adam, AdamW, SGD and "
             "Adagrad can"
         )
-    if type(optimizer) is Adagrad and not torch_internals.has_fused_adagrad(device):
+    if optimizer.__class__ is Adagrad and not torch_internals.has_fused_adagrad(device):
         return "this torch has no fused Adagrad for the device. Upgrade to 2.12 or newer"
-    if parameters.has_dtensors and type(optimizer) not in (Adam, AdamW):
+    if parameters.has_dtensors and optimizer.__class__ not in (Adam, AdamW):
         return f"torch has no fused {name} for DTensors. Use Adam or AdamW"
     return None
 
 
 def settings_obstacle(inner: InnerOptimizer, parameters: Parameters) -> str | None:
-    members, stop = inner.members, 0
-    if patched := inner.find_patched():
-        name = type(patched).__name__
-        return f"the step method of {name} has been replaced. Patch the wrapper's instead"
-    if any(map(torch_internals.has_step_hooks, (inner.optimizer, *members))):
-        return "step hooks must not fire on a skipped step. Call them after step() instead"
-    for name, group in [(type(m).__name__, g) for m in members for g in m.param_groups]:
-        if not (group["fused"] or is_unchosen(group)):
-            return f"{name} was given foreach= or fused=False. Leave both out, or pass fused=True"
-        if group["differentiable"]:
-            return "a differentiable step cannot be fused"
-        rate = group["lr"]
-        if isinstance(rate, Tensor) and not (rate.is_cpu or rate.dtype == torch.float32):
-            return "a learning rate on the device must be float32"
-        for value in (group["weight_decay"], group.get("momentum", 0.0), *group.get("betas", ())):
-            if type(value) is not float and isinstance(value, Tensor):
-                return "fused steps read betas, momentum and weight decay on the host. Pass numbers"
-        start, stop = stop, stop + len(group["params"])
-        meshes = parameters.meshes[start:stop] if parameters.has_dtensors else ()
-        if meshes and meshes.count(meshes[0]) < len(meshes):
-            return "a parameter group mixes meshes, or DTensors and plain tensors. Split it"
+    for optimizer in inner.with_members:
+        if not inner.is_inside_step and torch_internals.has_patched_step(optimizer):
+            name = optimizer.__class__.__name__
+            return f"the step method of {name} has been replaced. Patch the wrapper's instead"
+        if torch_internals.has_step_hooks(optimizer):
+            return "step hooks must not fire on a skipped step. Call them after step() instead"
+    stop = 0
+    for member in inner.members:
+        for group in member.param_groups:
+            start, stop = stop, stop + len(group["params"])
+            meshes = parameters.meshes[start:stop] if parameters.has_dtensors else []
+            if obstacle := _group_obstacle(member, group, meshes):
+                return obstacle
+    return None
+
+
+def _group_obstacle(optimizer: Optimizer, group: dict[str, Any], meshes: list[Any]) -> str | None:
+    if not (group["fused"] or is_unchosen(group)):
+        name = optimizer.__class__.__name__
+        return f"{name} was given foreach= or fused=False. Leave both out, or pass fused=True"
+    if group["differentiable"]:
+        return "a differentiable step cannot be fused"
+    rate = group["lr"]
+    is_tensor = type(rate) is not float and isinstance(rate, Tensor)
+    if is_tensor and not (rate.is_cpu or rate.dtype == torch.float32):
+        return "a learning rate on the device must be float32"
+    for value in (group["weight_decay"], group.get("momentum", 0.0), *group.get("betas", ())):
+        if type(value) is not float and isinstance(value, Tensor):
+            return "fused steps read betas, momentum and weight decay on the host. Pass numbers"
+    if meshes and meshes.count(meshes[0]) < len(meshes):
+        return "a parameter group mixes meshes, or DTensors and plain tensors. Split it"
     return None
 
 

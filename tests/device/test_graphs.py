@@ -148,7 +148,7 @@ def test_eager_steps_and_replays_take_turns(card):
     run.play(start=1)
     replay()
     assert run.optimizer.flush()
-    assert not run.optimizer._recorder.is_device_busy()
+    assert not run.optimizer._guard.backend.is_behind()
     assert [record.step for record in run.records] == list(range(HALT_LAG + 6))
 
 
@@ -164,7 +164,7 @@ def test_flush_waits_for_a_replay_on_another_stream(card):
 def test_graph_outlives_its_wrapper(card):
     run = ScriptedRun(card.device, optim.SGD).play(1, 2)
     replay, params = card.capture(run.optimizer.step), run.params
-    writer = run.optimizer._recorder._writer
+    writer = run.optimizer._monitor.recorder.writer
     del run
     gc.collect()
     assert writer.finish_close()
@@ -190,7 +190,7 @@ def test_graph_outlives_the_buffers_that_a_larger_step_replaced(card):
     replay()
     assert run.optimizer.flush()
     assert sorted(record.step for record in run.records) == [0, 1, 2, 3]
-    params, writer = run.params, run.optimizer._recorder._writer
+    params, writer = run.params, run.optimizer._monitor.recorder.writer
     del run  # which kept what it had captured
     gc.collect()
     assert writer.finish_close()

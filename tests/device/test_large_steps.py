@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from pymonitor import MonitoredOptimizer, Policy
-from pymonitor.distributed import groups, ranks
+from pymonitor.distributed import groups, many_ranks
 from pymonitor.distributed.collectives import Collective
 from pymonitor.guard.step import Guard
 from tests.device.script import assert_same_result, facts_of
@@ -60,9 +60,9 @@ def play(device):
 def test_the_last_of_each_counts(card, monkeypatch, has_ranks):
     if has_ranks:
         monkeypatch.setattr(groups, "find_group", lambda *_: "a group")
-        monkeypatch.setattr(ranks, "TorchCollective", LastOfManyRanks)
+        monkeypatch.setattr(groups, "TorchCollective", LastOfManyRanks)
         monkeypatch.setattr(Guard, "is_leader", True)
-        monkeypatch.setattr(ranks.ManyRanks, "_check_agreement", lambda *_: None)
+        monkeypatch.setattr(many_ranks.ManyRanks, "_check_agreement", lambda *_: None)
     actual = play(card.device)
     assert_same_result(actual, play("cpu"))
     assert actual["records"][-1]["ranks"] == ((LastOfManyRanks.rank,) if has_ranks else ())

@@ -44,7 +44,7 @@ def test_waiting_methods_wait_for_the_stream_that_stepped(card, method):
     with side_stream(card) as side:
         run.play()
     getattr(run.optimizer, method)()
-    assert not run.optimizer._recorder.is_device_busy()
+    assert not run.optimizer._guard.backend.is_behind()
     assert side.query()
 
 

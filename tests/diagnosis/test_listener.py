@@ -55,7 +55,9 @@ def test_rise_whose_onset_shifts_is_told_once():
 def test_each_rewind_is_kept_logged_and_saved(caplog, tmp_path):
     run = Run(log_dir=tmp_path)
     for step in (3, 7):
-        run.settle(4).optimizer._recorder.diagnosis.report(Finding("rewind", "info", step, "", {}))
+        run.settle(4).optimizer._monitor.observers.tell(
+            "on_finding", Finding("rewind", "info", step, "", {})
+        )
     run.optimizer.close()
     for findings in (run.optimizer.findings(), diagnose(tmp_path)):
         assert [f.step for f in findings if f.code == "rewind"] == [3, 7]

@@ -15,7 +15,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from pymonitor import diagnose
-from pymonitor.run.session import Options, Session
+from pymonitor.run.options import Options
+from pymonitor.run.session import Session
 from tests.support import read_steps
 
 BAD_SAMPLE = 21  # in the batch of step 5, unless the loader shuffles

@@ -14,7 +14,8 @@ from torch import nn
 from torch.autograd import Variable
 
 from pymonitor import MonitoredOptimizer, Policy, TrainingDiverged, track
-from pymonitor.run import recording, runs
+from pymonitor.guard.step import Guard
+from pymonitor.run import runs
 from tests.run.programs import (
     BAD_SAMPLE,
     is_finite,
@@ -326,9 +327,9 @@ def test_error_in_the_programs_step_reaches_it_once(tmp_path, guards):
     assert calls == [1]
 
 
-@pytest.mark.parametrize("method", ["begin_step", "end_step"])
+@pytest.mark.parametrize("method", ["follow_parameters", "step"])
 def test_failure_of_ours_does_not_reach_the_program(tmp_path, monkeypatch, method):
-    monkeypatch.setattr(recording.ProgramsRecorder, method, lambda *_: 1 / 0)
+    monkeypatch.setattr(Guard, method, lambda *_: 1 / 0)
     run = watch(plain, tmp_path)
     assert "no longer watching AdamW (ZeroDivisionError" in run.said
     assert_bit_identical(run.result["model"].state_dict(), seeded(plain)["model"].state_dict())

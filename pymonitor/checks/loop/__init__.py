@@ -8,42 +8,46 @@ for a device, talks to another rank, or keeps a gradient or a graph from one ste
 """
 
 import math
-from collections.abc import Collection
 
 from pymonitor.backends import devices
-from pymonitor.checks.loop import (
-    eval_mode,
-    losses,
-    lr_schedule,
-    no_gradient,
-    not_in_optimizer,
-    stale_gradients,
-)
+from pymonitor.backends.measurement import StepInputs
+from pymonitor.backends.verdict import Verdict
+from pymonitor.checks.loop import losses
 from pymonitor.checks.loop.helpers.modes import is_training
 from pymonitor.checks.loop.view import INTERVAL, Loop, LoopCheck
+from pymonitor.diagnosis import registry
+from pymonitor.errors import raise_if_programs
+from pymonitor.events import Observer
+from pymonitor.guard.monitor import Monitor
 from pymonitor.messages import say
 
 
-class LoopChecks:
-    def __init__(self, loop: Loop, muted: Collection[str], was_training: bool = False) -> None:
-        self.loop = loop
+class LoopChecks(Observer):
+    activity = "checking the loop"
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._guard, self._muted = monitor.guard, monitor.settings.mute
+        self._reports = monitor.plug_in("diagnosis").live
+        self.restart()
+
+    def restart(self, was_training: bool = False) -> None:
+        """`was_training` is whether the model was in training mode at some earlier time."""
+        self.loop = loop = Loop(self._guard.optimizer, self._guard.model, self._reports)
         was_training |= is_training(loop.module)
-        watches: dict[str, LoopCheck] = {
-            "stale_gradients": stale_gradients.watch(loop),
-            "not_in_optimizer": not_in_optimizer.watch(loop),
-            "no_gradient": no_gradient.watch(loop),
-            "eval_mode": eval_mode.watch(loop, was_training),
-            "lr_schedule": lr_schedule.watch(loop),
+        modules = registry.load("loop", self._muted)
+        self._checks: dict[str, LoopCheck] = {
+            code: module.watch(loop, was_training) if code == "eval_mode" else module.watch(loop)
+            for code, module in modules.items()
+            if hasattr(module, "watch")
         }
-        watches = {code: watch for code, watch in watches.items() if code not in muted}
-        if codes := {"wrong_loss_input", "loss_broadcast"}.difference(muted):
-            watches[" and ".join(sorted(codes))] = losses.watch(loop, codes)
-        self._watches = {} if "all" in muted else watches
-        self._due = dict.fromkeys(self._watches, 0)
+        # The others read a loss's graph, and share one look at it.
+        if readers := {code: modules[code] for code in sorted(modules.keys() - self._checks)}:
+            self._checks[" and ".join(readers)] = losses.watch(loop, readers)
+        self._due = dict.fromkeys(self._checks, 0)
         self._next_due: float = 0
         self._age = -1
 
-    def begin_step(self, step: int) -> None:
+    def before_step(self, step: StepInputs) -> None:
         self._age = age = self._age + 1
         if age < self._next_due:
             return
@@ -51,20 +55,28 @@ class LoopChecks:
             self._next_due = age + INTERVAL
             self.loop.remove_hooks()
             return
-        self.loop.step, self.loop.age = step, age
+        self.loop.step, self.loop.age = step.number, age
         for name in [name for name, due in self._due.items() if due <= age]:
             try:
-                self._due[name] = age + next(self._watches[name])
+                self._due[name] = age + next(self._checks[name])
             except Exception as error:
                 del self._due[name]
+                raise_if_programs(error)
                 if not isinstance(error, StopIteration):
                     say(f"pymonitor has stopped looking for {name} ({error!r}). Training goes on.")
         self._next_due = min(self._due.values(), default=math.inf)
 
-    def end_step(self) -> None:
+    def after_step(self, step: StepInputs, verdict: Verdict) -> None:
         if self.loop.after_update:
             self.loop.after_update()
 
-    def note_loss(self, loss: object) -> None:
+    def on_loss(self, loss: object) -> None:
         if self.loop.on_loss:
             self.loop.on_loss(loss)
+
+    def on_new_run(self) -> None:
+        self.loop.remove_hooks()
+        self.restart()
+
+    def close(self) -> None:
+        self.loop.remove_hooks()

@@ -3,38 +3,36 @@
 import sys
 import threading
 from collections.abc import Generator
+from types import ModuleType
 
 from torch import Tensor
 
 from pymonitor import torch_internals
 from pymonitor.capture.hooks import can_hook
-from pymonitor.checks.loop import loss_broadcast, wrong_loss_input
 from pymonitor.checks.loop.helpers.graph import Mistake, Value, terms_of
 from pymonitor.checks.loop.view import FOLLOW_UP, Loop, LoopCheck
 from pymonitor.records import Finding
 
-_FINDERS = {"wrong_loss_input": wrong_loss_input.find, "loss_broadcast": loss_broadcast.find}
 _LOSSES_A_STEP = 4
 
 
-def watch(loop: Loop, codes: set[str]) -> LoopCheck:
+def watch(loop: Loop, checks: dict[str, ModuleType]) -> LoopCheck:
     """A mistake must be seen twice, since one batch can be square by chance."""
-    reader = _Reader(codes)
-    while codes:
+    reader = _GraphReader(checks)
+    while checks:
         first = yield from reader.next_step(loop)
         step = loop.step
         for _ in range(FOLLOW_UP - 1):
-            if not first.keys() & codes:
+            if not first.keys() & checks.keys():
                 break
             for code in (yield from reader.next_step(loop)).keys() & first.keys():
-                codes.remove(code)
-                loop.reports.report(_word(loop, first[code], step))
+                loop.reports.report(_word(loop, checks.pop(code), first[code], step))
         yield loop.until_next_look
 
 
-class _Reader:
-    def __init__(self, codes: set[str]) -> None:
-        self._codes = codes
+class _GraphReader:
+    def __init__(self, checks: dict[str, ModuleType]) -> None:
+        self._checks = checks
         self._mistakes: dict[str, Mistake] = {}
         self._read = self._thread = 0
         self._is_given_graphs = False
@@ -42,8 +40,8 @@ class _Reader:
     def next_step(self, loop: Loop) -> Generator[int, None, dict[str, Mistake]]:
         self._mistakes, self._read, self._thread = {}, 0, threading.get_ident()
         with loop.hooks(__name__) as hooks:
-            if not self._is_given_graphs and (witness := _witness(loop)) is not None:
-                hooks.after_accumulating(witness, self._read_running_backward)
+            if not self._is_given_graphs and (probe := _probe(loop)) is not None:
+                hooks.after_accumulating(probe, self._read_running_backward)
             self._is_given_graphs = False
             loop.on_loss = hooks.guarded(self._read_given)
             try:
@@ -67,22 +65,22 @@ class _Reader:
             return
         self._read += 1
         terms = terms_of(Value(loss.grad_fn, loss.output_nr))
-        for code in self._codes:
-            if mistake := _FINDERS[code](terms):
+        for code, check in self._checks.items():
+            if mistake := check.find(terms):
                 self._mistakes[code] = mistake
 
 
-def _witness(loop: Loop) -> Tensor | None:
+def _probe(loop: Loop) -> Tensor | None:
     """A parameter that the next backward pass is likely to reach."""
     params = loop.parameters.tensors
     return next((param for param in params if param.grad is not None and can_hook(param)), None)
 
 
-def _word(loop: Loop, mistake: Mistake, step: int) -> Finding:
+def _word(loop: Loop, check: ModuleType, mistake: Mistake, step: int) -> Finding:
     name = loop.names_by_id().get(mistake.parameter or 0, "")
     modules = loop.named_modules()
     layer = name.rpartition(".")[0] if modules else ""
     layer_name = layer if layer in dict(modules) and layer else None
     if mistake.code == "loss_broadcast":
-        return loss_broadcast.word(mistake, step, layer_name)
-    return wrong_loss_input.word(mistake, step, layer_name, modules)
+        return check.word(mistake, step, layer_name)  # type: ignore[no-any-return]
+    return check.word(mistake, step, layer_name, modules)  # type: ignore[no-any-return]

@@ -28,14 +28,18 @@ class Reports(Protocol):
 class Loop:
     def __init__(self, optimizer: Optimizer, model: MeasuredModel, reports: Reports) -> None:
         self.optimizer, self.parameters, self.reports = optimizer, model.parameters, reports
-        # A copy of a wrapper has only an outline of its model.
-        self.module = model.module if isinstance(model.module, nn.Module) else None
+        self._model = model
         self.step = 0  # as the records number it
         self.age = 0  # steps since the checks began, which a checkpoint does not change
         self.on_loss: Callable[[object], None] | None = None
         self.after_update: Callable[[], None] | None = None
         self._hooks: dict[str, Hooks] = {}
         self._versions: tuple[int, list[int | None]] = -1, []
+
+    @property
+    def module(self) -> nn.Module | None:
+        """A copy of a wrapper has only an outline of its model. A check must not keep it."""
+        return module if isinstance(module := self._model.module, nn.Module) else None
 
     @property
     def until_next_look(self) -> int:

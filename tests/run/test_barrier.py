@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from torch import distributed as dist
 
-from pymonitor.run.attendance import StepBarrier
+from pymonitor.run.barrier import StepBarrier
 
 
 def on_three_ranks(program, patience):

@@ -1,0 +1,58 @@
+"""What we know of Lightning's insides. It is published under two names, and this serves both."""
+
+import importlib
+import importlib.util
+from collections.abc import Sized
+from types import FrameType
+from typing import Any
+
+_PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+# Given several devices, it runs the script again for each further rank, with these commands.
+LAUNCHERS = [f"{package}.strategies.launchers.subprocess_script" for package in _PACKAGES]
+COMMAND_MAKERS = ("_basic_subprocess_cmd", "_hydra_subprocess_cmd")
+
+
+def callback_class() -> Any:
+    return _imported("callbacks").Callback
+
+
+def is_asking_about_scaling(frame: FrameType | None) -> bool:
+    """Whether this is where it looks for an optimizer that unscales, perhaps through its proxy."""
+    while frame and frame.f_code.co_name == "__getattr__":
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "_optimizer_handles_unscaling"
+
+
+def leaves_unscaling_to(optimizer: object) -> bool:
+    return bool(_imported("plugins.precision.amp")._optimizer_handles_unscaling(optimizer))
+
+
+def without_proxy(optimizer: Any) -> Any:
+    """`self.optimizers()` gives a `LightningOptimizer`, which passes for what it holds."""
+    return vars(optimizer).get("_optimizer", optimizer)
+
+
+def lead_of(consumer: Any, dataset: object) -> int:
+    """How many batches it fetches before it needs them, to know which is the last."""
+    is_fetcher = type(consumer).__name__ == "_PrefetchDataFetcher"
+    return int(consumer.prefetch_batches) if is_fetcher and not isinstance(dataset, Sized) else 0
+
+
+def is_loop_iterating(frame: FrameType) -> bool:
+    """Whether this is where its loop begins a pass, as against a callback of the program's."""
+    return str(frame.f_globals.get("__name__")).endswith(".utilities.combined_loader")
+
+
+def fetches_for_itself(module: Any) -> bool:
+    has_parameter = _imported("utilities.signature_utils").is_param_in_hook_signature
+    return bool(has_parameter(module.training_step, "dataloader_iter", explicit=True))
+
+
+def training_loaders(trainer: Any) -> Any:
+    """Its `CombinedLoader`, or `None` before the data is set up."""
+    return trainer.fit_loop._combined_loader
+
+
+def _imported(module: str) -> Any:
+    name = "lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"
+    return importlib.import_module(f"{name}.{module}")

@@ -1,0 +1,105 @@
+"""All that `pymonitor run` says, from its first line to the report. It imports no torch."""
+
+import contextlib
+import logging
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pymonitor.errors import raise_if_programs
+from pymonitor.messages import FINDINGS_LOGGER, LOGGER
+from pymonitor.telemetry.progress_stats import ProgressStats
+
+if TYPE_CHECKING:
+    from pymonitor.outputs.run_folder import RunFolder
+
+
+class Messages:
+    """Attributes:
+    reporting_pid: The process whose runs are to be reported. A forked child has its own.
+    """
+
+    def __init__(self, on_childs_first_run: Callable[[], None]) -> None:
+        self._stderr = sys.stderr  # a program may point `sys.stderr` at its own log
+        self._handler = logging.StreamHandler(self._stderr)
+        self._said: set[str] = set()
+        self._stats: dict[RunFolder, list[ProgressStats]] = {}
+        self._subjects: dict[RunFolder, str] = {}
+        self._began = time.time()
+        self.reporting_pid, self._on_childs_first_run = os.getpid(), on_childs_first_run
+
+    def say(self, text: str) -> None:
+        """Once, and never through the program's own streams or logging."""
+        self._write_once(f"pymonitor run: {text}")
+
+    def announce(self, subject: str, folder: Path, guards: bool) -> None:
+        """A run that is killed gets no report, so its folder is named at the start."""
+        verb = "guarding" if guards else "watching"
+        self._write_once(f"pymonitor run is {verb} {subject}, and records to {folder}")
+
+    def show_logging(self) -> None:
+        """The program's logging may lead to stdout or to its files, or may have turned ours off."""
+        LOGGER.addHandler(self._handler)
+        LOGGER.propagate = LOGGER.disabled = FINDINGS_LOGGER.disabled = False
+        LOGGER.setLevel(logging.WARNING)
+        FINDINGS_LOGGER.setLevel(logging.INFO)
+
+    def restore_logging(self) -> None:
+        if self._handler in LOGGER.handlers:
+            LOGGER.removeHandler(self._handler)
+            LOGGER.propagate = True
+            for logger in (LOGGER, FINDINGS_LOGGER):
+                logger.setLevel(logging.NOTSET)
+
+    def report_at_exit(self, folder: "RunFolder", stats: ProgressStats, subject: str) -> None:
+        """`stats` shows whether there were steps."""
+        if self.reporting_pid != os.getpid():
+            self.reporting_pid, self._stats = os.getpid(), {}
+            self._on_childs_first_run()
+        self._stats.setdefault(folder, []).append(stats)
+        self._subjects[folder] = subject
+
+    def report(self, ending: BaseException | None) -> bool:
+        """Returns whether this process had any run."""
+        folders = [folder for folder, stats in self._stats.items() if any(map(str, stats))]
+        if folders and ending:
+            how = repr(ending) if isinstance(ending, SystemExit) else type(ending).__name__
+            self.say(f"the program ended with {how}. The report covers its training until then.")
+        if folders:
+            self._describe({folder: self._subjects[folder] for folder in folders})
+        return bool(folders)
+
+    def report_children(self, folder: Path) -> bool:
+        """A pool ends its workers before they can report. Returns whether any has recorded."""
+        homes = []
+        with contextlib.suppress(OSError):
+            files = sorted(folder.rglob("steps.jsonl"))
+            homes = [file.parent for file in files if file.stat().st_mtime >= self._began]
+        for home in homes:
+            command = f"pymonitor report {shlex.quote(str(home))}"
+            self.say(f"a child process has trained. `{command}` gives its report.")
+        return bool(homes)
+
+    def _describe(self, subjects: dict["RunFolder", str]) -> None:
+        try:
+            from pymonitor.run.closing import describe_runs
+
+            self._write(describe_runs(subjects, self._began))
+        except Exception as error:
+            self.say(f"could not make the report ({error!r}).")
+
+    def _write_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._write(text)
+
+    def _write(self, text: str) -> None:
+        try:
+            self._stderr.write(f"{text}\n")
+            self._stderr.flush()
+        except Exception as error:  # such as a closed pipe
+            raise_if_programs(error)

@@ -1,0 +1,37 @@
+"""Our background threads, which a program must not notice."""
+
+import signal
+import threading
+from collections.abc import Callable
+
+_PREFIX = "pymonitor: "
+_local = threading.local()
+# A fault that is blocked would end the process with no word from `faulthandler`.
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+_SIGNALS = {number for number in signal.Signals if number.name not in _FAULTS}
+
+
+def start(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    """It takes no signal, so one that the program has blocked stays pending, as it would have."""
+    inherited = getattr(_local, "programs_mask", None)
+
+    def run() -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+            _local.programs_mask = earlier if inherited is None else inherited
+        target(*arguments)
+
+    thread = threading.Thread(target=run, name=_PREFIX + name, daemon=True)
+    thread.start()
+    return thread
+
+
+def allow_signals() -> None:
+    """Call it before the user's code, since a process that it starts would inherit the mask."""
+    if (mask := vars(_local).pop("programs_mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def is_ours(thread: threading.Thread) -> bool:
+    """A sink or `on_finding` runs on one, and must not wait for itself or for a device."""
+    return thread.name.startswith(_PREFIX)
