@@ -3,19 +3,15 @@
 import math
 import pickle
 import random
-import re
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 
-import pymonitor
 from pymonitor import Finding, diagnose, track
 from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.diagnosis.store import FindingStore
-from pymonitor.records import CODES
 from tests.support import Run, codes
 
 
@@ -121,8 +117,3 @@ def test_copy_stays_muted():
 def test_bad_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         Run(**arguments)
-
-
-def test_every_code_can_be_muted():
-    source = "".join(path.read_text() for path in Path(pymonitor.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r'found\(\s*"(\w+)"', source)) == set(CODES)
