@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from benchmarks.guards.harness import Guard, Outcome, Scenario, Step, train
 from benchmarks.guards.peers import PEERS
-from pymonitor import MonitoredOptimizer, track
+from pymonitor import MonitoredOptimizer, Policy, track
+
+POLICIES = {"pymonitor": Policy(), "rewind": Policy(on_divergence="rewind")}
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,14 @@ class Recording:
 
 
 def record(scenario: Scenario, guard_name: str, seed: int, root: Path) -> Recording:
-    """`guard_name` is "pymonitor", which leaves a run's folder, or a peer, which leaves a table."""
+    """`guard_name` is one of `POLICIES`, which leaves a run's folder, or a peer's, a table."""
     folder = root / f"{scenario.__name__}-{guard_name}-{seed}"
     if not (saved := folder / "outcome.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         with contextlib.ExitStack() as stack:
-            if guard_name == "pymonitor":
-                guard = _tracked(folder, stack)
+            if guard_name in POLICIES:
+                guard = _tracked(POLICIES[guard_name], folder, stack)
             else:
                 guard = _tabulated(PEERS[guard_name], folder, stack)
             outcome = train(scenario, guard, seed)
@@ -38,11 +40,12 @@ def record(scenario: Scenario, guard_name: str, seed: int, root: Path) -> Record
     return Recording(Outcome(**json.loads(saved.read_text())), sorted(folder.glob("log-*")))
 
 
-def _tracked(folder: Path, stack: contextlib.ExitStack) -> Guard:
+def _tracked(policy: Policy, folder: Path, stack: contextlib.ExitStack) -> Guard:
     numbers = itertools.count()
 
     def guard(model: nn.Module, optimizer: Optimizer) -> Step:
-        wrapper = MonitoredOptimizer(optimizer, model, log_dir=folder / f"log-{next(numbers)}")
+        log_dir = folder / f"log-{next(numbers)}"
+        wrapper = MonitoredOptimizer(optimizer, model, policy=policy, log_dir=log_dir)
         stack.enter_context(wrapper)
         # The scenarios keep their batches to themselves. Empty ones still get the rate recorded.
         batches = iter(track((() for _ in itertools.count()), wrapper, progress=False))
