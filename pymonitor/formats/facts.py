@@ -1,0 +1,131 @@
+"""facts.jsonl, which holds what a step's batches and trace showed. docs/formats.md describes it."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pymonitor.formats import own_files
+from pymonitor.formats.steps import is_step
+from pymonitor.records import Finding
+
+NAME = "facts.jsonl"
+FORMAT = "pymonitor.facts"
+VERSION = 1
+SIGNATURE = f'"{FORMAT}"'.encode()
+# The evidence of a trace that is kept with its message.
+TRACED = ("op", "file", "line", "module", "phase")
+
+_TYPES = {
+    **dict.fromkeys(("input", "edited_input", "empty_input"), str),
+    **dict.fromkeys(("inputs_are_clean", "batch_is_gone", "can_refetch"), bool),
+    "trace": dict,
+}
+# Facts wait for their step, which never comes if its record was dropped.
+_MAX_WAITING = 10_000
+
+Facts = dict[str, Any]
+
+
+class FactsLine(NamedTuple):
+    step: int
+    time: float  # tells the step from an abandoned attempt at it
+    facts: Facts
+    is_late: bool = False  # it adds to an earlier line, and is out of the steps' order
+
+
+def of_trace(trace: Finding) -> Facts:
+    return {"trace": {"message": trace.message, **{key: trace.evidence[key] for key in TRACED}}}
+
+
+def append(folder: Path, lines: Sequence[FactsLine]) -> None:
+    objects = [
+        {"step": step, "time": time, **({"late": True} if is_late else {}), **facts}
+        for step, time, facts, is_late in lines
+    ]
+    text = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in objects).encode()
+    if not (path := own_files.own_path(folder / NAME, SIGNATURE)).exists():
+        with own_files.replacing(folder / NAME, SIGNATURE) as new:
+            new.write(json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n")
+    with path.open("a+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(text if file.read(1) == b"\n" else b"\n" + text)  # after a torn line
+
+
+def saved_in(folder: Path) -> list[Path]:
+    paths = folder / NAME, folder / f"{own_files.PREFIX}{NAME}"
+    return [path for path in paths if own_files.is_ours(path, SIGNATURE)]
+
+
+def damage_in(folder: Path) -> str | None:
+    """Why the file cannot be used, in words."""
+    for path in saved_in(folder)[:1]:
+        try:
+            with path.open("rb") as file:
+                if json.loads(file.readline())["version"] > VERSION:
+                    return f"{NAME} is from a newer release of pymonitor"
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            return f"{NAME} could not be read"
+    return None
+
+
+class FactsReader:
+    """Gives each step its facts, as the steps are read in their order."""
+
+    def __init__(self, folder: Path, observed: Sequence[Finding]) -> None:
+        paths = [] if damage_in(folder) else saved_in(folder)[:1]
+        self._late: dict[tuple[int, float], Facts] = {}
+        for step, time, facts, _ in _read(paths, are_late=True):
+            self._late.setdefault((step, time), {}).update(facts)
+        self._lines = _read(paths, are_late=False)
+        self._next = next(self._lines, None)
+        self._waiting: dict[tuple[int, float], Facts] = {}
+        self._of_old_release = _implied_by(observed)
+
+    def take(self, steps: Sequence[int], times: Sequence[float]) -> Iterator[tuple[int, Facts]]:
+        latest = max(times)
+        while self._next and self._next.time <= latest:
+            self._waiting[self._next.step, self._next.time] = self._next.facts
+            self._next = next(self._lines, None)
+            if len(self._waiting) > len(steps) + _MAX_WAITING:
+                del self._waiting[next(iter(self._waiting))]
+        if not (self._waiting or self._late or self._of_old_release):
+            return
+        for key in zip(steps, times, strict=True):
+            facts = self._waiting.pop(key, None) or self._of_old_release.pop(key[0], {})
+            if facts := facts | self._late.get(key, {}):
+                yield key[0], facts
+
+
+def _read(paths: list[Path], are_late: bool) -> Iterator[FactsLine]:
+    for path in paths:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            # Inside a string these quotes would have been escaped.
+            yield from filter(None, (_parse(t) for t in file if (b'"late":' in t) == are_late))
+
+
+def _parse(text: bytes) -> FactsLine | None:
+    try:
+        line = json.loads(text)
+        step, time = line["step"], float(line["time"])
+        facts = {key: line[key] for key, kind in _TYPES.items() if type(line.get(key)) is kind}
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
+    if "trace" in facts and type(facts["trace"].get("message")) is not str:
+        del facts["trace"]
+    return FactsLine(step, time, facts) if is_step(step) else None
+
+
+def _implied_by(observed: Sequence[Finding]) -> dict[int, Facts]:
+    """A release with no such file kept some facts as the evidence of a finding."""
+    facts: dict[int, Facts] = {}
+    for finding in (finding for finding in observed if finding.code == "nonfinite"):
+        evidence, steps = finding.evidence, finding.evidence.get("steps")
+        if evidence.get("inputs_are_clean"):
+            facts[finding.step] = {"inputs_are_clean": True}
+        lists_all = type(steps) is list and len(steps) == evidence.get("count")
+        if lists_all and type(name := evidence.get("input")) is str:
+            facts |= {step: {"input": name} for step in filter(is_step, evidence["steps"])}
+    return facts
