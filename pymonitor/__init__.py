@@ -22,7 +22,7 @@ _MODULES = {
     "Policy": "policy",
     "StepRecord": "records",
     "TrainingDiverged": "guard.halt",
-    "diagnose": "diagnosis.offline",
+    "diagnose": "report.diagnose",
     "grad_stats": "ops",
     "replay": "tracing.replay",
     "trace_nonfinite": "tracing.trace",
@@ -32,7 +32,6 @@ __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from pymonitor.capture.track import track as track
-    from pymonitor.diagnosis.offline import diagnose as diagnose
     from pymonitor.guard.halt import TrainingDiverged as TrainingDiverged
     from pymonitor.ops import GradStats as GradStats
     from pymonitor.ops import LossStats as LossStats
@@ -41,6 +40,7 @@ if TYPE_CHECKING:
     from pymonitor.policy import Policy as Policy
     from pymonitor.records import Finding as Finding
     from pymonitor.records import StepRecord as StepRecord
+    from pymonitor.report.diagnose import diagnose as diagnose
     from pymonitor.tracing.replay import replay as replay
     from pymonitor.tracing.trace import trace_nonfinite as trace_nonfinite
 

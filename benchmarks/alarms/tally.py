@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pymonitor import Finding
-from pymonitor.checks.curve import analyse
 from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.offline import make_report
+from pymonitor.diagnosis.engine import findings_of
 from pymonitor.logs.names import Keys
+from pymonitor.report.diagnose import make_report
 
 # These depend on the machine, and are counted apart.
 ABOUT_TIME = ("slowdown", "data_stall", "memory_growth")
@@ -32,8 +32,10 @@ def alarms_of(name: str, logs: list[Path]) -> Alarms:
         curve = report.curve
         at_end += report.findings
         for look in range(1, LOOKS + 1):
-            on_the_way += analyse(curve.take(slice(len(curve) * look // LOOKS)))
-        from_loss_alone += analyse(Curve({key: curve[key] for key in ("step", "loss", "has_loss")}))
+            on_the_way += findings_of(curve.take(slice(len(curve) * look // LOOKS)))
+        from_loss_alone += findings_of(
+            Curve({key: curve[key] for key in ("step", "loss", "has_loss")})
+        )
     about_time = [f for f in at_end if f.severity != "info" and f.code in ABOUT_TIME]
     return Alarms(name, *map(_about_training, (at_end, on_the_way, from_loss_alone)), about_time)
 

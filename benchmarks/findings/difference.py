@@ -1,5 +1,6 @@
 """How two answers about one log differ."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +17,8 @@ def lines(old: Answer, new: Answer) -> Iterator[str]:
             yield f"{'-' if was else '+'} {finding['severity']} {title}: {finding['message']}"
         elif was["severity"] != now["severity"]:
             yield f"! {title}: {was['severity']} -> {now['severity']}: {now['message']}"
-        elif was["evidence"] != now["evidence"]:
-            yield f"~ {title}: {_changes(was['evidence'], now['evidence'])}"
+        elif changes := _changes(was["evidence"], now["evidence"]):
+            yield f"~ {title}: {changes}"
         elif was["message"] != now["message"]:
             yield f"~ {title}: {was['message']} -> {now['message']}"
     for was, now in zip(old["opening"], new["opening"], strict=True):
@@ -35,5 +36,10 @@ def _by_identity(answer: Answer) -> dict[tuple[int, str, int], dict[str, Any]]:
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    keys = [key for key in old | new if not _is_same(old.get(key), new.get(key))]
     return ", ".join(f"{key} {old.get(key)!s:.60} -> {new.get(key)!s:.60}" for key in keys)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """But for rounding, since a sum may be taken in another order."""
+    return math.isclose(old, new) if type(old) is type(new) is float else old == new

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymonitor.formats import steps as steps_format
+from pymonitor.records import spell_nonfinite
 
 Columns = dict[str, NDArray[np.float64]]
 STEPS = np.arange(50_000.0)
@@ -74,5 +75,5 @@ def write(script: Callable[[], Columns], folder: Path) -> None:
                 row["lr"] = [row["lr"]]
             if np.isnan(row["loss"]):
                 row |= {"action": "skip", "reason": "nonfinite_loss"}
-                row = steps_format.spell_nonfinite(row)
+                row = spell_nonfinite(row)
             file.write(json.dumps(row, separators=(",", ":")) + "\n")

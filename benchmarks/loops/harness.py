@@ -15,8 +15,8 @@ import torch
 from torch import distributed
 
 from pymonitor import Finding, MonitoredOptimizer, diagnose
-from pymonitor.diagnosis.finding import FROM_LOOP
 from pymonitor.diagnosis.live import LiveDiagnosis
+from pymonitor.records import FROM_LOOP
 
 CODES = (*FROM_LOOP, "lost_updates", "repeated_data", "replica_drift")
 _ONSETS = {"": 0, "_from_step_5": 5, "_from_step_34": 34}  # the last is just after a look

@@ -15,9 +15,9 @@ from pymonitor.cli import report
 from pymonitor.cli.demo_task import Batch, Transformer, flip_bit, load, loss_on
 from pymonitor.cli.info import describe_cuda
 from pymonitor.cli.options import add_device, at_least
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats.own_files import own_path
 from pymonitor.logs.names import Keys
+from pymonitor.report.diagnose import make_report
 
 _LEARNING_RATE = 6e-3
 _BIT_FLIP_SHARE = 0.72  # of the way through the run

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from pymonitor.diagnosis.offline import Report, choose_keys, make_report
 from pymonitor.formats import own_files, run_folders
 from pymonitor.logs.names import Keys
 from pymonitor.records import SEVERITIES
 from pymonitor.report import comparison, text
+from pymonitor.report.diagnose import Report, choose_keys, make_report
 from pymonitor.report.verdict import judge
 
 INSTALL_EXTRA = "install the report extra, with pip install '.[report]' in pymonitor's folder"

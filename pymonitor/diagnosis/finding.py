@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 
 # Released pickles look for Finding here.
-from pymonitor.records import FROM_LOOP, Finding, Findings, Severity, spell_nonfinite
-
-FROM_BATCHES = ("unnormalized_input", "bad_samples", "flaky_loader", "repeated_data")
-# These cannot be worked out again from a run's steps.
-ONLY_LIVE = (*FROM_BATCHES, *FROM_LOOP, "rewind")
+from pymonitor.records import Finding, Findings, Severity, spell_nonfinite
 
 
 def found(code: str, severity: Severity, step: float, message: str, **evidence: Any) -> Finding:

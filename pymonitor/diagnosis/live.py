@@ -6,34 +6,29 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pymonitor.capture.batches import SAMPLED_STEPS, Batch, StepBatches
-from pymonitor.checks.batch.helpers import reread
-from pymonitor.checks.batch.inspector import Inspector, blames_batch
-from pymonitor.checks.curve import analyse
-from pymonitor.diagnosis import stopped
-from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis import registry
 from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.diagnosis.store import FindingStore
+from pymonitor.formats import facts as facts_file
 from pymonitor.formats.incidents import Incidents
-from pymonitor.formats.steps import step_fields
 from pymonitor.messages import say
 from pymonitor.outputs.run_folder import RunFolder
-from pymonitor.records import Finding, StepRecord, is_notable, unbroken_runs
+from pymonitor.records import Finding, Findings, StepRecord, is_notable, unbroken_runs
 
-# So that memory stays flat, only this many steps are looked at again.
-WINDOW = 16_384
-# Analysis takes the GIL, so it rests this many times as long as it last took.
+if TYPE_CHECKING:
+    from pymonitor.checks.batch.inspector import Inspector
+    from pymonitor.diagnosis.feed import RecordFeed
+
+# A look takes the GIL, so it rests this many times as long as it last took.
 _REST_FACTOR = 200
 _MIN_REST_SECONDS = 2.0
-# A spike is logged once this many more steps have shown what it is.
-_HINDSIGHT = 60
-# Making columns has a fixed cost, so a few records wait for more.
-_ROWS_A_PART = 128
+# What only the batches show is saved at once, but a run that never stops showing more must rest.
+_URGENT_LOOKS = 20
 _PATIENCE_SECONDS = 10.0  # with on_finding
 
 
@@ -50,50 +45,56 @@ class LiveDiagnosis:
         self._news: deque[tuple[Finding, bool]] = deque()  # and whether each stands
         self._folder: RunFolder | None = None
         self._job_rank, self._incidents = 0, Incidents(0)
-        self._urgent_turns = 20
+        self._urgent_looks = _URGENT_LOOKS
         self._begin_run()
 
     def _begin_run(self) -> None:
-        self._ledger = FindingStore(self._speaker, self._listener)
+        self._store = FindingStore(self._speaker, self._listener)
         self._waiting: list[StepRecord] = []
-        self._inspector = Inspector(self._listener.muted)
         self._reported: list[Finding] = []
+        self._observed: list[Finding] = []
+        self._findings: list[Finding] = Findings()
         self.stop: Finding | None = None  # if the latest step raised TrainingDiverged
-        self._is_closed = False
-        self._parts: list[Curve] = []
-        self._loose: list[StepRecord] = []  # the rows after the last part
-        self._rows = 0
-        self._last_step: int | None = None
-        self._is_stale = False
+        self._has_begun = self._is_closed = self._is_stale = False
         self._due = time.monotonic() + _MIN_REST_SECONDS
+        self._feed: RecordFeed | None = None
+        self._inspector: Inspector | None = None
+        if not self._listener.is_off:
+            # Here and not on the output's thread, since a fork during an import can hang the child.
+            from pymonitor.diagnosis import feed
+
+            self._feed = feed.RecordFeed(self._listener.muted)
+            inspector = registry.module_of("batch", "inspector")
+            self._inspector = inspector.Inspector(self._listener.muted)
 
     def settle_in(self, folder: RunFolder | None, is_leader: bool, job_rank: int) -> None:
         self._folder, self._job_rank = folder, job_rank
         self._incidents = Incidents(job_rank)
-        self._ledger.is_leader = is_leader
-        self._ledger.folder = folder if is_leader else None
-        self._ledger.speaker = f"{self._speaker} on rank {job_rank}" if job_rank else self._speaker
+        self._store.is_leader = is_leader
+        self._store.folder = folder if is_leader else None
+        self._store.speaker = f"{self._speaker} on rank {job_rank}" if job_rank else self._speaker
 
     def save_for_leader(self) -> None:
         """For a rank that does not lead, whose findings are otherwise only logged."""
-        self._ledger.folder, self._ledger.rank = self._folder, self._job_rank
+        self._store.folder, self._store.rank = self._folder, self._job_rank
 
     def forget_run(self) -> None:
         """The steps that follow are another run's."""
         with self._lock:
-            is_leader = self._ledger.is_leader
+            is_leader = self._store.is_leader
             self._begin_run()
             self.settle_in(self._folder, is_leader, self._job_rank)
 
     def rule_out_rereading(self) -> None:
         """For a program that has no wrapper to ask, so that no finding advises it."""
-        self._inspector.can_reread = False
+        if self._inspector:
+            self._inspector.can_reread = False
 
     def inspect_unfinished(self, record: StepRecord, batches: list[Batch]) -> dict[str, Any]:
         """Looks for a cause in the batches of a step that was never taken."""
         with self._lock, np.errstate(all="ignore"):
             self._is_stale = True
-            return self._inspector.look(record, True, False, batches)
+            return self._inspector.look(record, True, False, batches) if self._inspector else {}
 
     def report(self, finding: Finding) -> None:
         """Takes a finding that was made on the training thread, which must not wait for a lock."""
@@ -104,19 +105,17 @@ class LiveDiagnosis:
 
     def write(self, records: Sequence[StepRecord]) -> None:
         with self._lock, np.errstate(all="ignore"):
-            may_be_urgent = self._urgent_turns > 0 and bool(self.step_batches)
-            before = self._inspector.findings() if may_be_urgent else None
+            may_be_urgent = self._urgent_looks > 0 and bool(self.step_batches)
+            before = self._of_batches() if may_be_urgent else None
             self._waiting += records
             self._take_waiting(self._count_ready())
-            # What only the batches show is saved at once, since a report cannot work it out.
-            is_urgent = may_be_urgent and before != self._inspector.findings()
-            self._urgent_turns -= is_urgent
+            # A report cannot work out again what the batches or the loop showed.
+            is_urgent = may_be_urgent and before != self._of_batches()
+            self._urgent_looks -= is_urgent
             is_urgent |= self._take_news()
-            if self._is_stale and (
-                is_urgent or self._rows > WINDOW or time.monotonic() > self._due
-            ):
-                self._revise()
-                self._ledger.publish(spikes_before=records[-1].step - _HINDSIGHT)
+            is_due = time.monotonic() > self._due or bool(self._feed and self._feed.has_settled)
+            if self._is_stale and (is_urgent or is_due):
+                self._publish(records[-1].step)
         self._listener.tell()
 
     def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -129,7 +128,7 @@ class LiveDiagnosis:
                 self._is_closed = True
                 self._is_stale |= self.stop is not None
                 self._conclude()
-                self._ledger.log_counts()
+                self._store.log_counts()
         finally:
             self._listener.tell()
 
@@ -143,48 +142,70 @@ class LiveDiagnosis:
                 pass  # a full disk is reported by the outputs
             except Exception as error:
                 say(f"pymonitor could not bring its findings up to date ({error!r}).")
-            findings = self._ledger.all()
+            findings = Findings(self._findings)
         self._listener.tell_on_another_thread(_PATIENCE_SECONDS)
         return findings
 
     def _reread(self) -> None:
         """The user's code runs outside the lock."""
+        if not (inspector := self._inspector):
+            return
+        reread = registry.module_of("batch", "helpers.reread")
         with self._lock:
             self._take_waiting(len(self._waiting))
-            lost = list(self._inspector.to_refetch.values())
+            lost = list(inspector.to_refetch.values())
         for record, batches in lost:
             fetched: list[Batch] = []
             with _reporting_failure(record.step):
                 fetched = list(map(reread.refetch, batches))
             with self._lock, np.errstate(all="ignore"):
-                self._is_stale, details = True, self._details_of(record.step)
-                details.pop("can_refetch", None)
-                if (seen := self._inspector.look_again(record, fetched)) is not None:
-                    details.pop("batch_is_gone", None)
-                    details.update(seen)
+                seen = inspector.look_again(record, fetched)
+                facts = {} if seen is None else {"batch_is_gone": False, **seen}
+                self._amend(record, {**facts, "can_refetch": False})
         with self._lock:
-            candidates = self._inspector.take_candidates()
-            self._is_stale |= bool(candidates)
+            candidates = inspector.take_candidates()
         for candidate in candidates:
             with _reporting_failure(candidate.fault.step):
                 outcome = reread.find_culprits(candidate)
                 with self._lock:
-                    self._inspector.conclude(candidate, *outcome)
+                    inspector.conclude(candidate, *outcome)
+        with self._lock:
+            self._is_stale |= bool(lost or candidates)
+
+    def _amend(self, record: StepRecord, facts: facts_file.Facts) -> None:
+        if self._feed and self._feed.amend(record, facts):
+            self._store.add_facts(facts_file.FactsLine(record.step, record.time, facts, True))
+
+    def _of_batches(self) -> list[Finding]:
+        return self._inspector.findings() if self._inspector else []
 
     def _take_news(self) -> bool:
-        has_news = bool(self._news) and self._last_step is not None
+        has_news = bool(self._news) and self._has_begun
         while has_news and self._news:
             finding, stands = self._news.popleft()
-            self._reported = [f for f in self._reported if f is not finding] + [finding] * stands
+            self._reported = [f for f in self._reported if f is not finding]
+            if stands:
+                self._reported.append(finding)
         self._is_stale |= has_news
         return has_news
 
     def _conclude(self) -> None:
         self._take_waiting(len(self._waiting))
         self._take_news()
-        if self._last_step is not None:
-            self._revise()
-            self._ledger.publish(spikes_before=math.inf)
+        if self._has_begun:
+            self._publish(math.inf)
+
+    def _publish(self, last_step: float) -> None:
+        if not self._feed:
+            return
+        if self._is_stale:
+            began = time.thread_time()
+            stop = [self.stop] if self.stop and self._is_closed else []
+            self._observed = self._store.with_earlier([*self._of_batches(), *self._reported, *stop])
+            self._findings, self._is_stale = self._feed.findings(self._observed), False
+            rest = max(_MIN_REST_SECONDS, _REST_FACTOR * (time.thread_time() - began))
+            self._due = time.monotonic() + rest
+        self._store.publish(self._findings, self._observed, last_step)
 
     def _count_ready(self) -> int:
         """A device's record can get here before the training thread has copied its batch."""
@@ -197,50 +218,53 @@ class LiveDiagnosis:
 
     def _take_waiting(self, count: int) -> None:
         records, self._waiting = self._waiting[:count], self._waiting[count:]
+        if records and self._feed and not self._has_begun:
+            self._take_over(self._feed, records[0])
         for run in unbroken_runs(records) if records else ():
-            if not self._listener.is_off:
-                self._add(run)
+            facts = {}
             for record in run if self.step_batches else ():
-                if record._facts and (
-                    delivery := self._delivery_numbered(record._facts.batches_id)
-                ):
+                if record._facts and (step := self._batches_numbered(record._facts.batches_id)):
                     with np.errstate(all="ignore"):
-                        self._inspect(record, delivery)
+                        if seen := self._inspect(record, step):
+                            facts[record.step] = seen
+                            self._store.add_facts(
+                                facts_file.FactsLine(record.step, record.time, seen)
+                            )
+            if self._feed:
+                self._feed.add(run, facts)
+                self._is_stale, self._is_closed = True, False
 
-    def _add(self, records: Sequence[StepRecord]) -> None:
-        if self._last_step is None or records[0].step <= self._last_step:
-            self._resume_from(records[0].step)
-        self._last_step, self._is_closed = records[-1].step, False
-        self._loose += records
-        self._rows += len(records)
-        self._is_stale = True
-        if len(self._loose) >= _ROWS_A_PART:
-            self._all_parts()
+    def _take_over(self, feed: "RecordFeed", first: StepRecord) -> None:
+        """If the run was resumed. Only the first rank reads its steps, since they can be many."""
+        self._has_begun = True
+        if first.step or self._store.is_leader:
+            self._store.take_over()
+        if self._folder and self._store.is_leader:
+            with contextlib.suppress(OSError):  # which the outputs report
+                with self._folder.find() as path:
+                    pass  # so that the folder is not locked for as long as the replay takes
+                if path:
+                    feed.replay(path, first)
 
-    def _all_parts(self) -> list[Curve]:
-        if self._loose:
-            records, self._loose = self._loose, []
-            self._parts.append(Curve.of_steps(list(map(step_fields, records))))
-        return self._parts
-
-    def _delivery_numbered(self, number: int) -> StepBatches | None:
-        """Those before it lost their records."""
+    def _batches_numbered(self, number: int) -> StepBatches | None:
+        """Drops older batches: their steps were never recorded, so nothing will ask for them."""
         while self.step_batches and self.step_batches[0].number <= number:
-            if (delivery := self.step_batches.popleft()).number == number:
-                return delivery
+            if (step := self.step_batches.popleft()).number == number:
+                return step
         return None
 
-    def _inspect(self, record: StepRecord, delivery: StepBatches) -> None:
-        is_bad = blames_batch(record) and (not record.ranks or self._job_rank in record.ranks)
-        is_early, batches = delivery.number <= SAMPLED_STEPS, delivery.batches
-        if not self._listener.is_off and (
-            seen := self._inspector.look(record, is_bad, is_early, batches)
-        ):
-            self._details_of(record.step).update(seen)
-        if is_bad and delivery.trace and not self._listener.is_off:
-            self._details_of(record.step)["trace"] = delivery.trace
-        if is_bad and delivery.saves_incidents:
-            self._save_incident(record, batches)
+    def _inspect(self, record: StepRecord, step: StepBatches) -> facts_file.Facts:
+        is_bad = _blames_batch(record) and (not record.ranks or self._job_rank in record.ranks)
+        facts: facts_file.Facts = {}
+        if self._inspector:
+            facts |= self._inspector.look(
+                record, is_bad, step.number <= SAMPLED_STEPS, step.batches
+            )
+            if is_bad and step.trace:
+                facts |= facts_file.of_trace(step.trace)
+        if is_bad and step.saves_incidents:
+            self._save_incident(record, step.batches)
+        return facts
 
     def _save_incident(self, record: StepRecord, batches: list[Batch]) -> None:
         copies = [b.copy for b in batches if b.copy and not b.copy.has_lost_arrays]
@@ -257,43 +281,9 @@ class LiveDiagnosis:
                 f"pymonitor could not save step {record.step}'s batch, and saves no more ({error})."
             )
 
-    def _details_of(self, step: int) -> dict[str, Any]:
-        parts = self._all_parts()
-        holder = next((part for part in parts if step in part.details), parts[-1])
-        return holder.details.setdefault(step, {})
 
-    def _resume_from(self, step: int) -> None:
-        if self._last_step is None:
-            self._ledger.take_over(step)
-            return
-        self._revise()
-        self._ledger.settle(before=math.inf, reopen_from=step)
-        curve = Curve.join(self._all_parts())
-        self._keep(curve.take(curve["step"] < step))
-
-    def _revise(self) -> None:
-        if not self._is_stale:
-            return
-        began = time.thread_time()
-        curve = Curve.join(self._all_parts())
-        findings = analyse(curve) + self._inspector.findings() + self._reported
-        if self._is_closed and self._last_step is not None:
-            findings = stopped.account_for(findings, self.stop, self._last_step)
-        self._ledger.revise(findings)
-        if len(curve) > WINDOW:
-            curve = curve.take(slice(-WINDOW // 4, None))
-            # With enough steps before it for a detector to know what is usual.
-            first_open = curve.step_at(WINDOW // 16)
-            self._ledger.settle(before=first_open, reopen_from=first_open)
-        self._keep(curve)
-        self._is_stale = False
-        rest = max(_MIN_REST_SECONDS, _REST_FACTOR * (time.thread_time() - began))
-        self._due = time.monotonic() + rest
-
-    def _keep(self, curve: Curve) -> None:
-        first, last = (curve.step_at(0), curve.step_at(-1)) if len(curve) else (0, -1)
-        details = {step: d for step, d in curve.details.items() if first <= step <= last}
-        self._parts, self._rows = [replace(curve.copy(), details=details)], len(curve)
+def _blames_batch(record: StepRecord) -> bool:
+    return is_notable(record) and record.reason not in ("overflow", "halted")
 
 
 @contextlib.contextmanager

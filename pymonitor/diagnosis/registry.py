@@ -16,7 +16,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from pymonitor.records import CODES, Finding
 
@@ -42,6 +42,10 @@ class Check:
             `"step"` stands for the finding's own. With none, it is said once in a run.
         adds_after_resume: Whether a resumed run's finding stands beside the one from before, as it
             must if it names other samples. Otherwise the first one stands.
+        is_event: Whether a run can have many. Of those with no `origin`, the first of each severity
+            is logged, and their number at the end.
+        hindsight_steps: Such a one is told only once this many more steps have shown what it is.
+        onset_may_move: Whether its step can change as more are seen, which is then no news.
     """
 
     code: str
@@ -52,6 +56,9 @@ class Check:
     precedence: int
     once_per: tuple[str, ...] = ()
     adds_after_resume: bool = False
+    is_event: bool = False
+    hindsight_steps: int = 0
+    onset_may_move: bool = False
 
     def summary(self, finding: Finding) -> "Summary":
         return Summary(self.headline.format(step=finding.step), self.advice)
@@ -102,10 +109,20 @@ def source_of(code: str) -> str:
 
 def summarize(finding: Finding) -> Summary:
     """A check of the curve may fit its words to the evidence, in a `summarize` of its own."""
-    check = declaration(finding.code)
-    module = module_of("curve", finding.code) if "curve" in check.reads else None
-    summary: Summary = getattr(module, "summarize", check.summary)(finding)
+    own = _own_function(finding.code, "summarize")
+    summary: Summary = (own or declaration(finding.code).summary)(finding)
     return summary
+
+
+def log_level(finding: Finding, usual: int) -> int:
+    """Likewise, it may have a `log_level`. The usual one is that of the finding's severity."""
+    own = _own_function(finding.code, "log_level")
+    return int(own(finding, usual)) if own else usual
+
+
+def _own_function(code: str, name: str) -> Any:
+    is_of_curve = "curve" in declaration(code).reads
+    return getattr(module_of("curve", code), name, None) if is_of_curve else None
 
 
 def _path(source: Source, code: str) -> Path:

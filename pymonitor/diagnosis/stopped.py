@@ -14,9 +14,11 @@ def is_stop(finding: Finding) -> bool:
     return finding.code == "dead_run" and finding.evidence.get("kind") == "stopped"
 
 
-def account_for(findings: list[Finding], stop: Finding | None, last_step: int) -> list[Finding]:
+def account_for(every: list[Finding], last_step: float) -> list[Finding]:
     """A program may catch the error and go on, and then its run has not ended."""
-    if stop is None or stop.evidence.get("last_step") != last_step:
+    findings = [finding for finding in every if not is_stop(finding)]
+    stop = next((f for f in every if is_stop(f) and f.evidence.get("last_step") == last_step), None)
+    if stop is None:
         return findings
     if any(finding.code == "dead_run" and finding.severity == "error" for finding in findings):
         return findings

@@ -21,36 +21,59 @@ _TYPES = {"code": str, "severity": str, "step": int, "message": str, "evidence":
 _LISTS = {"positions": list, "layers": str, "ranks": int}
 
 
-class Saved(NamedTuple):
+# A file with no list of the observed findings is from a release with no facts.jsonl. These are the
+# codes that it took from the batches, the loop or the rewind,
+_OBSERVED_THEN = (
+    *("unnormalized_input", "bad_samples", "flaky_loader", "repeated_data", "rewind"),
+    *("stale_gradients", "not_in_optimizer", "no_gradient", "eval_mode", "wrong_loss_input"),
+    *("loss_broadcast", "lr_schedule"),
+)
+# and these are the evidence and the words that it took from a batch or a trace.
+_FROM_A_BATCH = {"input", "edited_input", "empty_input", "inputs_are_clean", "batch_is_gone"}
+_FROM_A_TRACE = {"op", "unfinished"}
+_WORDS_FROM_A_BATCH = "inputs were checked and showed nothing"
+
+
+class SavedFindings(NamedTuple):
     findings: list[Finding]
+    observed: list[Finding]  # what the steps and their facts cannot give again
     damage: str | None = None  # what could not be read, in words
 
 
-def save(folder: Path, findings: list[Finding], rank: int = 0) -> None:
-    document = {"format": FORMAT, "version": VERSION, "findings": list(map(asdict, findings))}
+def save(folder: Path, findings: list[Finding], observed: list[Finding], rank: int = 0) -> None:
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "findings": list(map(asdict, findings)),
+        "observed": list(map(asdict, observed)),
+    }
     with own_files.replacing(folder / _name(rank), SIGNATURE) as file:
         file.write(json.dumps(document, indent=1).encode())
 
 
-def load(folder: Path, rank: int = 0) -> Saved:
+def load(folder: Path, rank: int = 0) -> SavedFindings:
     """As much as can be read. A user's own file of this name is no damage."""
     name = _name(rank)
     try:
         if not (path := own_files.own_path(folder / name, SIGNATURE)).exists():
             path = folder / name  # which may be ours, and damaged beyond recognition
         if not path.is_file():
-            return Saved([])
+            return SavedFindings([], [])
         document = json.loads(path.read_bytes())
         if not own_files.is_ours(path, SIGNATURE):
-            return Saved([])
+            return SavedFindings([], [])
         if document["version"] > VERSION:
-            return Saved([], f"{name} is from a newer release of pymonitor")
-        findings = [_finding(item) for item in document["findings"] if _is_whole(item)]
-        lost = len(document["findings"]) - len(findings)
+            return SavedFindings([], [], f"{name} is from a newer release of pymonitor")
+        findings = _whole_ones(document["findings"])
+        if "observed" in document:
+            observed = _whole_ones(document["observed"])
+            lost = len(document["observed"]) - len(observed)
+        else:
+            observed, lost = _observed_then(findings), len(document["findings"]) - len(findings)
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        return Saved([], f"{name} could not be read")
+        return SavedFindings([], [], f"{name} could not be read")
     damage = f"{lost} of the findings in {name} could not be read"
-    return Saved(findings, damage if lost else None)
+    return SavedFindings(findings, observed, damage if lost else None)
 
 
 def saved_in(folder: Path) -> dict[Path, int]:
@@ -63,8 +86,23 @@ def _name(rank: int) -> str:
     return f"findings-rank-{rank}.json" if rank else NAME
 
 
-def _finding(item: dict[str, Any]) -> Finding:
-    return Finding(**{key: spell_nonfinite(item[key]) for key in _TYPES})
+def _observed_then(findings: list[Finding]) -> list[Finding]:
+    keys = {key for finding in findings if finding.code == "nonfinite" for key in finding.evidence}
+    codes = (
+        (*_OBSERVED_THEN, "nonfinite") if keys & (_FROM_A_BATCH | _FROM_A_TRACE) else _OBSERVED_THEN
+    )
+    return [
+        finding
+        for finding in findings
+        if finding.code in codes
+        or finding.evidence.get("kind") == "stopped"
+        or _WORDS_FROM_A_BATCH in finding.message
+    ]
+
+
+def _whole_ones(items: Any) -> list[Finding]:
+    whole = filter(_is_whole, items)
+    return [Finding(**{key: spell_nonfinite(item[key]) for key in _TYPES}) for item in whole]
 
 
 def _is_whole(item: Any) -> bool:

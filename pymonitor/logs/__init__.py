@@ -17,6 +17,7 @@ from pymonitor.logs import (
     transposed,
 )
 from pymonitor.logs.assembly import to_log
+from pymonitor.logs.kept_steps import KeptSteps
 from pymonitor.logs.names import Keys
 from pymonitor.logs.table import Log, Table
 
@@ -30,7 +31,8 @@ _PACKED = {
 }
 
 
-def read(path: Path, keys: Keys) -> Log:
+def read(path: Path, keys: Keys, kept: KeptSteps | None = None) -> Log:
+    """A run's own steps go through `kept` as they are read, and are not all held."""
     files = folders.find_log(path) if path.is_dir() else [path]
     size = sum(file.stat().st_size for file in files)
     if size > MAX_BYTES and (keys.pattern or not own_files.is_ours(files[0], steps.SIGNATURE)):
@@ -39,7 +41,7 @@ def read(path: Path, keys: Keys) -> Log:
             "out the part that matters"
         )
     try:
-        log = _read_files(files, keys)
+        log = _read_files(files, keys, kept or KeptSteps())
     except ValueError as error:
         raise ValueError(f"cannot read {files[0] if len(files) == 1 else path}: {error}") from None
     if log.folder:
@@ -47,7 +49,7 @@ def read(path: Path, keys: Keys) -> Log:
     return log
 
 
-def _read_files(files: list[Path], keys: Keys) -> Log:
+def _read_files(files: list[Path], keys: Keys, kept: KeptSteps) -> Log:
     if not files[0].is_file():
         raise ValueError("it is not a regular file. Save the log to one")
     with files[0].open("rb") as binary:
@@ -75,7 +77,7 @@ def _read_files(files: list[Path], keys: Keys) -> Log:
                 start += text.read(16 * _HEAD_BYTES)  # a very wide table
             lines = list(itertools.islice(io.StringIO(start), 200))
             text.seek(0)
-            return _read_text(text, lines, table, files[0])
+            return _read_text(text, lines, table, files[0], kept)
 
 
 def _refuse_wide_characters(head: bytes) -> None:
@@ -89,7 +91,11 @@ def _refuse_wide_characters(head: bytes) -> None:
 
 
 def _read_text(
-    text: "io.TextIOWrapper[io.BufferedReader]", lines: list[str], table: Table, path: Path
+    text: "io.TextIOWrapper[io.BufferedReader]",
+    lines: list[str],
+    table: Table,
+    path: Path,
+    kept: KeptSteps,
 ) -> Log:
     first = next(filter(str.strip, lines), None)
     if first is None:
@@ -103,7 +109,7 @@ def _read_text(
     if header := steps.header_in(first.encode()):
         is_as_written = text.buffer.peek().startswith(first.encode())  # and not saved again
         file = text.buffer if is_as_written else io.BytesIO(text.read().encode())
-        return steps_file.read(file, header["version"], table.keys, path.parent)
+        return steps_file.read(file, header["version"], table.keys, path.parent, kept)
     if json_rows.is_lines(lines):
         json_rows.read_lines(text, table)
         return to_log(table, "JSON Lines")

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymonitor.diagnosis.offline import Report
 from pymonitor.logs.columns import Series
 from pymonitor.logs.names import is_held_out, is_score, without_split
 from pymonitor.logs.table import Fit
 from pymonitor.report import progress
 from pymonitor.report.axes import Axis
+from pymonitor.report.diagnose import Report
 from pymonitor.report.lines import Chart, Line, Marks, draw
 
 COLOURS = 8  # in page.css

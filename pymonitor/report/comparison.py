@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pymonitor.diagnosis.offline import Report
 from pymonitor.report import progress
+from pymonitor.report.diagnose import Report
 from pymonitor.report.verdict import Verdict, judge
 
 COLUMNS = ("Last step", "Final loss", "Best held-out", "Errors", "Warnings")

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from pymonitor.diagnosis.curve import Curve, Floats, LayerField, Rows
-from pymonitor.diagnosis.offline import Report
 from pymonitor.report.axes import Axis, Tick, number
 from pymonitor.report.charts import rewind_marks
+from pymonitor.report.diagnose import Report
 from pymonitor.report.lines import DrawnMarks, draw_marks
 
 _TITLES: dict[LayerField, str] = {

@@ -8,12 +8,12 @@ from dataclasses import replace
 import jinja2
 import numpy as np
 
-from pymonitor.diagnosis.offline import Report
 from pymonitor.logs.columns import Series
 from pymonitor.logs.names import is_standard
 from pymonitor.logs.table import Fit
 from pymonitor.records import as_shared, by_severity
 from pymonitor.report import charts, comparison, layer_maps, lines, text
+from pymonitor.report.diagnose import Report
 from pymonitor.report.verdict import judge
 
 # In console output, a name that comes less often may be a part of a command or of a sample.

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymonitor.checks.curve.excursions import block_medians
 from pymonitor.diagnosis.curve import Floats
-from pymonitor.diagnosis.offline import Report
+from pymonitor.diagnosis.losses import block_medians
 from pymonitor.formats.steps import is_step
 from pymonitor.logs.columns import Series
 from pymonitor.logs.names import is_held_out_loss, without_split
 from pymonitor.logs.table import Fit
+from pymonitor.report.diagnose import Report
 
 _BLOCK_ROWS = 8
 

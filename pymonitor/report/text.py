@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve, Rows
+from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.finding import counted
-from pymonitor.diagnosis.offline import Report
 from pymonitor.logs.names import is_score
 from pymonitor.logs.table import listed
 from pymonitor.records import Finding, by_severity
 from pymonitor.report import comparison, progress
+from pymonitor.report.diagnose import Report
 from pymonitor.report.verdict import Verdict, judge
 
 _SHOWN_A_CODE = 8
@@ -44,23 +44,20 @@ def describe_log(report: Report) -> str:
 
 
 def describe_guard(report: Report) -> str:
-    curve = report.curve
-    skipped, clipped = curve.where("action", "skip"), curve.where("action", "clip")
-    hardest = np.flatnonzero(clipped)[curve["clip_coef"][clipped].argsort(kind="stable")]
+    curve, counts = report.curve, report.guard
 
-    def tell(rows: Rows, which: str) -> str:
-        steps = ", ".join(str(curve.step_at(row)) for row in np.sort(rows[:5]))
-        where = f" ({which * (len(rows) > 5)}at {steps})" if len(rows) else ""
-        return f"{counted(len(rows), 'step')}{where}"
+    def tell(count: int, named: list[int], which: str) -> str:
+        which = f"{which} at" if count > len(named) else "at"
+        where = f" ({which} {', '.join(map(str, sorted(named)))})" if count else ""
+        return f"{counted(count, 'step')}{where}"
 
     if curve.is_watched and (spoiled := _first_spoiling_step(curve)) is not None:
         # The later steps would have had other weights, so their verdicts say nothing.
         return f"Nothing was guarded. With --guard, step {spoiled} would have been skipped."
     subject = "The guard" if curve.is_guarded else "On these points the default guard would have"
-    return (
-        f"{subject} skipped {tell(np.flatnonzero(skipped), 'first ')} and clipped "
-        f"{tell(hardest, 'hardest ')}."
-    )
+    skipped = tell(counts.skipped, counts.first_skips, "first")
+    clipped = tell(counts.clipped, [step for _, step in counts.hardest_clips], "hardest")
+    return f"{subject} skipped {skipped} and clipped {clipped}."
 
 
 def _first_spoiling_step(curve: Curve) -> int | None:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from pymonitor.diagnosis import registry
 from pymonitor.diagnosis.finding import counted
-from pymonitor.diagnosis.offline import Report
 from pymonitor.formats.steps import is_step
 from pymonitor.records import SEVERITIES, Finding
 from pymonitor.report import progress
+from pymonitor.report.diagnose import Report
 
 
 class Verdict(NamedTuple):

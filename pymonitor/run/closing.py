@@ -4,13 +4,13 @@ import shlex
 import shutil
 from collections.abc import Mapping
 
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats.run_folders import newest_runs
 from pymonitor.formats.steps import FILE_NAME
 from pymonitor.logs.names import Keys
 from pymonitor.outputs.run_folder import RunFolder
 from pymonitor.records import SEVERITIES
 from pymonitor.report import text
+from pymonitor.report.diagnose import make_report
 from pymonitor.report.verdict import judge
 from pymonitor.run.other_ranks import gather_findings
 

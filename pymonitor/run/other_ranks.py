@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 2.0
 
 def gather_findings(folder: Path, since: float) -> None:
     """`since` is when the program began, as a run that it resumed has older files."""
-    own = findings_file.load(folder).findings
+    own, observed, _ = findings_file.load(folder)
 
     def written() -> set[int]:
         files = findings_file.saved_in(folder).items()
@@ -34,4 +34,4 @@ def gather_findings(folder: Path, since: float) -> None:
         if f.code in _ABOUT_SAMPLES
     ]
     if news := [finding for finding in theirs if finding not in own]:
-        findings_file.save(folder, in_order(own + news))
+        findings_file.save(folder, in_order(own + news), observed + news)

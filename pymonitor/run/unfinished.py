@@ -8,9 +8,9 @@ from pymonitor.backends.scalars import Scalar
 from pymonitor.capture.passes import Fetched
 from pymonitor.capture.tracker import MAX_BYTES
 from pymonitor.checks.batch.inspector import Inspector
-from pymonitor.checks.curve.nonfinite import TRACED
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.live import LiveDiagnosis
+from pymonitor.formats.facts import TRACED
 from pymonitor.records import EMPTY, Finding, Severity, StepRecord
 from pymonitor.run.pending import GradientStats
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from pymonitor import track
 from pymonitor.capture.contents import Contents
 from pymonitor.capture.tracker import BatchTracker
-from pymonitor.diagnosis import live
+from pymonitor.diagnosis.engine import Engine
 from tests.support import Run, only, run_python
 
 
@@ -163,7 +163,7 @@ def test_memory_that_is_freed_or_only_borrowed_is_not_read_later():
     run_python(source)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(BatchTracker, "add"), (live, "analyse")])
+@pytest.mark.parametrize(("owner", "name"), [(BatchTracker, "add"), (Engine, "findings")])
 def test_failure_of_ours_is_told_and_training_goes_on(owner, name, monkeypatch, caplog):
     monkeypatch.setattr(owner, name, mock.Mock(side_effect=RuntimeError("a bug")))
     assert follow([torch.ones(2)] * 3, norm=1)[0]["applied"] == 3

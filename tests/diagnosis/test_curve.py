@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -30,3 +31,22 @@ def test_rows_with_different_fields_keep_their_own_values(odd_field):
         assert_array_equal(curve[name], values)
     assert curve.details == {0: {"layer": "bn"}}
     assert_array_equal(Curve.of_steps(rows[::2])["lr"], [0.1, 0.4])
+
+
+def curve_of(*figures):
+    return Curve.of_steps(
+        [{"step": step, **({"weight_norms": norms} if norms else {})} for step, norms in figures]
+    )
+
+
+def test_map_has_every_parameter_and_nan_where_one_is_missing():
+    curve = curve_of((0, {"a": 1}), (1, None), (2, {"b": "Infinity", "a": 2}))
+    steps, names, values = curve.by_layer("weight_norms")
+    assert (steps, names) == ([0, 2], ["a", "b"])
+    np.testing.assert_array_equal(values, [[1, 2], [np.nan, np.inf]])
+    assert curve.by_layer("update_ratios").values.shape == (0, 0)
+
+
+def test_thinned_map_keeps_its_ends():
+    curve = curve_of(*((step, {"a": step}) for step in range(9)))
+    assert curve.by_layer("weight_norms", at_most=3).steps == [0, 4, 8]

@@ -12,7 +12,7 @@ import torch
 from pymonitor import Finding, diagnose, track
 from pymonitor.diagnosis.filter import FindingFilter
 from pymonitor.diagnosis.store import FindingStore
-from tests.support import Run, codes
+from tests.support import Run, codes, run_python
 
 
 def troubled(**arguments):
@@ -39,10 +39,9 @@ def test_each_new_finding_is_told_once_off_the_training_thread():
 def test_rise_whose_onset_shifts_is_told_once():
     told = []
     listener = FindingFilter(told.append, ())
-    ledger = FindingStore("pymonitor", listener)
+    store = FindingStore("pymonitor", listener)
     for steps in ([100], [96], [96, 400]):
-        ledger.revise([Finding("divergence", "warning", step, "", {}) for step in steps])
-        ledger.publish(spikes_before=0)
+        store.publish([Finding("divergence", "warning", step, "", {}) for step in steps], [], 0)
     listener.tell()
     assert [finding.step for finding in told] == [100, 400]
 
@@ -117,3 +116,24 @@ def test_copy_stays_muted():
 def test_bad_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         Run(**arguments)
+
+
+@pytest.mark.slow
+def test_muted_check_is_never_imported():
+    source = """
+        import sys, torch
+        from pymonitor import MonitoredOptimizer
+
+        def loaded_with(mute):
+            model = torch.nn.Linear(1, 1)
+            with MonitoredOptimizer(torch.optim.SGD(model.parameters()), mute=mute) as optimizer:
+                model(torch.ones(1)).backward()
+                optimizer.step(loss=float("nan"))
+            optimizer.findings()
+            return {name.rpartition(".")[2] for name in sys.modules if "pymonitor" in name}
+
+        assert not loaded_with("all") & {"engine", "slowdown", "nonfinite", "bad_samples"}
+        some = loaded_with(["nonfinite", "bad_samples"])
+        assert some & {"slowdown", "nonfinite", "bad_samples"} == {"slowdown"}
+    """
+    run_python(source)

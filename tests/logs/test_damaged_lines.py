@@ -6,10 +6,10 @@ import tracemalloc
 import pytest
 
 from pymonitor import logs
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats import steps
 from pymonitor.logs.names import Keys
 from pymonitor.report import text
+from pymonitor.report.diagnose import make_report
 from tests.logs.logs import events, write
 
 TEMPLATES = {

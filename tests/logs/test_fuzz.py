@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import pytest
 
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.logs.names import Keys
 from pymonitor.report import page
 from pymonitor.report import text as summary
+from pymonitor.report.diagnose import make_report
 from tests.logs.logs import LOGS, write
 from tests.support import ROOT, Run
 

@@ -1,8 +1,8 @@
 import pytest
 
 from pymonitor import diagnose
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.logs.names import Keys
+from pymonitor.report.diagnose import make_report
 from tests.logs.logs import notebook, write
 from tests.logs.trainers import dead_at, dying, each, falling, read, told
 

@@ -3,8 +3,8 @@
 import math
 import random
 
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.logs.names import Keys
+from pymonitor.report.diagnose import make_report
 from tests.logs.logs import write
 
 

@@ -177,6 +177,16 @@ def test_run_folder_is_diagnosed():
         assert only(diagnose(FIXTURE / name), "nonfinite").evidence["steps"] == [12, 27]
 
 
+def test_run_with_facts_gives_the_findings_that_it_saved():
+    folder = FIXTURE.parent / "facts_1/with_facts"
+    findings = diagnose(folder)
+    saved = json.loads((folder / "findings.json").read_text())["findings"]
+    assert [(f.code, f.step) for f in findings] == [(f["code"], f["step"]) for f in saved]
+    by_origin = {f.evidence["origin"]: f.evidence for f in findings if f.code == "nonfinite"}
+    assert (by_origin["input"]["steps"], by_origin["loss"]["inputs_are_clean"]) == ([4], True)
+    assert only(findings, "bad_samples").evidence["positions"] == [[4, 3]]
+
+
 def test_incident_replays():
     finding = replay(FIXTURE / "run/incidents/step-12.pt", make_norm_model(), loss_on)
     assert (finding.step, finding.evidence["module"]) == (12, "0")

@@ -12,11 +12,11 @@ from PIL import Image
 from torch import nn
 
 from pymonitor import Finding, track
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.formats import steps
 from pymonitor.logs.names import Keys
 from pymonitor.report import charts, layer_maps, lines, page, text
 from pymonitor.report.axes import Axis
+from pymonitor.report.diagnose import make_report
 from tests.logs.logs import CSV, write
 from tests.support import Run
 

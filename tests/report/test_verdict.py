@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from pymonitor import Finding
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.logs.names import Keys
 from pymonitor.records import CODES
 from pymonitor.report import text
+from pymonitor.report.diagnose import make_report
 from pymonitor.report.verdict import judge
 from tests.logs.logs import CSV, lines, write
 from tests.support import Run

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from pymonitor.cli import main
-from pymonitor.diagnosis.offline import make_report
 from pymonitor.logs.names import Keys
+from pymonitor.report.diagnose import make_report
 from tests.support import Run, read_steps
 
 NAMES = [

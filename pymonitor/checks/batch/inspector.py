@@ -76,9 +76,5 @@ class Inspector:
         return bad.details
 
 
-def blames_batch(record: StepRecord) -> bool:
-    return is_notable(record) and record.reason not in ("overflow", "halted")
-
-
 def _can_refetch(batch: Batch) -> bool:
     return bool(batch.source and batch.is_on_host and indices_of(batch))

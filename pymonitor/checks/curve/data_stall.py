@@ -1,13 +1,13 @@
 """The program spends its time waiting for the loader."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, brought_up_to_date, words
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import Finding
+from pymonitor.diagnosis.view import RunView
 
 CHECK = Check(
     code="data_stall",
@@ -18,33 +18,57 @@ CHECK = Check(
     precedence=330,
 )
 
+
+# Fewer waits are mostly the loader's start.
+_MIN_ROWS = 10
+# Of the time. A prefetching loader costs less than the first, and the second is worth a fix.
+_NOTABLE_SHARE, _GRAVE_SHARE = 0.15, 1 / 3
 # Below this, a wait is Python's own overhead around a toy model, and workers would not help.
 _NOTICEABLE_SECONDS = 2e-3
+# So much waiting in all is noticed however it is spread.
+_LONG_SECONDS = 10
+# So few long waits in a short run may be a busy machine's doing.
+_CHANCE_WAITS = 2
 
 
-def detect(curve: Curve) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class DataStall(Evidence):
+    share: float
+    wait_seconds: float
+    is_between_epochs: bool
+
+    def describe(self, context: Context) -> Words:
+        return words(
+            f"{self.share:.0%} of the time goes into waiting for data, "
+            f"{1000 * self.wait_seconds:.3g} ms a step.",
+            "Most of it is at the start of each epoch: pass persistent_workers=True."
+            if self.is_between_epochs
+            else "Give the loader more workers, or do its decoding ahead of time.",
+            share=self.share,
+            wait_seconds=self.wait_seconds,
+        )
+
+
+def detect(run: RunView, earlier: list[DataStall]) -> list[DataStall]:
+    return brought_up_to_date(earlier, [_find(run.recent)])
+
+
+def _find(curve: Curve) -> DataStall | None:
     rows = np.flatnonzero(curve.has("wait") & curve.has("seconds"))
-    if len(rows) < 10:
-        return
+    if len(rows) < _MIN_ROWS:
+        return None
     waits = curve["wait"][rows]
     share = min(waits.sum() / curve["seconds"][rows].sum(), 1)
     opens_epoch = np.diff(curve["epoch"], prepend=np.nan)[rows] != 0
-    within_epochs = waits[~opens_epoch].sum()
-    if not share > 0.15 or (within_epochs < _NOTICEABLE_SECONDS * len(rows) and waits.sum() < 10):
-        return
-    # One or two long waits in a short run may be a busy machine's doing.
-    is_steady = np.sort(waits)[:-2].sum() > waits.sum() / 2 or waits.sum() >= 10
-    advice = (
-        "Most of it is at the start of each epoch: pass persistent_workers=True."
-        if within_epochs < waits.sum() / 2
-        else "Give the loader more workers, or do its decoding ahead of time."
-    )
-    yield found(
-        "data_stall",
-        "warning" if share > 1 / 3 and is_steady else "info",
+    within_epochs, is_long = waits[~opens_epoch].sum(), waits.sum() >= _LONG_SECONDS
+    is_noticeable = is_long or within_epochs >= _NOTICEABLE_SECONDS * len(rows)
+    if not (share > _NOTABLE_SHARE and is_noticeable):
+        return None
+    is_steady = is_long or np.sort(waits)[:-_CHANCE_WAITS].sum() > waits.sum() / 2
+    return DataStall(
         curve.step_at(rows[(waits >= waits.mean() / 2).argmax()]),
-        f"{share:.0%} of the time goes into waiting for data, {1000 * waits.mean():.3g} ms a step. "
-        f"{advice}",
-        share=share,
-        wait_seconds=waits.mean(),
+        "warning" if share > _GRAVE_SHARE and is_steady else "info",
+        share,
+        waits.mean(),
+        is_between_epochs=within_epochs < waits.sum() / 2,
     )

@@ -1,13 +1,10 @@
 """The loss jumps on the first or the last step of each epoch."""
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from dataclasses import dataclass
 
-from pymonitor.checks.curve.excursions import Series
-from pymonitor.diagnosis.curve import Curve, Flags, Floats, Rows
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.evidence import LISTED_STEPS, Context, Evidence, Words, words
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import Finding
+from pymonitor.diagnosis.view import RunView
 
 CHECK = Check(
     code="epoch_boundary",
@@ -19,7 +16,6 @@ CHECK = Check(
     once_per=("position",),
 )
 
-_BEFORE = 3
 _CAUSES = {
     "micro_batches": (
         "micro-batches",
@@ -37,78 +33,56 @@ _CAUSES = {
         "and shuffle.",
     ),
 }
+_NOTHING_DIFFERS = (
+    "Nothing recorded differs there. Suspect the order of the data, or a logged running average "
+    "that is reset."
+)
 
 
-def detect(series: Series) -> tuple[list[Finding], Flags]:
-    """Also returns the rows that the findings explain."""
-    explained = np.zeros(len(series), dtype=bool)
-    firsts = series.curve.epoch_starts()
-    if len(firsts) < 2 or 3 * len(firsts) > len(series):
-        return [], explained
-    jumps = _jumps(series.values)
-    findings = []
-    for position, rows in (("first", firsts), ("last", firsts - 1)):
-        rows = rows[rows >= _BEFORE]
-        is_other = np.arange(len(series)) >= _BEFORE
-        is_other[rows] = False
-        differences = _differences(series.curve, rows)
-        if len(rows) >= (2 if differences else 4) and _stand_out(jumps[rows], jumps[is_other]):
-            findings.append(_describe(series, rows, position, differences))
-            explained[rows] = True
-    return findings, explained
+@dataclass(frozen=True)
+class EpochBoundary(Evidence):
+    position: str
+    ratio: float
+    count: int
+    steps: tuple[int, ...]
+    differences: dict[str, tuple[float, float]]
 
-
-def _jumps(values: Floats) -> Floats:
-    """Each row against those before it, as the logarithm of a ratio."""
-    shift = 0 if values.min() > 0 else np.ptp(values) / 10 - values.min()
-    logs = np.log(values + shift)
-    before = np.median(sliding_window_view(logs[:-1], _BEFORE), axis=1)
-    return np.concatenate([np.zeros(_BEFORE), logs[_BEFORE:] - before])
-
-
-def _stand_out(at_edges: Floats, others: Floats) -> bool:
-    middle = np.median(others)
-    deviation = 1.48 * np.median(np.abs(others - middle))
-    margin = max(np.log(1.25), deviation * max(1.5, 5 / np.sqrt(len(at_edges))))
-    is_regular = (at_edges > middle + margin / 3).mean() >= 0.7
-    return bool(is_regular and np.median(at_edges) > middle + margin)
-
-
-def _differences(curve: Curve, rows: Rows) -> dict[str, tuple[float, float]]:
-    """What is there at the edges, beside what is there on the steps before them."""
-    batches = curve["batches"]
-    lengths = curve["tokens"] / curve["samples"] if "tokens" in curve.columns else curve["length"]
-    measures = zip(_CAUSES, (batches, curve["samples"] / batches, lengths), strict=True)
-    before = (rows[:, None] - np.arange(1, _BEFORE + 1)).ravel()
-    pairs = {name: (float(np.median(m[rows])), float(np.median(m[before]))) for name, m in measures}
-    return {
-        name: (at, usual) for name, (at, usual) in pairs.items() if abs(at - usual) > usual / 10
-    }
-
-
-def _describe(
-    series: Series, rows: Rows, position: str, differences: dict[str, tuple[float, float]]
-) -> Finding:
-    ratio = float(np.exp(np.median(_jumps(series.values)[rows])))
-    message = (
-        f"The loss jumps about {ratio:.2g} times on the {position} step of each epoch "
-        f"({len(rows)} epochs seen)."
-    )
-    for name, (at_edge, usual) in differences.items():
-        unit, advice = _CAUSES[name]
-        message += f" That step has {at_edge:g} {unit} against {usual:g} before it. {advice}"
-    if not differences:
-        message += (
-            " Nothing recorded differs there. Suspect the order of the data, or a logged running "
-            "average that is reset."
+    def describe(self, context: Context) -> Words:
+        causes: list[str | Words] = []
+        for name, (at_edge, usual) in self.differences.items():
+            unit, advice = _CAUSES[name]
+            sentence = f"That step has {at_edge:g} {unit} against {usual:g} before it. {advice}"
+            causes.append(Words(sentence, {name: {"at_edge": at_edge, "usual": usual}}))
+        return words(
+            f"The loss jumps about {self.ratio:.2g} times on the {self.position} step of each "
+            f"epoch ({self.count} epochs seen).",
+            *(causes or [_NOTHING_DIFFERS]),
+            position=self.position,
+            ratio=self.ratio,
+            steps=self.steps,
         )
-    return found(
-        "epoch_boundary",
-        "warning" if differences else "info",
-        series.curve.step_at(rows[0]),
-        message,
-        position=position,
-        ratio=ratio,
-        steps=series.curve["step"][rows[:100]].astype(int),
-        **{name: {"at_edge": at, "usual": usual} for name, (at, usual) in differences.items()},
-    )
+
+
+def detect(run: RunView, earlier: list[EpochBoundary]) -> list[EpochBoundary]:
+    found = {each.position: each for each in earlier}
+    for position, rows, ratio, differences in run.edge_jumps:
+        steps = run.logged_losses.curve["step"][rows].astype(int)
+        listed, count = [], 0
+        if known := found.get(position):
+            listed, count, steps = (
+                list(known.steps),
+                known.count,
+                steps[steps >= run.settled_before],
+            )
+        steps = steps[steps < run.open_from]
+        if listed := (listed + steps.tolist())[:LISTED_STEPS]:
+            found[position] = EpochBoundary(
+                listed[0],
+                "warning" if differences or (known and known.differences) else "info",
+                position,
+                ratio,
+                count + len(steps),
+                tuple(listed),
+                differences or (known.differences if known else {}),
+            )
+    return list(found.values())

@@ -1,13 +1,12 @@
 """A hook is registered again and again, and never removed."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
-
+from pymonitor.diagnosis import vitals
 from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, brought_up_to_date, words
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import Finding
+from pymonitor.diagnosis.view import RunView
 
 CHECK = Check(
     code="hook_leak",
@@ -19,21 +18,28 @@ CHECK = Check(
 )
 
 
-def detect(curve: Curve) -> Iterator[Finding]:
-    rows = np.flatnonzero(curve.has("hooks"))
-    hooks = curve["hooks"][rows]
-    changes = np.diff(hooks)
-    if (changes > 0).sum() < 2 or (changes < 0).any() or hooks[-1] - hooks[0] < 8:
-        return
-    last = curve.step_at(rows[-1])
-    where = curve.details.get(last, {}).get("hooked", "one tensor or module")
-    yield found(
-        "hook_leak",
-        "warning",
-        curve.step_at(rows[(changes > 0).argmax()]),
-        f"The hooks on {where} have grown from {hooks[0]:.0f} to {hooks[-1]:.0f} by step {last}, "
-        "and each runs on every step. Register hooks once, before the loop, or call remove() on "
-        "the handle.",
-        where=where,
-        hooks=int(hooks[-1]),
-    )
+@dataclass(frozen=True)
+class HookLeak(Evidence):
+    where: str
+    growth: vitals.HookGrowth
+
+    def describe(self, context: Context) -> Words:
+        _, last_step, before, after = self.growth
+        return words(
+            f"The hooks on {self.where} have grown from {before} to {after} by step {last_step}, "
+            "and each runs on every step. Register hooks once, before the loop, or call remove() "
+            "on the handle.",
+            where=self.where,
+            hooks=after,
+        )
+
+
+def detect(run: RunView, earlier: list[HookLeak]) -> list[HookLeak]:
+    return brought_up_to_date(earlier, map(_find, (run.curve, run.recent)))
+
+
+def _find(curve: Curve) -> HookLeak | None:
+    if not (growth := vitals.hook_growth(curve)):
+        return None
+    where = curve.details.get(growth.last_step, {}).get("hooked", "one tensor or module")
+    return HookLeak(growth.first_step, "warning", where, growth)

@@ -1,12 +1,13 @@
 """Updates are too small for the weights' precision, and round to nothing."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from pymonitor.diagnosis.curve import Curve, Floats
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, words
 from pymonitor.diagnosis.registry import Check, Summary
+from pymonitor.diagnosis.view import RunView
 from pymonitor.records import Finding, Severity
 
 CHECK = Check(
@@ -18,27 +19,64 @@ CHECK = Check(
     precedence=90,
 )
 
+
 # Shares of the gradient that fall on weights which did not move.
 _LOST, _SOUND = 0.75, 0.5
+# Checks that are closer than this many steps cannot show a schedule, so it takes one more of them.
+_APART_STEPS = 10
+# A log whose first check comes later than this is of a resumed run, which may have converged.
+_FIRST_CHECKS_STEPS = 100
+# If updates were sound at under this many times the rate, the gradient has shrunk and not the rate.
+_SIMILAR_RATE = 3
+
+_HALF_PRECISION = ("bfloat16", "float16")
 _SMALLEST_STEP = {"bfloat16": "1/256", "float16": "1/2000", "float32": "6e-8"}
 
 
-def detect(curve: Curve) -> Iterator[Finding]:
-    checks = curve.take(curve.has("lost_share"))
+@dataclass(frozen=True)
+class LostUpdates(Evidence):
+    parameter: str | None
+    dtype: str
+    share: float
+    rate: float
+
+    def describe(self, context: Context) -> Words:
+        smallest = _SMALLEST_STEP.get(self.dtype, "the last digit")
+        return words(
+            f"At a learning rate of {self.rate:.3g}, {self.share:.0%} of the gradient falls on "
+            f"{self.dtype} weights that the update leaves exactly as they were, most of all in "
+            f"{self.parameter}. In {self.dtype}, a change below about {smallest} of a weight "
+            "rounds to nothing.",
+            "Keep the weights in float32 and use autocast for the speed, or use an optimizer with "
+            "master weights, Kahan summation or stochastic rounding."
+            if self.dtype in _HALF_PRECISION
+            else "Raise the learning rate, and check the scale of the loss and of these weights.",
+            parameter=self.parameter,
+            dtype=self.dtype,
+            share=self.share,
+            lr=self.rate,
+        )
+
+
+def detect(run: RunView, earlier: list[LostUpdates]) -> list[LostUpdates]:
+    if earlier:
+        return earlier
+    checks = run.curve.take(run.curve.has("lost_share"))
     shares, rates, steps = checks["lost_share"], checks["lost_at_lr"], checks["step"]
     is_lost = shares >= _LOST
-    for last in np.flatnonzero(is_lost).tolist():
-        # One check may meet an odd batch, and the first steps are too close to show a schedule.
-        first = last - (1 if steps[last] - steps[last - 1] >= 10 else 2)
+    for last in np.flatnonzero(is_lost & (steps >= run.settled_before)).tolist():
+        # One check may meet an odd batch.
+        first = last - (1 if steps[last] - steps[last - 1] >= _APART_STEPS else 2)
         if first < 0 or not is_lost[first:last].all() or _is_passing(checks, first, last):
             continue
-        detail = checks.details.get(checks.step_at(last), {})
-        if "lost_dtype" in detail and not _is_slowing_down(checks, first, detail["lost_dtype"]):
+        details = checks.details_at(last)
+        if (dtype := details.get("lost_dtype")) and not _is_slowing_down(checks, first, dtype):
             # A schedule that has come down in steps, or to its floor, meant to slow the run.
             was_cut = ((shares[:first] < _SOUND) & (rates[:first] > rates[last])).any()
             severity: Severity = "info" if was_cut else "warning"
-            yield _describe(severity, checks.step_at(first), shares[last], rates[last], detail)
-            return
+            step, name = checks.step_at(first), details.get("lost_most")
+            return [LostUpdates(step, severity, name, dtype, shares[last], rates[last])]
+    return []
 
 
 def _is_passing(checks: Curve, first: int, last: int) -> bool:
@@ -54,34 +92,9 @@ def _is_passing(checks: Curve, first: int, last: int) -> bool:
 def _is_slowing_down(checks: Curve, first: int, dtype: str) -> bool:
     """Whether the updates have only shrunk as the run converged."""
     sound_rates = checks["lost_at_lr"][:first][checks["lost_share"][:first] < _SOUND]
-    if dtype not in ("bfloat16", "float16"):
-        return len(sound_rates) > 0 or checks.step_at(0) > 100
-    return bool((sound_rates < 3 * checks["lost_at_lr"][first]).any())
-
-
-def _describe(
-    severity: Severity, step: int, share: float, rate: float, detail: dict[str, str]
-) -> Finding:
-    dtype, name = detail["lost_dtype"], detail["lost_most"]
-    fix = (
-        "Keep the weights in float32 and use autocast for the speed, or use an optimizer with "
-        "master weights, Kahan summation or stochastic rounding."
-        if dtype in ("bfloat16", "float16")
-        else "Raise the learning rate, and check the scale of the loss and of these weights."
-    )
-    return found(
-        "lost_updates",
-        severity,
-        step,
-        f"At a learning rate of {rate:.3g}, {share:.0%} of the gradient falls on {dtype} weights "
-        f"that the update leaves exactly as they were, most of all in {name}. In {dtype}, a change "
-        f"below about {_SMALLEST_STEP.get(dtype, 'the last digit')} of a weight rounds to nothing. "
-        f"{fix}",
-        parameter=name,
-        dtype=dtype,
-        share=share,
-        lr=rate,
-    )
+    if dtype not in _HALF_PRECISION:
+        return len(sound_rates) > 0 or checks.step_at(0) > _FIRST_CHECKS_STEPS
+    return bool((sound_rates < _SIMILAR_RATE * checks["lost_at_lr"][first]).any())
 
 
 def summarize(finding: Finding) -> Summary:

@@ -1,13 +1,11 @@
 """Memory grows steadily with the steps."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
-
-from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis import vitals
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, brought_up_to_date, words
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import Finding
+from pymonitor.diagnosis.view import RunView
 
 CHECK = Check(
     code="memory_growth",
@@ -18,32 +16,24 @@ CHECK = Check(
     precedence=310,
 )
 
-_MEGABYTE = 2**20
 
+@dataclass(frozen=True)
+class MemoryLeak(Evidence):
+    growth: vitals.MemoryGrowth
 
-def detect(curve: Curve) -> Iterator[Finding]:
-    for column, name in (("device_memory", "Device memory"), ("memory", "The process's memory")):
-        # The first step allocates the optimizer's state.
-        rows = np.flatnonzero(curve.has(column) & (curve["step"] > curve["step"][0]))
-        if len(rows) < 4:
-            continue
-        stages = np.array([part.min() for part in np.array_split(curve[column][rows], 4)])
-        growth = stages[-1] - stages[0]
-        # Caches and allocators grow at first and then stop.
-        is_steady = (np.diff(stages) > growth / 8).all()
-        total = curve[column][rows[-1]] - stages[0]
-        if not (is_steady and total > max(48 * _MEGABYTE, stages[0] / 50)):
-            continue
-        steps = max(curve.step_at(rows[-1]) - curve.step_at(rows[0]), 1)
-        yield found(
-            "memory_growth",
-            "warning",
-            curve.step_at(rows[0]),
-            f"{name} has grown by {total / _MEGABYTE:,.0f} MB in {steps:,} steps, and steadily. "
-            "Most often a tensor is kept with its graph, such as a metric computed outside "
-            "torch.no_grad(): keep its detach() or item() instead.",
-            where="device" if column == "device_memory" else "host",
+    def describe(self, context: Context) -> Words:
+        is_on_device, _, steps, total = self.growth
+        name = "Device memory" if is_on_device else "The process's memory"
+        return words(
+            f"{name} has grown by {total / vitals.MEGABYTE:,.0f} MB in {steps:,} steps, and "
+            "steadily. Most often a tensor is kept with its graph, such as a metric computed "
+            "outside torch.no_grad(): keep its detach() or item() instead.",
+            where="device" if is_on_device else "host",
             bytes=int(total),
             bytes_per_step=total / steps,
         )
-        return
+
+
+def detect(run: RunView, earlier: list[MemoryLeak]) -> list[MemoryLeak]:
+    growths = filter(None, map(vitals.memory_growth, run.even_curves))
+    return brought_up_to_date(earlier, (MemoryLeak(g.first_step, "warning", g) for g in growths))

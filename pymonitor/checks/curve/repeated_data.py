@@ -1,13 +1,15 @@
-"""Every rank gives its model the same samples."""
+"""The loader's workers, its epochs or the ranks repeat the same samples.
 
-from collections.abc import Iterator
+This file has the ranks, since the steps show them. The batches show the rest.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, words
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import Finding
+from pymonitor.diagnosis.view import RunView
 
 CHECK = Check(
     code="repeated_data",
@@ -19,24 +21,32 @@ CHECK = Check(
     once_per=("origin",),
 )
 
+
+# Ranks can meet on one small batch by chance, but not on so many in a row.
 _STEPS = 6
+# An input that never changes, such as a graph or a grid, is no sample. Nor are two that take turns.
+_MIN_DIFFERENT = 3
 
 
-def detect(curve: Curve) -> Iterator[Finding]:
-    rows = np.flatnonzero(curve.has("shared_input"))
+@dataclass(frozen=True)
+class SameInputOnEveryRank(Evidence):
+    def describe(self, context: Context) -> Words:
+        return words(
+            f"Every rank gave its model the same input on {_STEPS} steps in a row, so the ranks "
+            "repeat each other's work, and the batch is no larger than one rank's. Give the "
+            "DataLoader a DistributedSampler, or split an IterableDataset by rank. If the inputs "
+            "are drawn at random, add the rank to the seed. If the model splits each sequence over "
+            "the ranks itself, mute this.",
+            origin="ranks",
+            steps=_STEPS,
+        )
+
+
+def detect(run: RunView, earlier: list[SameInputOnEveryRank]) -> list[SameInputOnEveryRank]:
+    curve = run.recent
+    rows = [] if earlier else np.flatnonzero(curve.has("shared_input")).tolist()
     for first, last in zip(rows, rows[_STEPS - 1 :], strict=False):
-        # An input that never changes, such as a graph or a grid, is no sample.
-        if last - first < _STEPS and len(set(curve["shared_input"][first : last + 1])) > 2:
-            yield found(
-                "repeated_data",
-                "warning",
-                curve.step_at(first),
-                f"Every rank gave its model the same input on {_STEPS} steps in a row, so the "
-                "ranks repeat each other's work, and the batch is no larger than one rank's. Give "
-                "the DataLoader a DistributedSampler, or split an IterableDataset by rank. If the "
-                "inputs are drawn at random, add the rank to the seed. If the model splits each "
-                "sequence over the ranks itself, mute this.",
-                origin="ranks",
-                steps=_STEPS,
-            )
-            return
+        inputs = curve["shared_input"][first : last + 1]
+        if len(inputs) == _STEPS and len(set(inputs)) >= _MIN_DIFFERENT:
+            return [SameInputOnEveryRank(curve.step_at(first), "warning")]
+    return earlier

@@ -1,13 +1,10 @@
 """Ranks that should hold the same weights do not."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
-
-from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, words
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import Finding
+from pymonitor.diagnosis.view import RunView
 
 CHECK = Check(
     code="replica_drift",
@@ -18,7 +15,15 @@ CHECK = Check(
     precedence=40,
 )
 
+
+# As a share of the norm. Ranks that have averaged their weights are no further apart.
 _IDENTICAL = 1e-12
+# Adam's first update is only the gradient's sign, which the ranks may share by chance. So the
+# widest of this many comparisons counts.
+_COMPARISONS = 3
+# If over this share of the parameters differ, the cause is common to them all.
+_MOST = 0.75
+
 _FROM_THE_START = (
     "They differed before the first update. Seed every rank alike before building the model, load "
     "a checkpoint on all of them, and put every trained parameter inside the DDP wrapper."
@@ -34,33 +39,48 @@ _SOME = (
 )
 
 
-def detect(curve: Curve) -> Iterator[Finding]:
-    rows = np.flatnonzero(curve.has("drifted"))
-    has_drifted = curve["drifted"][rows] > 0
-    if not has_drifted.any():
-        return
-    first = int(has_drifted.argmax())
-    if (curve["drift"][rows[first:]] < _IDENTICAL).any():
-        return  # something brings them together again, as local SGD does
-    row = rows[first]
-    # Adam's first update is only the gradient's sign, which the ranks may share by chance.
-    widest = max(rows[first : first + 3], key=lambda each: curve["drifted"][each])
-    step = curve.step_at(row)
-    drifted, compared = int(curve["drifted"][widest]), int(curve["compared"][widest])
-    name, drift = curve.details.get(step, {}).get("drifted_most"), curve["drift"][row]
-    agreed_at = curve.step_at(rows[first - 1]) if first else None
-    since = "" if agreed_at is None else f" They agreed at step {agreed_at}."
-    cause = _FROM_THE_START if step == 0 else _ALL if drifted > 0.75 * compared else _SOME
-    yield found(
-        "replica_drift",
-        "warning",
-        step,
-        f"The ranks hold different values of {drifted} of {compared} replicated parameters, most "
-        f"of all {name}, by roughly {drift:.1g} of its norm.{since} So each rank trains a model of "
-        f"its own. {cause} If the ranks average their weights now and then by design, mute this.",
-        parameter=name,
-        drift=drift,
-        parameters=drifted,
-        compared=compared,
-        agreed_at=agreed_at,
-    )
+@dataclass(frozen=True)
+class ReplicaDrift(Evidence):
+    parameter: str | None
+    drift: float
+    drifted: int
+    compared: int
+    agreed_at: int | None
+
+    def describe(self, context: Context) -> Words:
+        are_most = self.drifted > _MOST * self.compared
+        return words(
+            f"The ranks hold different values of {self.drifted} of {self.compared} replicated "
+            f"parameters, most of all {self.parameter}, by roughly {self.drift:.1g} of its norm.",
+            "" if self.agreed_at is None else f"They agreed at step {self.agreed_at}.",
+            "So each rank trains a model of its own.",
+            _FROM_THE_START if self.step == 0 else _ALL if are_most else _SOME,
+            "If the ranks average their weights now and then by design, mute this.",
+            parameter=self.parameter,
+            drift=self.drift,
+            parameters=self.drifted,
+            compared=self.compared,
+            agreed_at=self.agreed_at,
+        )
+
+
+def detect(run: RunView, earlier: list[ReplicaDrift]) -> list[ReplicaDrift]:
+    comparisons = run.curve.take(run.curve.has("drifted"))
+    drifted = comparisons["drifted"]
+    if not drifted.any():
+        return earlier
+    first = int((drifted > 0).argmax())
+    if (comparisons["drift"][first:] < _IDENTICAL).any():
+        return []  # something brings them together again, as local SGD does
+    widest = first + int(drifted[first : first + _COMPARISONS].argmax())
+    return earlier or [
+        ReplicaDrift(
+            comparisons.step_at(first),
+            "warning",
+            comparisons.details_at(first).get("drifted_most"),
+            comparisons["drift"][first],
+            int(drifted[widest]),
+            int(comparisons["compared"][widest]),
+            agreed_at=comparisons.step_at(first - 1) if first else None,
+        )
+    ]

@@ -1,14 +1,14 @@
 """Steps are getting slower."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from pymonitor.checks.curve import hook_leak, memory_growth
-from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import found
+from pymonitor.diagnosis import vitals
+from pymonitor.diagnosis.curve import Curve, Floats, Rows
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, brought_up_to_date, words
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import Finding
+from pymonitor.diagnosis.view import RunView
 
 CHECK = Check(
     code="slowdown",
@@ -19,49 +19,85 @@ CHECK = Check(
     precedence=340,
 )
 
-_STAGES = 6
+
+# The run is cut into these stages, of which the first two show how fast it was.
+_STAGES, _STAGE_ROWS = 6, 10
+# A stage counts by its fastest steps, since a busy machine or an evaluation only ever adds time.
+_FASTEST = 0.1
+# Steps creep if they slow down by the first factor in all, and by the second in each third.
+_CREEP, _CREEP_A_THIRD = 1.8, 1.15
+# A sudden slowing by this factor counts only once it has cost this many seconds.
+_DROP, _COSTLY_SECONDS = 1.5, 30
+# Other programs come and go, and so make steps in the curve. A leak adds this share of its time at
+# every stage, and is worth a warning from this factor.
+_LEAK_SHARE, _LEAK_RATIO = 1 / 15, 3
+# The slowing is dated from the stage that is slower by this factor.
+_SHOWS = 1.2
+# Waits or batches explain it if they have grown by this factor, and waits take this share.
+_GROWN, _WAITING_SHARE = 1.5, 1 / 3
+
+_ADVICE = {
+    "hook_leak": "Hooks are piling up: see the hook_leak finding.",
+    "data_stall": "The time goes into waiting for the loader.",
+    "batch_size": "The batches have grown too, which may be all there is to it.",
+    "memory_growth": "Memory is growing too: see the memory_growth finding.",
+    None: "Look for something that grows with each step, or for a busy machine.",
+}
 
 
-def detect(curve: Curve) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class Slowdown(Evidence):
+    first_seconds: float
+    last_seconds: float
+    cause: str | None
+
+    def describe(self, context: Context) -> Words:
+        return words(
+            f"A step took {1000 * self.first_seconds:.3g} ms at first and takes "
+            f"{1000 * self.last_seconds:.3g} ms now.",
+            _ADVICE[self.cause],
+            first_seconds=self.first_seconds,
+            last_seconds=self.last_seconds,
+            ratio=self.last_seconds / self.first_seconds,
+            cause=self.cause,
+        )
+
+
+def detect(run: RunView, earlier: list[Slowdown]) -> list[Slowdown]:
+    return brought_up_to_date(earlier, map(_find, run.even_curves))
+
+
+def _find(curve: Curve) -> Slowdown | None:
     seconds = curve.step_seconds()
     rows = np.flatnonzero((seconds > 0) & ~curve.where("action", "skip"))
-    if len(rows) < 10 * _STAGES:
-        return
+    if len(rows) < _STAGE_ROWS * _STAGES:
+        return None
     stages = np.array_split(rows, _STAGES)
-    # The fastest steps, since a busy machine or an evaluation only ever adds time.
-    times = np.array([np.quantile(seconds[stage], 0.1) for stage in stages])
-    ratio, lost = times[-1] / times[:2].min(), seconds[rows].sum() - len(rows) * times.min()
+    times = np.array([np.quantile(seconds[stage], _FASTEST) for stage in stages])
+    first, last = times[:2].min(), times[-1]
+    is_costly = (seconds[rows] - times.min()).sum() * np.median(curve.spans()) > _COSTLY_SECONDS
     thirds = times.reshape(3, -1).mean(axis=1)
-    is_creeping = ratio > 1.8 and (thirds[1:] > 1.15 * thirds[:-1]).all()
-    has_dropped = times[-2:].min() > 1.5 * times[:2].max() and lost > 30
+    is_creeping = last > _CREEP * first and (thirds[1:] > _CREEP_A_THIRD * thirds[:-1]).all()
+    has_dropped = times[-2:].min() > _DROP * times[:2].max() and is_costly
     if not (is_creeping or has_dropped):
-        return
-    cause, advice = _cause(curve, stages[0], stages[-1])
-    # Other programs come and go, and so make steps in the curve. A leak adds time at every stage.
-    is_leak = (np.diff(times) > (times[-1] - times[0]) / 15).all() and (ratio > 3 or lost > 30)
-    yield found(
-        "slowdown",
-        "warning" if cause != "batch_size" and (cause or is_leak) else "info",
-        curve.step_at(stages[int((times > 1.2 * times[:2].min()).argmax())][0]),
-        f"A step took {1000 * times[:2].min():.3g} ms at first and takes {1000 * times[-1]:.3g} ms "
-        f"now. {advice}",
-        first_seconds=times[:2].min(),
-        last_seconds=times[-1],
-        ratio=ratio,
-        cause=cause,
-    )
+        return None
+    cause = _cause(curve, stages[0], stages[-1])
+    is_steady = (np.diff(times) > _LEAK_SHARE * (last - times[0])).all()
+    is_leak = is_steady and (last > _LEAK_RATIO * first or is_costly)
+    step = curve.step_at(stages[int((times > _SHOWS * first).argmax())][0])
+    is_fault = cause != "batch_size" and (cause or is_leak)
+    return Slowdown(step, "warning" if is_fault else "info", first, last, cause)
 
 
-def _cause(curve: Curve, first: np.ndarray, last: np.ndarray) -> tuple[str | None, str]:
-    def has_grown(values: np.ndarray) -> bool:
-        return bool(values[last].mean() > 1.5 * values[first].mean())
+def _cause(curve: Curve, first: Rows, last: Rows) -> str | None:
+    def has_grown(values: Floats) -> bool:
+        return bool(values[last].mean() > _GROWN * values[first].mean())
 
-    if any(hook_leak.detect(curve)):
-        return "hook_leak", "Hooks are piling up: see the hook_leak finding."
-    if has_grown(curve["wait"]) and curve["wait"][last].sum() > curve["seconds"][last].sum() / 3:
-        return "data_stall", "The time goes into waiting for the loader."
+    if vitals.hook_growth(curve):
+        return "hook_leak"
+    waits = curve["wait"]
+    if has_grown(waits) and waits[last].sum() > _WAITING_SHARE * curve["seconds"][last].sum():
+        return "data_stall"
     if has_grown(curve["samples"] * np.fmax(curve["length"], 1)):
-        return "batch_size", "The batches have grown too, which may be all there is to it."
-    if any(memory_growth.detect(curve)):
-        return "memory_growth", "Memory is growing too: see the memory_growth finding."
-    return None, "Look for something that grows with each step, or for a busy machine."
+        return "batch_size"
+    return "memory_growth" if vitals.memory_growth(curve) else None

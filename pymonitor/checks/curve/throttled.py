@@ -1,15 +1,16 @@
 """The guard itself has held the run back, by clipping or by skipping."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from pymonitor.diagnosis.curve import Curve, Flags, Floats
-from pymonitor.diagnosis.finding import counted, found
+from pymonitor.diagnosis.curve import Curve, Flags, Floats, Rows, runs_of
+from pymonitor.diagnosis.evidence import Context, Evidence, Words, words
+from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.registry import Check
-from pymonitor.records import REASONS, Finding
+from pymonitor.diagnosis.view import RunView
+from pymonitor.records import REASONS
 
 CHECK = Check(
     code="throttled",
@@ -21,9 +22,12 @@ CHECK = Check(
     once_per=("kind", "reason"),
 )
 
+
+# Over fewer steps, a share says little.
 _SHORTEST_WINDOW = 50
 # Fewer are single events, which have findings of their own.
 _MIN_CLIPPED, _MIN_SKIPPED = 5, 10
+# The run is held back if it loses this share of its gradient, or of its steps.
 _REMOVED_SHARE, _SKIPPED_SHARE = 0.5, 0.05
 
 _SPIKES = (
@@ -45,88 +49,140 @@ _ADVICE = {
 }
 
 
-def detect(curve: Curve) -> Iterator[Finding]:
-    if not curve.is_guarded:
-        return
-    # A loss scaler would have skipped these too, and a halt has its own error.
-    is_routine = curve.where("reason", "overflow") | curve.where("reason", "halted")
-    skipped = curve.where("action", "skip") & ~is_routine
-    every = np.ones(len(curve))
-    held = _stretches(skipped, _MIN_SKIPPED, skipped * every, every, _SKIPPED_SHARE)
-    for rows, reason, others in _longest_by_reason(curve, skipped, held):
-        what = f"skipped {skipped[rows].sum():,} of {rows.stop - rows.start:,} steps"
-        evidence = {"kind": "skipped", "share": skipped[rows].mean(), "other_stretches": others}
-        yield _describe(curve.take(rows), skipped[rows], what, reason, evidence)
+class _Stretch(NamedTuple):
+    first_step: int
+    last_step: int
+    first_touched: int
+    rows: int
+    touched: int
+    lost: float  # of the steps or of the gradient
+    whole: float
+    median_norm: float  # of the steps that were touched
 
+    def followed_by(self, rest: "_Stretch") -> "_Stretch":
+        return self._replace(
+            last_step=rest.last_step,
+            rows=self.rows + rest.rows,
+            touched=self.touched + rest.touched,
+            lost=self.lost + rest.lost,
+            whole=self.whole + rest.whole,
+        )
+
+
+@dataclass(frozen=True)
+class Throttled(Evidence):
+    kind: str
+    reason: str | None
+    longest: _Stretch
+    latest: _Stretch
+    other_stretches: int
+
+    def describe(self, context: Context) -> Words:
+        first, last, _, rows, touched, lost, whole, norm = self.longest
+        share, steps = lost / whole, f"{touched:,} of {rows:,} steps"
+        what = f"skipped {steps}"
+        if self.kind == "clipped":
+            removed = "over 99%" if share > 0.99 else f"{share:.0%}"
+            what = f"removed {removed} of the gradient, by clipping {steps}"
+        if others := self.other_stretches:
+            what += f", and much the same in {counted(others, 'more stretch', 'more stretches')}"
+        return words(
+            f"From step {first} to step {last} the guard {what}.",
+            _ADVICE.get(self.reason or "", "").format(norm=norm),
+            count=touched,
+            reason=self.reason,
+            from_step=first,
+            to_step=last,
+            kind=self.kind,
+            share=share,
+            other_stretches=others,
+        )
+
+    def with_stretch(self, stretch: _Stretch, goes_on: bool) -> "Throttled":
+        latest = self.latest.followed_by(stretch) if goes_on else stretch
+        longest = max(self.longest, latest, key=lambda each: each.rows)
+        others = self.other_stretches + (not goes_on)
+        return replace(
+            self, longest=longest, latest=latest, other_stretches=others, step=longest.first_touched
+        )
+
+
+class _Toll(NamedTuple):
+    """For each row."""
+
+    touched: Flags
+    lost: Floats
+    whole: Floats
+
+
+def detect(run: RunView, earlier: list[Throttled]) -> list[Throttled]:
+    curve = run.recent
+    if not curve.is_guarded:
+        return earlier
+    found = {(each.kind, each.reason): each for each in earlier}
+    first_new, stop_new = curve["step"].searchsorted([run.settled_before, run.open_from])
+    for kind, toll, held in (_skips(curve), _clips(curve)):
+        for start, stop in held:
+            reasons = curve["reason"][start:stop][toll.touched[start:stop]].astype(int)
+            reason = REASONS[np.bincount(reasons.clip(0)).argmax()]
+            rows = slice(max(start, first_new), min(stop, stop_new))
+            if not toll.touched[rows].any():
+                continue
+            stretch = _measure(curve, toll, rows)
+            if known := found.get((kind, reason)):
+                goes_on = known.latest.last_step + 1 == stretch.first_step
+                found[kind, reason] = known.with_stretch(stretch, goes_on)
+            else:
+                step = stretch.first_touched
+                found[kind, reason] = Throttled(step, "warning", kind, reason, stretch, stretch, 0)
+    return list(found.values())
+
+
+def _skips(curve: Curve) -> tuple[str, _Toll, Rows]:
+    skipped = curve.where("action", "skip") & ~curve.is_routine_skip()
+    toll = _Toll(skipped, skipped.astype(float), np.ones(len(curve)))
+    return "skipped", toll, _held_stretches(toll, _MIN_SKIPPED, _SKIPPED_SHARE)
+
+
+def _clips(curve: Curve) -> tuple[str, _Toll, Rows]:
     clipped = curve.where("action", "clip")
-    if clipped.sum() < _MIN_CLIPPED:
-        return
     norms = np.where(clipped | curve.where("action", "apply"), curve["grad_norm"], 0)
     kept = np.where(clipped, norms * curve["clip_coef"], norms)
     # So that one huge spike among mild clips does not pass for all of the gradient.
-    removed = np.minimum(norms - kept, np.sort(norms - kept)[-_MIN_CLIPPED])
-    held = _stretches(clipped, _MIN_CLIPPED, removed, kept + removed, _REMOVED_SHARE)
-    for rows, reason, others in _longest_by_reason(curve, clipped, held):
-        share = 1 - kept[rows].sum() / norms[rows].sum()
-        what = (
-            f"removed {'over 99%' if share > 0.99 else f'{share:.0%}'} of the gradient, by "
-            f"clipping {clipped[rows].sum():,} of {rows.stop - rows.start:,} steps"
-        )
-        evidence = {"kind": "clipped", "share": share, "other_stretches": others}
-        yield _describe(curve.take(rows), clipped[rows], what, reason, evidence)
+    capped = np.minimum(norms - kept, np.sort(norms - kept)[-_MIN_CLIPPED:][:1])
+    held = _held_stretches(_Toll(clipped, capped, kept + capped), _MIN_CLIPPED, _REMOVED_SHARE)
+    return "clipped", _Toll(clipped, norms - kept, norms), held
 
 
-def _stretches(
-    touched: Flags, min_touched: int, lost: Floats, whole: Floats, min_share: float
-) -> list[slice]:
+def _held_stretches(toll: _Toll, min_touched: int, min_share: float) -> Rows:
     """Those in which enough steps were touched and enough of the whole was lost.
 
     They are made of overlapping windows, which double in length so that rare events count too.
     """
-    is_held = np.zeros(len(touched), dtype=bool)
-    half = _SHORTEST_WINDOW // 2
-    while (touched & ~is_held).sum() >= min_touched:
+    rows, half = len(toll.touched), _SHORTEST_WINDOW // 2
+    is_held = np.zeros(rows, dtype=bool)
+    while (toll.touched & ~is_held).sum() >= min_touched:
         # What a shorter window has found must not make a longer one around it count.
-        starts = np.arange(0, len(touched), half)
-        halves = [np.add.reduceat(part * ~is_held, starts) for part in (touched * 1, lost, whole)]
+        starts = np.arange(0, rows, half)
+        halves = [np.add.reduceat(np.where(is_held, 0, part), starts) for part in toll]
         counts, losses, totals = (part + np.append(part[1:], 0) for part in halves)
         is_window_held = (counts >= min_touched) & (losses >= min_share * totals)
         is_half_held = is_window_held | np.append(False, is_window_held[:-1])
-        is_held |= is_half_held.repeat(half)[: len(touched)]
-        if (half := 2 * half) >= len(touched):
+        is_held |= is_half_held.repeat(half)[:rows]
+        if (half := 2 * half) >= rows:
             break
-    edges = np.flatnonzero(np.diff(is_held, prepend=False, append=False))
-    return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+    return runs_of(is_held)
 
 
-def _longest_by_reason(
-    curve: Curve, touched: Flags, stretches: list[slice]
-) -> Iterator[tuple[slice, str | None, int]]:
-    """Each with its commonest reason, and the number of other stretches that have the same."""
-    by_reason: dict[str | None, list[slice]] = defaultdict(list)
-    for rows in stretches:
-        codes, counts = np.unique(curve["reason"][rows][touched[rows]], return_counts=True)
-        by_reason[REASONS[max(int(codes[counts.argmax()]), 0)]].append(rows)
-    for reason, alike in by_reason.items():
-        yield max(alike, key=lambda rows: rows.stop - rows.start), reason, len(alike) - 1
-
-
-def _describe(
-    stretch: Curve, touched: Flags, what: str, reason: str | None, evidence: dict[str, Any]
-) -> Finding:
-    first, last = stretch.step_at(0), stretch.step_at(-1)
-    message = f"From step {first} to step {last} the guard {what}"
-    if others := evidence["other_stretches"]:
-        message += f", and much the same in {counted(others, 'more stretch', 'more stretches')}"
-    advice = _ADVICE.get(reason or "", "").format(norm=np.median(stretch["grad_norm"][touched]))
-    return found(
-        "throttled",
-        "warning",
+def _measure(curve: Curve, toll: _Toll, rows: slice) -> _Stretch:
+    stretch, touched = curve.take(rows), toll.touched[rows]
+    return _Stretch(
+        stretch.step_at(0),
+        stretch.step_at(-1),
         stretch.step_at(touched.argmax()),
-        f"{message}. {advice}".strip(),
-        count=touched.sum(),
-        reason=reason,
-        from_step=first,
-        to_step=last,
-        **evidence,
+        len(stretch),
+        int(touched.sum()),
+        toll.lost[rows].sum(),
+        toll.whole[rows].sum(),
+        float(np.median(stretch["grad_norm"][touched])),
     )

@@ -1,53 +1,67 @@
-"""Adds to a spike or a divergence which layers moved first.
+"""Which layers moved first, before a spike or a rise.
 
 A parameter is named only if it stands out from its own past and from the other parameters.
 """
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pymonitor.checks.curve import divergence, loss_spike
-from pymonitor.diagnosis.curve import Curve, Flags, Floats, LayerMap
+from pymonitor.diagnosis.curve import Curve, Flags, Floats, LayerFigures
+from pymonitor.diagnosis.evidence import Words, words
 from pymonitor.formats.steps import NORM_INTERVAL
-from pymonitor.records import Finding
 
+# The measurements that show what is usual for a parameter.
 _USUAL_SAMPLES = 5
-_NAMED = 3
-_LEAD_STEPS = 2  # a bad gradient shows in the loss only after its update
+# At most so many are named, and none with less than this share of the first, which only followed.
+_NAMED, _FOLLOWER = 3, 1 / 10
+# A bad gradient shows in the loss only after its update.
+_LEAD_STEPS = 2
+# In the first stretch, a measurement that is further ahead of the onset shows only learning.
 _EARLY_LEAD_STEPS = 10
+# Once a typical weight has grown by this factor, whatever stands out is only an after-effect.
+_ALL_MOVED = 1.5
+# An update stands out at this many times its own usual size, beyond what a typical one grew by.
+_LARGER_UPDATE = 5
+# A norm stands out if it grows by this factor, and by the second while it leaves its first value.
+_GROWTH, _EARLY_GROWTH = 2, 10
+# So does an update of this share of its weight, if that is this many times a typical one's.
+_HUGE_RATIO, _TIMES_TYPICAL_RATIO = 0.1, 20
+# A gradient stands out at this many times its usual norm, beyond what a typical layer's rose by.
+_LARGER_GRADIENT = 3
+# One under this share of the largest may be only rounding noise, which can rise by any factor.
+_MATTERS = 1 / 10
 _UNNAMED = re.compile(r"group\d+\.param\d+")
 
 
-class _Sign(NamedTuple):
+class FirstLayers(NamedTuple):
+    source: Literal["weights", "gradients"]
     step: int
     names: list[str]
-    words: str
+    sentences: str
+
+    def describe(self) -> Words:
+        return words(
+            self.sentences, layers=self.names, layers_step=self.step, layers_from=self.source
+        )
 
 
-def add_to(finding: Finding, curve: Curve) -> Finding:
-    if not curve.details or "count" in finding.evidence:
-        return finding
-    onset = min(finding.step, finding.evidence.get("warning_step") or finding.step)
-    end = finding.step + (finding.evidence.get("recovery_steps") or NORM_INTERVAL)
-    reach = (onset - (_USUAL_SAMPLES + 2) * NORM_INTERVAL, finding.step + NORM_INTERVAL)
+def find(curve: Curve, onset: int, rose_at: int, lasted: int | None) -> FirstLayers | None:
+    """`onset` is the step of the first sign, and `rose_at` the one at which the loss rose."""
+    if not curve.details:
+        return None
+    end = rose_at + (lasted or NORM_INTERVAL)
+    reach = (onset - (_USUAL_SAMPLES + 2) * NORM_INTERVAL, rose_at + NORM_INTERVAL)
     near = curve.take(slice(*curve["step"].searchsorted(reach)))
     # The weights come first, since one layer's change shows in the gradients of all the others.
-    message, source = finding.message, "weights"
-    if sign := next(_in_weights(near, onset, end), None):
-        for unexplained in (loss_spike.UNEXPLAINED, divergence.UNEXPLAINED):
-            message = message.replace(f" {unexplained}", "")
-    elif sign := _in_gradients(near, onset - _LEAD_STEPS, finding.step, end):
-        source = "gradients"
-    else:
-        return finding
-    evidence = {"layers": sign.names, "layers_step": sign.step, "layers_from": source}
-    return replace(
-        finding, message=f"{message} {sign.words}", evidence={**finding.evidence, **evidence}
-    )
+    in_weights = next(_in_weights(near, onset, end), None)
+    return in_weights or _in_gradients(near, onset - _LEAD_STEPS, rose_at, end)
+
+
+def advice_on(names: list[str]) -> str:
+    return f"Look at {names[0]}, which moved first"
 
 
 def largest_by_layer(names: list[str], values: Floats) -> dict[str, float]:
@@ -60,7 +74,7 @@ def largest_by_layer(names: list[str], values: Floats) -> dict[str, float]:
     return layers
 
 
-def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[_Sign]:
+def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[FirstLayers]:
     """From the last sample before the onset on."""
     steps, names, norms = curve.by_layer("weight_norms")
     ratios = _aligned(curve.by_layer("update_ratios"), steps, names)
@@ -75,28 +89,28 @@ def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[_Sign]:
         is_recent = np.abs(np.array(steps) - step) < 2 * NORM_INTERVAL
         is_grown = ~(norms[:, is_recent] == 0).any(axis=1)
         growth = norms[:, now] / norms[:, max(now - 1, 0)]
-        # Once most weights have moved, whatever stands out is only an after-effect.
-        if _typical(growth[is_grown]) >= 1.5:
+        if _typical(growth[is_grown]) >= _ALL_MOVED:
             continue
         when = f"at step {step}" + (", before the loss rose," if step < onset else "")
         if now and step < end:
             rises = updates[:, now] / np.fmax.reduce(updates[:, past], axis=1)
             is_large = ratios[:, now] >= _typical(ratios[:, now])
-            if top := _standing_out(rises, is_large, 5 * max(_typical(rises), 1)):
+            if top := _standing_out(rises, is_large, _LARGER_UPDATE * max(_typical(rises), 1)):
                 size = f"{rises[top[0]]:,.0f} times its usual size"
                 yield _sign(step, names, top, f"{when} its update was {size}")
         if now:
             is_sudden = growth - 1 > ratios[:, now - 1] * (step - steps[now - 1])
-            if top := _standing_out(growth, is_grown & is_sudden, 10 if is_first_stretch else 2):
+            limit: float = _EARLY_GROWTH if is_first_stretch else _GROWTH
+            if top := _standing_out(growth, is_grown & is_sudden, limit):
                 between = f"between steps {steps[now - 1]} and {step}"
                 yield _sign(step, names, top, f"{between} its norm grew {growth[top[0]]:,.1f}-fold")
-        limit = max(0.1, 20 * _typical(ratios[:, now]))
+        limit = max(_HUGE_RATIO, _TIMES_TYPICAL_RATIO * _typical(ratios[:, now]))
         if step < end and (top := _standing_out(ratios[:, now], is_grown, limit)):
             size = f"{ratios[top[0], now]:.2g} times its own norm"
             yield _sign(step, names, top, f"{when} its update was {size}")
 
 
-def _in_gradients(curve: Curve, onset: int, rose_at: int, end: int) -> _Sign | None:
+def _in_gradients(curve: Curve, onset: int, rose_at: int, end: int) -> FirstLayers | None:
     steps, names, norms = curve.by_layer("param_norms")
     earlier = [i for i, step in enumerate(steps) if step < onset and curve.is_scheduled(step)]
     # The first step's gradients are like no later ones.
@@ -110,13 +124,12 @@ def _in_gradients(curve: Curve, onset: int, rose_at: int, end: int) -> _Sign | N
         if len(layers := largest_by_layer(names, rises)) < 2:
             return None
         typical = _typical(np.array(list(layers.values())))
-        # A gradient that is only rounding noise can rise by any factor.
-        matters = norms[:, now] >= np.fmax.reduce(norms[:, now]) / 10
-        top = _standing_out(rises, matters, 3 * max(typical, 1))
-        if typical >= 3:
+        matters = norms[:, now] >= _MATTERS * np.fmax.reduce(norms[:, now])
+        top = _standing_out(rises, matters, _LARGER_GRADIENT * max(typical, 1))
+        if typical >= _LARGER_GRADIENT:
             most = f", and most of all in {names[top[0]]}" if top else ""
-            words = f"by step {step} the gradient had risen in most of them{most}"
-            return _Sign(step, [], f"No layer was seen to move first: {words}.")
+            seen = f"by step {step} the gradient had risen in most of them{most}"
+            return FirstLayers("gradients", step, [], f"No layer was seen to move first: {seen}.")
         if not top:
             continue
         where = (
@@ -125,12 +138,16 @@ def _in_gradients(curve: Curve, onset: int, rose_at: int, end: int) -> _Sign | N
         )
         # Once the loss is up, an uneven gradient may only be the mark of an unusual batch.
         if step >= rose_at:
-            return _Sign(step, [], f"As the loss rose, the gradient rose most {where}")
-        return _Sign(step, [names[row] for row in top], f"The gradient moved first {where}")
+            return FirstLayers(
+                "gradients", step, [], f"As the loss rose, the gradient rose most {where}"
+            )
+        return FirstLayers(
+            "gradients", step, [names[row] for row in top], f"The gradient moved first {where}"
+        )
     return None
 
 
-def _aligned(layers: LayerMap, steps: list[int], names: list[str]) -> Floats:
+def _aligned(layers: LayerFigures, steps: list[int], names: list[str]) -> Floats:
     padded = np.pad(layers.values, (0, 1), constant_values=np.nan)
     rows = {name: row for row, name in enumerate(layers.names)}
     columns = {step: column for column, step in enumerate(layers.steps)}
@@ -146,17 +163,16 @@ def _typical(values: Floats) -> float:
 def _standing_out(values: Floats, is_eligible: Flags, limit: float) -> list[int]:
     rows = np.flatnonzero(is_eligible & np.isfinite(values) & (values >= limit))
     rows = rows[np.argsort(-values[rows], kind="stable")][:_NAMED]
-    # One that is far behind the first has only followed it.
-    return [int(row) for row in rows if values[row] >= values[rows[0]] / 10]
+    return [int(row) for row in rows if values[row] >= _FOLLOWER * values[rows[0]]]
 
 
-def _sign(step: int, names: list[str], top: list[int], what: str) -> _Sign:
+def _sign(step: int, names: list[str], top: list[int], what: str) -> FirstLayers:
     others = f" Next came {_listed(names, top[1:])}." if top[1:] else ""
-    words = (
+    sentences = (
         f"Of the layers, {names[top[0]]} moved first: {what}, unlike most others.{others} "
         "Check that layer's learning rate, and any code that changes it or its gradient."
     )
-    return _Sign(step, [names[row] for row in top], words)
+    return FirstLayers("weights", step, [names[row] for row in top], sentences)
 
 
 def _listed(names: list[str], rows: list[int]) -> str:

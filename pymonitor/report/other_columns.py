@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymonitor.checks.curve import analyse
-from pymonitor.checks.curve.dead_run import start_of_final
-from pymonitor.diagnosis.curve import Curve, Floats
+from pymonitor.diagnosis.curve import Curve, Floats, start_of_final
+from pymonitor.diagnosis.engine import findings_of
 from pymonitor.diagnosis.finding import counted, found
 from pymonitor.logs.columns import Series
 from pymonitor.logs.names import is_held_out, is_mean_of
@@ -149,7 +148,7 @@ def _divergence_of(peer: Series) -> Finding | None:
     rows = slice(None, None, 1 + len(values) // _PEER_POINTS)  # a lasting rise shows in any
     steps = peer.steps[rows]
     curve = Curve({"step": steps, "loss": values[rows], "has_loss": np.ones(len(steps))})
-    for finding in analyse(curve):
+    for finding in findings_of(curve):
         if (finding.code, finding.severity) == ("divergence", "error") and (
             float(finding.evidence["level"]) < values[0] < values[-1]
         ):

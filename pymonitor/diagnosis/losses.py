@@ -1,0 +1,98 @@
+"""A run's finite losses, and the scales against which a change in them is measured."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pymonitor.diagnosis.curve import Curve, Floats, Rows
+
+# Enough to measure the noise of batches, and few enough to follow it as the loss falls.
+NOISE_ROWS = 100
+# Before this there is no measure of the noise, and the optimizer does not have its bearings.
+FIRST_ROWS = 10
+# Squares and differences of anything smaller stay finite.
+_LARGEST = 1e150
+# The loss has hardly fallen over so few, and their median is not one odd batch's.
+_UNTRAINED_ROWS = 5
+# A loss under this share of its gradient's norm is a sum of terms that cancel, as a policy's is.
+_CANCELLED = 1e-3
+# With no norm to go by, the same for what rounding leaves of terms of about 1.
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The rows that have a finite loss. `values` is that loss, or the loss for each token."""
+
+    curve: Curve
+    values: Floats
+
+    @classmethod
+    def of(cls, curve: Curve) -> "Losses":
+        is_finite = np.isfinite(curve["loss"])
+        finite = curve if is_finite.all() else curve.take(is_finite)
+        return cls(finite, finite["loss"].clip(-_LARGEST, _LARGEST))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def without(self, rows: Rows) -> "Losses":
+        kept = np.delete(np.arange(len(self)), rows)
+        return Losses(self.curve.take(kept), self.values[kept])
+
+    def progress_to(self, level: float) -> float:
+        """How far the loss had come down, which gives a scale even where it is near zero."""
+        return max(self.first_level - level, 0)
+
+    @cached_property
+    def first_level(self) -> float:
+        """The untrained model's loss: a median, unless the run blew up within its first steps."""
+        first = float(self.values[0])
+        return min(float(np.median(self.values[:_UNTRAINED_ROWS])), first + abs(first))
+
+    @cached_property
+    def middle_level(self) -> float:
+        return float(np.median(self.values))
+
+    @cached_property
+    def scale(self) -> float:
+        """With the middle too, since a model that predicts 0 starts low if most targets are 0."""
+        return max(abs(self.first_level), abs(self.middle_level), self.least_rise)
+
+    @cached_property
+    def least_rise(self) -> float:
+        """A ratio means nothing for a loss that begins at zero, so its gradient gives the scale."""
+        norms = self.curve["grad_norm"]
+        norms = norms[np.isfinite(norms) & (norms > 0)][:NOISE_ROWS]
+        start = float(np.abs(self.values[:2]).max())
+        if not norms.size:
+            return 1.0 if start < _ROUNDING else 0.0
+        is_cancelled = start <= _CANCELLED * norms[:FIRST_ROWS].min()
+        return upper_quartile(norms) if is_cancelled else 0.0
+
+    @property
+    def begins_midway(self) -> bool:
+        """As the log of a resumed run does, whose progress lies before it."""
+        steps = self.curve["step"][: FIRST_ROWS + 1]
+        return bool(steps[0] > 2 * (steps[-1] - steps[0]))
+
+    @cached_property
+    def highest_rates(self) -> Floats:
+        """For each row, the highest learning rate so far."""
+        return np.fmax.accumulate(self.curve["lr"])
+
+
+def block_medians(values: Floats, size: int) -> Floats:
+    """Rows that do not fill a block are left out at the start, since the end matters more."""
+    medians: Floats = np.median(values[len(values) % size :].reshape(-1, size), axis=1)
+    return medians
+
+
+def upper_quartile(values: Floats) -> float:
+    return float(np.quantile(values, 0.75))
+
+
+def gaps_between(values: Floats) -> Floats:
+    """The distances between neighbours, which show the noise and not the trend."""
+    return np.abs(np.diff(values))

@@ -1,0 +1,235 @@
+"""The shape of a rise that lasts, which tells a lost run from one whose task has changed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pymonitor.diagnosis import rate_change
+from pymonitor.diagnosis.curve import Floats, runs_of
+from pymonitor.diagnosis.excursions import LEVEL_ROWS, Excursion
+from pymonitor.diagnosis.losses import FIRST_ROWS, NOISE_ROWS, Losses, block_medians
+
+# In multiples of the untrained model's loss. No harder task is expected to be as bad as this.
+WELL_ABOVE_THE_START = 3
+
+# A rise is slight if it is under this share of the level, or this share of the progress. A loss
+# that can be negative, such as a reward, swings more widely and has no telling zero.
+SLIGHT_OF_LEVEL, SLIGHT_OF_PROGRESS, _SLIGHT_IF_NEGATIVE = 1 / 4, 1 / 10, 1 / 3
+# A fall by less than this share of the first loss is no sign of learning.
+_LEAST_FALL = 1 / 10
+# A GAN's or a policy's first dip is over within this many rows, or in a short log, this share of
+# it. The rows are the limit so that a longer log does not make an old fall look brief.
+_LASTING_ROWS, _LASTING_SHARE = 200, 1 / 5
+# A loss is steady if its noise is under this share of its level, and it takes these rows to tell.
+_STEADY_NOISE, _STEADY_ROWS = 1 / 5, 50
+
+# A rise is read from the medians of a few stages, each so long that no wild batch decides it.
+_MIN_STAGES, _MAX_STAGES, _STAGE_ROWS = 3, 8, 5
+# As shares of all that was lost: a further climb in the later half, a fall in it, and the change
+# over the last stage that is as good as none.
+_CLIMBS, _FALLS, _STALLS = 1 / 5, 1 / 10, 1 / 20
+
+# Jumps are looked for between this many medians, each of at least so many rows.
+_BLOCKS, _BLOCK_ROWS = 40, 3
+# A jump is this many times the usual change between them, and this share of the whole rise.
+_STEEP, _LEAST_JUMP = 4, 1 / 20
+# The rise is made of jumps if they bring this share of it. One counts if it keeps the second.
+_MOSTLY_JUMPS, _KEPT_JUMP = 0.7, 1 / 10
+
+# Rare batches are measured against medians of this many rows, and need a few of those to show.
+_TYPICAL_ROWS, _MIN_TAIL = 10, 30
+# A rare batch is this many times as bad as a typical one.
+_RARE = 3
+# A gradual rise may have begun this many rows after it seemed to, or in a long log, this share.
+_ONSET_SLACK, _ONSET_SLACK_SHARE = 10, 1 / 100
+
+# The usual gradient norm is that of so many rows before the rise.
+_USUAL_ROWS = 200
+# A norm of this many times its lower quartile is high. It gives warning if it is high on this many
+# rows, with none of them further apart than that.
+_HIGH_NORM, _WARNING_ROWS = 4, 3
+# A norm surges if it grows by this factor, and this many times as much as the loss does.
+_SURGE, _OUTRUNS = 10, 3
+_TINY = 1e-300  # so that a loss of exactly 0 divides nothing by zero
+
+
+@dataclass(frozen=True)
+class Rise:
+    losses: Losses
+    excursion: Excursion
+
+    @property
+    def step(self) -> int:
+        return self.losses.curve.step_at(self.excursion.start)
+
+    @property
+    def after(self) -> Floats:
+        return self.losses.values[self.excursion.start :]
+
+    @cached_property
+    def stages(self) -> Floats:
+        return _stage_medians(self.after)
+
+    @property
+    def final(self) -> float:
+        return float(self.stages[-1])
+
+    @property
+    def lost(self) -> float:
+        return self.final - self.excursion.level
+
+    @property
+    def progress(self) -> float:
+        return self.losses.progress_to(self.excursion.level)
+
+    @property
+    def is_slight(self) -> bool:
+        level = self.excursion.level
+        share = _SLIGHT_IF_NEGATIVE if level < 0 else SLIGHT_OF_PROGRESS
+        from_the_start = abs(self.losses.first_level - level)
+        return self.lost < max(SLIGHT_OF_LEVEL * abs(level), share * from_the_start)
+
+    def times_the_start(self, loss: float) -> float:
+        """How many times worse than the untrained model. It is 1 for a loss that is as bad."""
+        first, level, noise = self.losses.first_level, self.excursion.level, self.excursion.noise
+        scale = max(abs(first), abs(level), self.progress, noise, self.losses.least_rise, _TINY)
+        return 1 + (loss - max(first, level)) / scale
+
+    @property
+    def begins_late(self) -> bool:
+        return self.excursion.start > min(_LASTING_ROWS, _LASTING_SHARE * len(self.losses))
+
+    @property
+    def had_learned(self) -> bool:
+        """A GAN's or a policy's loss may dip at first, but has no lasting fall to give back."""
+        least = max(_LEAST_FALL * abs(self.losses.first_level), self.excursion.noise)
+        return self.progress > least and (self.jumps > 0 or self.begins_late)
+
+    @property
+    def had_settled(self) -> bool:
+        """A loss that has long been steady has something to lose, though the log shows no fall."""
+        is_long = self.begins_late and self.excursion.start > _STEADY_ROWS
+        is_steady = self.excursion.noise < _STEADY_NOISE * self.excursion.level
+        return is_steady and (is_long or self.losses.begins_midway)
+
+    @property
+    def is_climbing(self) -> bool:
+        late = self.stages[len(self.stages) // 2 :]
+        has_climbed = self.final - late[0] > _CLIMBS * self.lost
+        return bool(has_climbed and self.final >= late[-_MIN_STAGES:].mean())
+
+    @property
+    def is_running_away(self) -> bool:
+        """It doubles and doubles again, at least as fast. A task that gets harder does not."""
+        first, middle, last = self.stages[[0, (len(self.stages) - 1) // 2, -1]]
+        return bool(first > 0 and middle > 2 * first and last / middle >= middle / first)
+
+    @property
+    def is_falling(self) -> bool:
+        """A loss that levels off at several times the untrained model's is not on its way back."""
+        has_stalled = self.stages[-2:][0] - self.final < _STALLS * self.lost
+        if has_stalled and self.times_the_start(self.final) > WELL_ABOVE_THE_START:
+            return False
+        return bool(self.stages[len(self.stages) // 2] - self.final > _FALLS * self.lost)
+
+    @property
+    def has_regained_most(self) -> bool:
+        return self.lost < self.excursion.height / 2
+
+    @property
+    def is_relearning(self) -> bool:
+        """Most of the jump is regained, and the loss is at its best since."""
+        is_at_best = self.final < min(self.stages[0], self.stages.min() + _FALLS * self.lost)
+        return bool(is_at_best and self.has_regained_most)
+
+    @property
+    def is_receding(self) -> bool:
+        """It is recent and on its way down, so that it may yet turn out to be a spike."""
+        return len(self.after) < NOISE_ROWS and self.is_falling and self.has_regained_most
+
+    @cached_property
+    def jumps(self) -> int:
+        """How many sudden steps up make the rise, or 0 if it is mostly gradual."""
+        size, around = max(len(self.after) // _BLOCKS, _BLOCK_ROWS), 3
+        values = self.losses.values[max(self.excursion.start - around * size, 0) :]
+        blocks = block_medians(values, size)
+        if len(blocks) <= around:
+            return 0
+        blocks = np.log(blocks) if blocks.min() > 0 else blocks
+        changes, whole = np.diff(blocks), blocks[-1] - blocks[0]
+        edges = runs_of(changes > max(_STEEP * np.median(np.abs(changes)), _LEAST_JUMP * whole))
+        # A step that falls inside a block shows on both sides of it.
+        firsts, lasts = edges[edges[:, 1] - edges[:, 0] <= 2].T
+        heights = blocks[lasts] - blocks[firsts]
+        if not heights.size or heights.sum() < _MOSTLY_JUMPS * whole:
+            return 0
+        # What the next blocks take back was a spike.
+        kept = blocks[np.minimum(lasts + around, len(blocks) - 1)] - blocks[firsts]
+        return max(int((kept > np.maximum(heights / 2, _KEPT_JUMP * whole)).sum()), 1)
+
+    @property
+    def is_outweighed_by_rare_batches(self) -> bool:
+        """To fit rare large targets, a model must do worse on the batches that have none."""
+        tail = self.after[len(self.after) // 3 :]
+        worst_before = self.losses.values[: self.excursion.start + 1].max()
+        if len(tail) < _MIN_TAIL or worst_before < _RARE * self.final:
+            return False
+        typical = block_medians(tail, _TYPICAL_ROWS).repeat(_TYPICAL_ROWS)
+        excess = tail[len(tail) % _TYPICAL_ROWS :] - typical
+        return bool(excess.mean() > self.lost / 2 and (excess > _RARE * self.lost).sum() > 1)
+
+    @property
+    def began_with_worse_batches(self) -> bool:
+        before = self.losses.values[: self.excursion.start + 1]
+        return bool((before > _RARE * self.final).sum() > 1)
+
+    @cached_property
+    def rate_change(self) -> rate_change.RateChange | None:
+        slack = 0 if self.jumps else max(_ONSET_SLACK, int(_ONSET_SLACK_SHARE * len(self.losses)))
+        return rate_change.before(self.losses, self.excursion.start, slack)
+
+    @cached_property
+    def warning_row(self) -> int | None:
+        """From which the norm was high until the loss rose."""
+        start = self.excursion.start
+        first = min(max(start - _USUAL_ROWS, 0), start // 2)
+        norms = self.losses.curve["grad_norm"][first:start]
+        if (finite := norms[np.isfinite(norms)]).size < FIRST_ROWS:
+            return None
+        high = np.flatnonzero(norms > _HIGH_NORM * np.quantile(finite, 0.25))
+        gaps = np.diff(high, prepend=-np.inf, append=len(norms))
+        last_break = np.flatnonzero(gaps > _WARNING_ROWS)[-1]
+        if len(high) - last_break < _WARNING_ROWS or high[last_break] == 0:
+            return None
+        return first + int(high[last_break])
+
+    @cached_property
+    def is_unstable(self) -> bool | None:
+        """Whether the norm surged ahead of the loss, or `None` if the log has no norms.
+
+        A harder task raises the norm too, but no sooner than the loss, and by a like factor.
+        """
+        norms, start = self.losses.curve["grad_norm"], self.excursion.start
+        onset = start if self.warning_row is None else self.warning_row
+        earlier, later = (part[np.isfinite(part)] for part in (norms[:onset], norms[start:]))
+        if not (earlier.size and later.size):
+            return None
+        # Near a minimum the norm is next to nothing, and any change at all multiplies it.
+        usual = max(np.median(earlier[-_USUAL_ROWS:]), np.median(earlier[:FIRST_ROWS]) / _SURGE)
+        values = self.losses.values
+        level = np.median(values[max(onset - LEVEL_ROWS, 0) : onset])
+        scale = max(abs(level), self.excursion.noise, _TINY)
+
+        def outruns(norm: float, loss: float) -> bool:
+            return bool(norm > usual * max(_SURGE, _OUTRUNS * (1 + (loss - level) / scale)))
+
+        ahead = slice(onset, start)
+        if onset < start and outruns(np.nanmedian(norms[ahead]), np.median(values[ahead])):
+            return True
+        return outruns(_stage_medians(later).max(), self.stages.max())
+
+
+def _stage_medians(values: Floats) -> Floats:
+    count = min(max(len(values) // _STAGE_ROWS, _MIN_STAGES), _MAX_STAGES, len(values))
+    return np.array([np.median(part) for part in np.array_split(values, count)])

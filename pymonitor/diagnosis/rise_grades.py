@@ -1,0 +1,208 @@
+"""Tells the rises that last from the spikes, and grades each rise.
+
+Healthy losses rise too, so a rise is an error only with a sign that the run is being lost.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from pymonitor.diagnosis.excursions import Excursion
+from pymonitor.diagnosis.losses import (
+    NOISE_ROWS,
+    Losses,
+    block_medians,
+    gaps_between,
+    upper_quartile,
+)
+from pymonitor.diagnosis.rise import SLIGHT_OF_LEVEL, SLIGHT_OF_PROGRESS, WELL_ABOVE_THE_START, Rise
+from pymonitor.records import SEVERITIES, Severity
+
+# A shorter rise at the end of a log may yet turn out to be a spike. In a short log, a third of it
+# will do if that is the second figure.
+_LASTING_ROWS, _FEWEST_LASTING_ROWS = 20, 5
+# So few rows will do if the loss is this many times its level high, and still doubling.
+_EXPLODING_ROWS, _EXPLODING_HEIGHT = 3, 10
+# A run that came back this often from a rise of half the height and a third of the length will
+# probably do so again, as with restarts.
+_PRECEDENTS = 2
+
+# A slow rise is looked for in this many medians, each of at least so many rows. The level is that
+# of a few of them, around the lowest.
+_BLOCKS, _BLOCK_ROWS, _LEVEL_BLOCKS = 200, 10, 5
+# It must be this many times one row's noise, and shows from this share of itself or of the level.
+_ABOVE_NOISE, _SHOWS = 3, 1 / 10
+
+# In multiples of the untrained model's loss. A GAN's or a policy's loss can reach the first, a
+# much harder task's the second, and nothing healthy the third.
+_WORSE, _FAR_WORSE, _EXPLODED = 2, 10, 1000
+# An overshoot is this many times any earlier loss, and this many times what it leaves behind.
+_BEYOND_EARLIER, _BEYOND_WHAT_IS_LOST = 3, 10
+# It is over if the last third has no batch with this share of its height.
+_STILL_HIGH = 1 / 5
+# To be lost, a run that had learned must give back these shares of its level and its progress.
+_GRAVE_OF_LEVEL, _GRAVE_OF_PROGRESS = 1 / 2, 1 / 4
+
+Shape = Literal["slight", "unsure", "never_fell", "stages", "rare_batches", "relearning"]
+
+
+class Grade(NamedTuple):
+    severity: Severity
+    shape: Shape | None = None  # why it is no error
+
+
+class RisesAndSpikes(NamedTuple):
+    rises: list[tuple[Rise, Grade]]  # each graver than the one before
+    spikes: list[Excursion]  # none that come after the run was lost
+
+
+def sort_out(losses: Losses, excursions: list[Excursion], ends_dead: bool) -> RisesAndSpikes:
+    rises, spikes = result = RisesAndSpikes([], [])
+    is_curriculum = False
+    for excursion in excursions:
+        if not _is_for_good(losses, excursion, spikes, ends_dead):
+            spikes.append(excursion)
+        elif not is_curriculum:
+            rise = Rise(losses, excursion)
+            if rise.lost <= 0 and not ends_dead:  # only the noise of the level made it a rise
+                continue
+            grade = _grade(rise, ends_dead)
+            if _is_graver(grade, rises):
+                rises.append((rise, grade))
+            if grade.severity == "error":
+                return result
+            is_curriculum = grade.shape == "stages"
+    if not is_curriculum and (slow := _slow_rise(losses)) and not _has_precedent(slow, spikes):
+        grade = _grade(rise := Rise(losses, slow), ends_dead)
+        if _is_graver(grade, rises) and all(earlier.step < rise.step for earlier, _ in rises):
+            rises.append((rise, grade))
+    return result
+
+
+def _is_graver(grade: Grade, rises: list[tuple[Rise, Grade]]) -> bool:
+    """Each rise lasts to the end, so a later one is part of the earlier, and news only if worse."""
+    return all(SEVERITIES.index(grade.severity) > SEVERITIES.index(g.severity) for _, g in rises)
+
+
+def _is_for_good(
+    losses: Losses, excursion: Excursion, spikes: list[Excursion], ends_dead: bool
+) -> bool:
+    if excursion.end < len(losses):
+        return False
+    first, last = losses.values[[excursion.start, -1]] - excursion.level
+    is_high = last > max(_EXPLODING_HEIGHT * abs(excursion.level), 2 * first)
+    is_exploding = is_high and excursion.rows >= _EXPLODING_ROWS
+    is_lasting = excursion.rows >= min(_LASTING_ROWS, max(len(losses) / 3, _FEWEST_LASTING_ROWS))
+    return ends_dead or ((is_lasting or is_exploding) and not _has_precedent(excursion, spikes))
+
+
+def _has_precedent(rise: Excursion, spikes: list[Excursion]) -> bool:
+    alike = (
+        spike.end <= rise.start and spike.height > rise.height / 2 and spike.rows > rise.rows / 3
+        for spike in spikes
+    )
+    return sum(alike) >= _PRECEDENTS
+
+
+def _slow_rise(losses: Losses) -> Excursion | None:
+    """One that the usual level has followed, step by step."""
+    values, size = losses.values, max(_BLOCK_ROWS, len(losses) // _BLOCKS)
+    if len(values) < _LEVEL_BLOCKS * size:
+        return None
+    skipped, blocks = len(values) % size, block_medians(values, size)
+    best, reach = int(blocks.argmin()), _LEVEL_BLOCKS // 2
+    level = float(np.median(blocks[max(best - reach, 0) : best + reach + 1]))
+    middle = skipped + best * size
+    around = values[max(middle - NOISE_ROWS // 2, 0) : middle + NOISE_ROWS // 2]
+    noise = upper_quartile(gaps_between(around))
+    rise = blocks[-2:].min() - level
+    slight = max(SLIGHT_OF_LEVEL * abs(level), SLIGHT_OF_PROGRESS * losses.progress_to(level))
+    if not rise > max(_ABOVE_NOISE * noise, slight, losses.least_rise):
+        return None
+    shows = level + min(_SHOWS * rise, max(_SHOWS * abs(level), noise))
+    start = skipped + size * (int(np.flatnonzero(blocks <= shows)[-1]) + 1)
+    return Excursion(start, len(values), level, float(values[start:].max()), noise)
+
+
+def _grade(rise: Rise, ends_dead: bool) -> Grade:
+    if rise.is_slight:
+        return Grade("info", "slight")
+    if ends_dead:
+        return Grade("error")
+    if innocent := _innocent_grade(rise):
+        return innocent
+    if _is_being_lost(rise):
+        return Grade("error")
+    if rise.had_learned or rise.had_settled or rise.jumps:
+        return Grade("warning", "unsure")
+    limit = _FAR_WORSE if rise.is_unstable is False else _WORSE
+    highest = float(rise.stages.max())
+    is_mild = (
+        rise.times_the_start(rise.final) < limit and rise.times_the_start(highest) < _FAR_WORSE
+    )
+    is_rate_suspect = rise.rate_change is not None and rise.is_climbing
+    is_quiet = is_mild and not (rise.is_unstable or is_rate_suspect)
+    return Grade("info" if is_quiet else "warning", "never_fell")
+
+
+def _innocent_grade(rise: Rise) -> Grade | None:
+    """For a shape that healthy runs are known to make."""
+    worse, change = rise.times_the_start(rise.final), rise.rate_change
+    keeps_progress = rise.lost < rise.progress / 2
+    peak = rise.times_the_start(rise.excursion.peak)
+    if change and change.is_restart and keeps_progress and peak < _FAR_WORSE:
+        # A restart's cost is paid back as the rate decays, and some of it may not be yet.
+        is_rate_steady = np.ptp(rise.losses.curve["lr"][-len(rise.after) // 2 :]) == 0
+        return Grade("warning" if is_rate_steady else "info")
+    if change and change.is_jump and not (change.is_restart or keeps_progress):
+        return None
+    if rise.is_outweighed_by_rare_batches:
+        return Grade("info", "rare_batches")
+    reassurances = (rise.is_unstable is False, worse < _FAR_WORSE)
+    if rise.jumps > 1 and not (rise.is_unstable or change) and any(reassurances):
+        return Grade("info" if all(reassurances) else "warning", "stages")
+    if not rise.had_learned and rise.final < -rise.excursion.level:
+        return Grade("info", "never_fell")  # as a bonus for entropy fades
+    limit = _FAR_WORSE if rise.is_falling else WELL_ABOVE_THE_START
+    if rise.is_relearning and peak <= _EXPLODED and worse < limit:
+        is_quiet = keeps_progress and peak < _FAR_WORSE and rise.is_falling and not rise.is_unstable
+        if rise.had_learned or rise.jumps:
+            return Grade("info" if is_quiet and not change else "warning", "relearning")
+    return None
+
+
+def _is_being_lost(rise: Rise) -> bool:
+    worse, level = rise.times_the_start(rise.final), rise.excursion.level
+    if worse > _EXPLODED:
+        return True
+    if rise.is_receding and not rise.is_unstable:
+        return False
+    if not (rise.had_learned or (rise.had_settled and rise.is_unstable is not False)):
+        if rise.began_with_worse_batches:
+            return False
+        # A policy's loss grows with its episodes, many times over, but its norm lags behind.
+        return worse > _FAR_WORSE and (rise.is_unstable is not False or _has_overshot(rise))
+    if rise.lost < max(_GRAVE_OF_LEVEL * abs(level), _GRAVE_OF_PROGRESS * rise.progress):
+        return False
+    if rise.is_unstable or _has_overshot(rise) or (worse > _FAR_WORSE and not rise.jumps):
+        return True
+    if rise.lost < rise.progress / 2:
+        return False
+    if worse > _WORSE and rise.is_running_away:
+        return True
+    if rise.rate_change:
+        return rise.rate_change.is_jump or rise.is_climbing
+    # With no norm to speak for the run, giving back most of what it had learned is enough.
+    has_no_norm = rise.is_unstable is None
+    return has_no_norm and (worse > _WORSE or (level > 0 and (rise.jumps > 0 or rise.is_climbing)))
+
+
+def _has_overshot(rise: Rise) -> bool:
+    """A harder task brings a new level, and an explosion goes far beyond where it ends."""
+    start, _, level, peak, _ = excursion = rise.excursion
+    if peak < _BEYOND_EARLIER * rise.losses.values[:start].max():
+        return False  # the run has had such batches before
+    if rise.after[2 * len(rise.after) // 3 :].max() - level > _STILL_HIGH * excursion.height:
+        return False  # it still has them, as a policy does whose episodes have grown
+    is_far_beyond = excursion.height > _BEYOND_WHAT_IS_LOST * rise.lost
+    return rise.times_the_start(peak) > _FAR_WORSE and is_far_beyond

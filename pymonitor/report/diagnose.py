@@ -1,0 +1,149 @@
+"""Diagnosis of a finished or foreign log."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from pymonitor import logs
+from pymonitor.diagnosis.curve import Curve, Flags
+from pymonitor.diagnosis.engine import Engine
+from pymonitor.diagnosis.finding import in_order
+from pymonitor.formats import facts as facts_file
+from pymonitor.formats import findings as findings_file
+from pymonitor.logs.assembly import concatenate
+from pymonitor.logs.fits import SUMMARY
+from pymonitor.logs.kept_steps import KeptSteps
+from pymonitor.logs.names import Keys
+from pymonitor.logs.numbering import lowest_after
+from pymonitor.logs.table import Fit, Log
+from pymonitor.logs.verdicts import GuardCounts, with_verdicts
+from pymonitor.records import Finding
+from pymonitor.report import other_columns, reading
+
+# Another program's steps can go back on every few rows, as when several ranks share a log.
+_MAX_RESTARTS = 100
+
+
+@dataclass(frozen=True)
+class Report:
+    log: Log
+    curve: Curve  # each step's latest row, with a verdict. A long run's own is thinned.
+    findings: list[Finding]
+    fits: list[Fit]  # the same rows, for each fit
+    muted: list[Finding]  # left out of `findings`, as the run asked
+    points: int  # the rows with a loss, those that a restart abandoned included
+    guard: GuardCounts
+
+
+def diagnose(
+    path: str | os.PathLike[str],
+    *,
+    loss_key: str | None = None,
+    grad_norm_key: str | None = None,
+    step_key: str | None = None,
+    pattern: str | None = None,
+) -> list[Finding]:
+    """Says what went wrong in a run, whether or not it used pymonitor.
+
+    Args:
+        path: A run's folder, or a log: TensorBoard events, JSON, JSON Lines, CSV, console output,
+            a notebook, or MLflow's metrics.
+        loss_key: The name of the loss's column, if the one that is picked is wrong.
+        grad_norm_key: The same for the gradient norm.
+        step_key: The same for the step.
+        pattern: A regular expression for each line, with the groups `loss`, `step`, `grad_norm`
+            and `epoch`, of which the last three are optional.
+
+    Raises:
+        ValueError: The log cannot be read, for the reason given.
+    """
+    return make_report(Path(path), choose_keys(loss_key, grad_norm_key, step_key, pattern)).findings
+
+
+def choose_keys(loss: str | None, norm: str | None, step: str | None, pattern: str | None) -> Keys:
+    try:
+        compiled = None if pattern is None else re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"the pattern is not a regular expression: {error}") from None
+    if compiled and (loss or "loss") not in compiled.groupindex:
+        raise ValueError(r"the pattern needs a group named loss, such as (?P<loss>\S+)")
+    return Keys(loss, norm, step, compiled)
+
+
+def make_report(path: Path, keys: Keys) -> Report:
+    engine = Engine()
+    kept = KeptSteps(engine.add)
+    log = logs.read(path.expanduser(), keys, kept)
+    return _of_own_run(log, log.folder, engine, kept) if log.folder else _of_other_log(log)
+
+
+def _of_own_run(log: Log, folder: Path, engine: Engine, kept: KeptSteps) -> Report:
+    """The engine has replayed the steps. See Note [One engine]."""
+    _, observed, damage = findings_file.load(folder)
+    damages = filter(None, (damage, facts_file.damage_in(folder)))
+    doubts = [*map(reading.describe_lost_findings, damages), *_about_unread(log)]
+    # "all" is no code. It spares a run the diagnosis, and whoever asks for a report wants one.
+    findings = engine.findings(observed, log.muted) + [f for f in doubts if f.code not in log.muted]
+    every = engine.findings(observed) + doubts if log.muted else []
+    muted = [finding for finding in every if finding.code in log.muted]
+    return Report(log, log.curve, in_order(findings), log.fits, muted, kept.points, kept.counts)
+
+
+def _of_other_log(log: Log) -> Report:
+    fits, counts = [], GuardCounts()
+    findings = [*map(reading.as_finding, log.doubts), *_about_unread(log)]
+    for fit in log.fits:
+        curve, found = _judge_fit(fit)
+        counts.add(curve)
+        fits.append(replace(fit, curve=curve))
+        findings += [_naming(fit, finding) for finding in found]
+    curve, points = concatenate([fit.curve for fit in fits]), int(log.curve.has("loss").sum())
+    return Report(log, curve, in_order(findings), fits, [], points, counts)
+
+
+def _about_unread(log: Log) -> list[Finding]:
+    return [reading.describe_unread(log.unread, log.curve)] if log.unread.count else []
+
+
+def _judge_fit(fit: Fit) -> tuple[Curve, list[Finding]]:
+    """Also returns the rows that no restart abandoned."""
+    rows = fit.curve
+    if SUMMARY in rows.columns:  # which is no step
+        rows = rows.take(np.equal(rows[SUMMARY], 0))
+    survives = _survives(rows)
+    curve = with_verdicts(rows if survives.all() else rows.take(survives))
+    other_columns.add_rate(curve, fit.rates)
+    rates = np.full(len(rows), np.nan)
+    rates[survives] = curve["lr"]
+    engine = Engine()
+    for attempt in _attempts(replace(rows, columns={"lr": rates} | rows.columns)):
+        engine.add(attempt)
+    findings = engine.findings()
+    findings += list(other_columns.detect(fit, findings))
+    findings += list(reading.from_alarms(fit, findings))
+    findings += list(map(reading.as_finding, reading.doubts_about(fit, curve, findings)))
+    return curve, findings
+
+
+def _attempts(rows: Curve) -> Iterator[Curve]:
+    restarts = (np.flatnonzero(np.diff(rows["step"]) < 0) + 1)[:_MAX_RESTARTS]
+    for start, stop in itertools.pairwise([0, *restarts, len(rows)]):
+        attempt = rows.take(slice(start, stop))
+        yield attempt if (survives := _survives(attempt)).all() else attempt.take(survives)
+
+
+def _survives(curve: Curve) -> Flags:
+    """A restart abandons every row from its step on."""
+    return curve["step"] < lowest_after(curve["step"])
+
+
+def _naming(fit: Fit, finding: Finding) -> Finding:
+    if not fit.name:
+        return finding
+    evidence = {**finding.evidence, "fit": fit.name}
+    return replace(finding, message=f"In {fit.name}: {finding.message}", evidence=evidence)

@@ -1,0 +1,150 @@
+"""Healthy rises get no error, their lost look-alikes do, and a cause is named only on evidence."""
+
+import numpy as np
+import pytest
+
+from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.engine import findings_of
+from tests.checks.curve.curves import (
+    STEPS,
+    each_seed,
+    findings_for,
+    fitted,
+    guarded,
+    healthy,
+    jitter,
+    noise,
+    ramp,
+    with_norms,
+)
+from tests.support import codes, only
+
+
+def test_divergence_points_to_the_earlier_warning_in_the_norm():
+    loss, norms = healthy(), np.exp(noise(0.1))
+    loss[700:] += 5
+    norms[620:] *= 30
+    (finding,) = findings_for(loss, grad_norm=norms)
+    assert (finding.code, finding.severity, finding.step) == ("divergence", "error", 700)
+    assert finding.evidence["warning_step"] == 620
+
+
+def test_slow_rise_is_a_divergence():
+    (finding,) = findings_for(healthy() + np.clip(STEPS - 500, 0, None) / 100)
+    assert (finding.code, finding.severity) == ("divergence", "error")
+    assert 500 <= finding.step <= 540
+
+
+def test_change_of_data_that_is_being_learned_is_no_error():
+    loss = healthy()
+    loss[600:] += 1.5 + 6 * np.exp(-STEPS[:400] / 50)
+    assert only(findings_for(loss), "divergence").severity == "warning"
+
+
+QUIET = {
+    "discriminator": 1.39 - 0.9 * ramp(0, 40) + 0.9 * ramp(80, 250),
+    "generator": 0.7 + 2 * ramp(20, 600),
+    "critic": -3 * ramp(0, 50) + 2.8 * ramp(100, 700),
+    "policy with longer episodes": 2 + 12 * ramp(0, 900),
+    "fading entropy bonus": -0.05 + 0.049 * ramp(100, 300),
+    "negated reward with a setback": -20 - 180 * ramp(0, 500) + 50 * ramp(800, 900),
+    "curriculum": fitted() + 0.2 * (STEPS >= 300) + 0.7 * (STEPS >= 650),
+    "new classes": fitted() + (STEPS >= 800) * (0.3 + 4 * np.exp(-np.abs(STEPS - 800) / 50)),
+}
+
+
+UNSURE = {
+    "one harder stage": fitted() + 3 * (STEPS >= 500),
+    "gradual curriculum": fitted() + 2 * ramp(400, 1000),
+    "tenfold stages": fitted() * 100.0 ** (STEPS // 250),
+}
+
+
+LOST = {
+    "explosion": fitted() * np.exp(12 * ramp(600, 1000)),
+    "runaway": fitted(0.2) * np.exp(4 * ramp(600, 1000)),
+    "explosion from the start": 2 * np.exp(STEPS / 50),
+    "overshoot to chance": np.where(STEPS < 500, fitted(), 2.3 + 1e4 * (1 - ramp(500, 520))),
+}
+
+
+@each_seed
+@pytest.mark.parametrize("loss", QUIET.values(), ids=QUIET)
+def test_rise_with_a_healthy_shape_gets_no_warning(loss, seed):
+    assert codes(with_norms(loss, seed), at_least="warning") == []
+
+
+@each_seed
+@pytest.mark.parametrize("loss", UNSURE.values(), ids=UNSURE)
+def test_rise_that_may_be_meant_is_a_warning_that_blames_no_rate(loss, seed):
+    finding = only(with_norms(loss, seed), "divergence")
+    assert finding.severity == "warning"
+    assert "rate" not in finding.message
+
+
+@pytest.mark.parametrize("loss", [*QUIET.values(), *UNSURE.values()], ids=[*QUIET, *UNSURE])
+def test_healthy_rise_gets_no_error_while_it_goes_on(loss):
+    values, norms = loss * jitter(0), np.sqrt(np.abs(loss)) * jitter(1)
+    for end in range(30, 1000, 90):
+        assert codes(findings_for(values[:end], grad_norm=norms[:end]), at_least="error") == []
+
+
+@pytest.mark.parametrize("loss", LOST.values(), ids=LOST)
+def test_lost_run_is_an_error_with_or_without_norms(loss):
+    assert codes(with_norms(loss), at_least="error")
+    assert codes(findings_for(loss * jitter(0)), at_least="error")
+
+
+@each_seed
+def test_policy_whose_rare_long_episodes_go_on_has_not_overshot(seed):
+    loss = np.where(STEPS < 600, fitted(0.1), 2.5)
+    loss[620::45] = 50
+    assert codes(with_norms(loss, seed), at_least="error") == []
+
+
+def test_loss_that_blew_up_at_once_and_never_got_back_to_its_start_is_a_warning():
+    loss = np.array([6, 60, 70, 110, *np.linspace(110, 160, 10), *np.geomspace(160, 9, 46)])
+    assert only(findings_for(loss, grad_norm=np.full(60, 30)), "divergence").severity == "warning"
+
+
+def test_rise_is_an_error_if_the_norm_outruns_the_loss():
+    loss, norms = healthy() + 3 * ramp(600, 700), jitter(1)
+    assert only(findings_for(loss, grad_norm=norms), "divergence").severity == "warning"
+    norms[620:] *= 100
+    assert only(findings_for(loss, grad_norm=norms), "divergence").severity == "error"
+
+
+@pytest.mark.parametrize(("first_step", "onset"), [(0, 600), (50_000, 60)])
+def test_run_that_had_long_been_steady_has_something_to_lose(first_step, onset):
+    steady, steps = 2 + noise(0.03), first_step + STEPS
+    swell = steady + 5 * (ramp(onset, onset + 10) - ramp(onset + 10, onset + 40))
+    assert only(findings_for(swell, step=steps), "loss_spike").severity == "warning"
+    climb = steady + 5 * ramp(onset, 1000)
+    assert codes(findings_for(climb, step=steps), at_least="error") == ["divergence"]
+    assert codes(findings_for(climb, step=steps, grad_norm=jitter(0)), at_least="warning")
+
+
+@pytest.mark.parametrize("kept", [0.3, 0.7])
+def test_rise_in_a_warm_up_and_then_a_fall_is_no_error(kept):
+    loss = 0.1 + ramp(100, 300) * (1 - (1 - kept) * ramp(300, 1000))
+    assert codes(findings_for(loss[::10]), at_least="error") == []
+
+
+@pytest.mark.parametrize(("end", "code"), [(510, "loss_spike"), (1000, "divergence")])
+def test_rise_after_a_jump_in_the_rate_names_it(end, code):
+    loss = healthy()
+    loss[501:end] += 6
+    rates = [[0.01, None, 1.0 if 500 <= step < end else 0.001] for step in STEPS]
+    finding = only(guarded(loss, lr=rates), code)
+    assert "jumped from 0.01 to 1 at step 500" in finding.message
+    assert finding.severity == ("error" if code == "divergence" else "warning")
+
+
+@pytest.mark.parametrize("pace", [4, 6, 8])
+def test_explosion_that_levels_off_far_above_the_start_is_lost(pace):
+    steps = np.arange(80)
+    loss = np.where(
+        steps < 45, 0.4 + 2 * np.exp(-steps / 12), 10 + 25 * np.exp((45 - steps) / pace)
+    )
+    curve = Curve({"step": steps.astype(float), "loss": loss, "has_loss": np.ones(80)})
+    assert only(findings_of(curve), "divergence").severity == "error"
