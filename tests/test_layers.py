@@ -35,3 +35,16 @@ def test_help_and_reports_do_not_import_torch(arguments):
 
 def test_version_is_the_installed_one():
     assert pymonitor.__version__ == metadata.version("pymonitor")
+
+
+def test_muted_wrapper_loads_no_plug_in():
+    source = """
+        import sys, torch, pymonitor
+        optimizer = pymonitor.MonitoredOptimizer(torch.optim.SGD([torch.ones(1)]), mute="all")
+        optimizer.step(), optimizer.findings(), optimizer.load_state_dict(optimizer.state_dict())
+        print(*{name.split(".")[1] for name in sys.modules if name.startswith("pymonitor.")})
+    """
+    plug_ins = {"capture", "checks", "diagnosis", "formats", "outputs", "rewind", "tracing"}
+    loaded = set(run_python(source).stdout.split())
+    assert "guard" in loaded
+    assert not loaded & plug_ins

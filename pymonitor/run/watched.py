@@ -117,13 +117,12 @@ class WatchedOptimizer:
         if self.monitor is None:
             if is_horovod(self.optimizer):
                 raise NotImplementedError("under Horovod, wrap it in a MonitoredOptimizer")
-            self.followed.is_active = False  # unless the run begins
-            if not (
-                begun := self._runs.begin(self.followed, self.guards, self._initial, self.is_loaded)
-            ):
+            begun = self._runs.begin(self.followed, self.guards, self._initial, self.is_loaded)
+            if begun is None:
+                self.followed.is_active = False
                 return None
             self.monitor, self._stages = begun
-            self.followed.is_active, self.guards = True, self.monitor.guard.enforces
+            self.guards = self.monitor.guard.enforces
         if self.monitor.guard.backend.is_capturing():
             self._say("cannot see the steps of {} that are replayed from a CUDA graph.")
             return None

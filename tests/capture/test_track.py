@@ -1,6 +1,9 @@
 import collections
+import copy
 import itertools
 import math
+import operator
+import pickle
 import random
 import weakref
 
@@ -160,3 +163,24 @@ def test_bad_arguments():
         track(3, run.optimizer)
     with pytest.raises(ValueError, match="log_dir"):
         track([], run.optimizer, save_incidents=True)
+
+
+def test_iterator_is_measured_as_the_loaders():
+    run, loader = Run(), DataLoader(range(10), batch_size=3)
+    assert len(iter(quiet(loader, run))) == len(iter(loader))
+    assert operator.length_hint(iter(quiet((n for n in range(4)), run)), -1) == -1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_deep_copy_or_pickle_is_the_loaders_own(duplicate):
+    tracked = quiet(DataLoader(range(4), 2), Run())
+    assert type(duplicate(tracked)) is DataLoader
+    assert b"pymonitor" not in pickle.dumps(tracked)
+    next(iterator := iter(quiet([1, 2, 3], Run())))
+    assert list(duplicate(iterator)) == list(iterator) == [2, 3]
+
+
+def test_shallow_copy_is_still_tracked():
+    run = Run()
+    for _ in copy.copy(quiet([torch.ones(3)], run)):
+        assert "pymonitor/data_wait_seconds" in run.step().scalars()

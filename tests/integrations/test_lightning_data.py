@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from pymonitor import Policy
-from pymonitor.guard.recorder import Recorder
+from pymonitor.capture.proxies import FollowedLoader
+from pymonitor.checks.loop import LoopChecks
 from tests.support import assert_bit_identical, codes, only, read_steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -82,10 +83,12 @@ def test_training_is_bit_identical_and_each_step_is_timed(tmp_path, data, option
 def test_bad_samples_are_named_before_and_after_a_resume(tmp_path, kind, workers):
     bad = [0, 9, 17, 30, 43]
     loader = DataLoader(rows(bad), 4, shuffle=True, num_workers=workers)
-    _, findings = fit(tmp_path, loader, kind, max_epochs=1)
+    # If the module fetches for itself, Lightning clears the gradients in the middle of a step.
+    usual = {"accumulate_grad_batches": 1 if kind == "Fetching" else 2}
+    _, findings = fit(tmp_path, loader, kind, max_epochs=1, **usual)
     assert only(findings, "bad_samples").evidence["indices"] == bad
     (checkpoint,) = tmp_path.glob("checkpoints/*")
-    _, findings = fit(tmp_path / "on", loader, kind, resume=checkpoint, max_epochs=3)
+    _, findings = fit(tmp_path / "on", loader, kind, resume=checkpoint, max_epochs=3, **usual)
     assert only(findings, "bad_samples").evidence["indices"] == bad
     assert read_steps(tmp_path / "on")[-1]["epoch"] == 2
 
@@ -108,8 +111,6 @@ def test_stream_that_is_not_sharded_is_found(tmp_path):
 
 
 def test_followed_loader_is_copied_as_the_plain_one():
-    from pymonitor.integrations._shared import FollowedLoader
-
     followed = FollowedLoader(DataLoader(rows(), 4), iter)
     for duplicate in (copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))):
         assert type(duplicate(followed)) is DataLoader
@@ -117,6 +118,6 @@ def test_followed_loader_is_copied_as_the_plain_one():
 
 def test_each_loss_arrives_with_its_graph(tmp_path, monkeypatch):
     noted = []
-    monkeypatch.setattr(Recorder, "note_loss", lambda _, loss: noted.append(loss))
+    monkeypatch.setattr(LoopChecks, "on_loss", lambda _, loss: noted.append(loss))
     fit(tmp_path, DataLoader(rows(), 4), max_steps=2)
     assert sum(loss is not None and loss.grad_fn is not None for loss in noted) == 4

@@ -7,7 +7,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from pymonitor import Policy
-from pymonitor.guard.recorder import Recorder
 from tests.support import assert_bit_identical, codes, only, read_steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -121,9 +120,10 @@ def test_step_with_no_labels_names_its_samples(tmp_path):
     assert only(trainer.monitor.findings(), "bad_samples").evidence["indices"] == [*range(16, 24)]
 
 
-def test_each_loss_arrives_with_its_graph(tmp_path, monkeypatch):
-    noted = []
-    monkeypatch.setattr(Recorder, "note_loss", lambda _, loss: noted.append(loss))
-    (trainer := make_trainer(tmp_path, rows(), max_steps=2)).train()
-    assert [loss.grad_fn is not None for loss in noted if loss is not None] == [True] * 4
-    assert "backward" not in vars(trainer.accelerator)
+def test_mistake_in_the_losss_graph_is_found(tmp_path):
+    class Broadcasting(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels.squeeze(1)).square().mean()}
+
+    (trainer := make_trainer(tmp_path, rows(), model=Broadcasting(4, 1))).train()
+    assert "loss_broadcast" in codes(trainer.monitor.findings())
