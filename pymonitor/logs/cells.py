@@ -41,7 +41,7 @@ def add_cells(
         return
     rows, cells = _filled(rows, cells)
     if not table.wants(name):
-        _add_filled_metric(table.metrics, name, rows, cells, has_decimal_commas)
+        _add_metric(table.metrics, name, rows, cells, has_decimal_commas)
         return
     is_step = table.keys.fills(name, "step")
     given = zip(rows, cells, strict=True)
@@ -55,11 +55,6 @@ def add_cells(
     column = Column(name, np.array(rows, np.intp), values)
     table.add(*column)
     table.metrics.add_thinned(column)
-
-
-def add_metric(metrics: Metrics, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
-    if metrics.wants(name):
-        _add_filled_metric(metrics, name, *_filled(rows, cells), has_decimal_commas=False)
 
 
 def add_labels(table: Table, name: str, rows: Sequence[int], cells: Sequence[Any]) -> None:
@@ -83,7 +78,7 @@ def add_by_name(
             add_cells(table, name, list(column), list(column.values()), unit)
 
 
-def _add_filled_metric(
+def _add_metric(
     metrics: Metrics, name: str, rows: Sequence[int], cells: Sequence[Any], has_decimal_commas: bool
 ) -> None:
     picks = metrics.pick(name, len(rows))

@@ -22,15 +22,6 @@ _AS_PYTHON_PRINTS = re.compile(
 )
 
 
-def parse_at_once(lines: bytes) -> list[Row]:
-    """Lines joined by commas. It gives nothing unless every one is an object."""
-    try:
-        rows: list[Any] = jiter.from_json(b"[%b]" % lines)
-    except ValueError:
-        return []
-    return rows if set(map(type, rows)) == {dict} else []
-
-
 def parse_line(line: str) -> Row | None:
     """A program that prints its own JSON may put a comma after each field, or after each line."""
     line = line.rstrip().removesuffix(",")
