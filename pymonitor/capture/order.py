@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pymonitor.capture.contents import Contents
 from pymonitor.capture.fingerprint import Fingerprint, take_fingerprint
+from pymonitor.errors import raise_if_programs
 from pymonitor.outputs.progress_bar import length_of
 
 OPENING = 16  # batches
@@ -71,7 +72,8 @@ class Order:
             is_one_sample = self._is_unbatched and all(len(s) < 2 for s in contents.shapes)
             try:
                 self.fingerprints.append(take_fingerprint(contents, is_one_sample))
-            except Exception:  # such as a type that NumPy lacks
+            except Exception as error:  # such as a type that NumPy lacks
+                raise_if_programs(error)
                 self._fingerprints_wanted = 0
 
 

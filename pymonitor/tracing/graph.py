@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pymonitor import pytree, torch_internals
 from pymonitor.backends.probe import Condition, Probe
+from pymonitor.errors import raise_if_programs
 from pymonitor.model.views import MEASURABLE
 from pymonitor.tracing.nodes import NodeMakers, Operation
 from pymonitor.tracing.sites import current_site, is_called_from
@@ -94,6 +95,7 @@ class Graph(RemovableDispatchMode):
                 if is_accumulating:
                     self.gradients.update(dict.fromkeys(parents, node.variable))
         except Exception as error:  # a trace must not be what ends a run
+            raise_if_programs(error)
             self.failure = error
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
@@ -103,6 +105,7 @@ class Graph(RemovableDispatchMode):
                 with self._lock:
                     self._after(operation, parents, _tensors_in([*written, result]))
         except Exception as error:
+            raise_if_programs(error)
             self.failure = error
         return result
 

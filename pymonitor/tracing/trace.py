@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pymonitor.backends.probe import Condition
 from pymonitor.diagnosis.finding import found
+from pymonitor.errors import raise_if_programs
 from pymonitor.messages import say
 from pymonitor.model.naming import Model, clean_name, named_modules, unwrapped
 from pymonitor.records import Finding
@@ -86,6 +87,7 @@ class Tracer:
             cause = find_cause(graph)
             return cause and self._describe(cause)
         except Exception as error:
+            raise_if_programs(error)
             if not self._has_reported_failure:
                 say(f"pymonitor could not trace this step ({error!r}), so it found nothing.")
             self._has_reported_failure = True

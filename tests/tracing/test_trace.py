@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import signal
 import weakref
 
 import pytest
@@ -170,3 +171,23 @@ def test_leaving_the_loop_ends_the_trace_beside_the_programs_own_mode():
         model(torch.randn(8, 4))
     assert counter.get_total_flops() == 2 * 2 * 8 * (16 + 4)
     assert _get_current_dispatch_mode_stack() == []
+
+
+@pytest.mark.parametrize(
+    "interrupted",
+    ["graph.current_site", "graph.Graph._after", "trace.find_cause"],
+)
+def test_exception_of_the_programs_signal_handler_reaches_the_program(monkeypatch, interrupted):
+    def give_up(number, frame):
+        raise TimeoutError
+
+    def interrupt(*arguments, **options):
+        signal.raise_signal(signal.SIGUSR1)
+
+    monkeypatch.setattr(f"pymonitor.tracing.{interrupted}", interrupt)
+    earlier = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with pytest.raises(TimeoutError), trace_nonfinite():
+            torch.ones(2).log()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
