@@ -1,5 +1,6 @@
 """A sample's index is right and says what it indexes, or is not given."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -11,6 +12,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 
 from pymonitor import MonitoredOptimizer, diagnose, track
+from pymonitor.checks.batch.bad_samples import BadSamples
+from pymonitor.checks.batch.helpers.faults import BadStep, Fault
 from tests.checks.batch.regression import fit, pairs, shuffled
 from tests.support import Run, codes, only, train_step
 
@@ -75,6 +78,46 @@ def test_faults_that_are_not_the_datas_blame_no_sample():
 
     findings = fit(shuffled(TensorDataset(*pairs())), 10, sometimes_nan).findings()
     assert "bad_samples" not in codes(findings)
+
+
+@pytest.mark.parametrize(
+    ("good_steps", "bad_batches", "expected"),
+    [
+        (100, [[0, 1, 2, 3], [0, 4, 5, 6], [0, 7, 8, 9]], [[0]]),
+        (100, [[0, 1, 2, 3], [0, 4, 5, 6]], []),
+        (3, [[0, 1, 2, 3], [0, 4, 5, 6], [0, 7, 8, 9]], []),
+        (100, [[0, 1, 2, 3]] * 3, []),
+    ],
+    ids=["three times", "twice", "when half of all steps are bad", "with its whole batch"],
+)
+def test_sample_that_recurs_is_named_only_beyond_chance(good_steps, bad_batches, expected):
+    loader = DataLoader(rows(), batch_sampler=[[20, 21, 22, 23]] * good_steps + bad_batches)
+    run = Run()
+    for step, _ in enumerate(track(loader, run.optimizer, progress=False)):
+        run.step(loss=1.0 if step < good_steps else math.nan)
+    findings = run.optimizer.findings()
+    assert [f.evidence["recurring"] for f in findings if f.code == "bad_samples"] == expected
+
+
+@pytest.mark.parametrize(
+    ("did_harm", "severity", "words"), [(True, "warning", "fix or drop"), (False, "info", "rare")]
+)
+def test_extreme_value_is_a_warning_only_if_it_did_harm(did_harm, severity, words):
+    checker, fault = BadSamples(), Fault(5, "batch", 2, 1e3, did_harm, None, [])
+    checker.on_bad_step(BadStep(5, [], did_harm, [fault]))
+    (finding,) = checker.findings(can_reread=False)
+    assert finding.severity == severity
+    assert words in finding.message
+
+
+def test_number_inside_a_dataclass_is_seen_when_its_sample_is_read_again():
+    @dataclasses.dataclass
+    class Point:
+        x: float
+
+    points = [Point(math.nan if index == 21 else 1.0) for index in range(32)]
+    loader = DataLoader(points, 4, collate_fn=lambda some: torch.tensor([[p.x] * 4 for p in some]))
+    assert named(train(loader), reread=True).evidence["indices"] == [21]
 
 
 def test_a_spike_points_to_the_sample_that_made_it(tmp_path):

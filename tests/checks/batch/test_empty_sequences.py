@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from pymonitor import MonitoredOptimizer, diagnose, track
-from tests.support import codes, only
+from tests.support import Run, codes, only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|fork)")
 
@@ -115,3 +115,13 @@ def test_row_that_comes_when_every_step_fails_is_not_blamed():
     data = samples()
     data[53]["labels"][:] = -100
     assert "bad_samples" not in codes(train(DataLoader(data, 4), causal, nan_from=10).findings())
+
+
+def test_ignored_labels_are_not_blamed_for_a_gradient_when_the_loss_is_finite():
+    data, run = samples(), Run()
+    data[53]["labels"][:] = -100
+    for step, _ in enumerate(track(DataLoader(data, 4), run.optimizer, progress=False)):
+        run.step(poison=math.nan if step == 13 else None)
+    findings = run.optimizer.findings()
+    assert "bad_samples" not in codes(findings)
+    assert "nonfinite" in codes(findings)

@@ -74,8 +74,8 @@ def permuted(worker):
     return ROWS[torch.randperm(96)]
 
 
-def shard(dataset, **options):
-    return DataLoader(dataset, 8, sampler=DistributedSampler(dataset, 2, 0, **options))
+def shard(dataset, batch_size=8, **options):
+    return DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, 2, 0, **options))
 
 
 REPEATING_WORKERS = {
@@ -167,7 +167,10 @@ def test_epochs_that_are_cut_short_take_one_more():
         (DataLoader(ROWS, 8, sampler=random.Random(0).sample(range(96), 96)), 3),
         (DataLoader(ROWS, 16, sampler=data.RandomSampler(ROWS, replacement=True)), 3),
         (DataLoader(ROWS[:3], 2, shuffle=True), 30),
-        (shard(ROWS[:16]), 3),  # all in one batch
+        (shard(ROWS[:16]), 3),
+        (shard(ROWS[:32], 16), 3),  # all in one batch
+        (shard(ROWS[:22], 4), 3),  # eleven samples
+        (DataLoader(ROWS, 8, sampler=type("RandomInNameOnly", (list,), {})(range(96))), 3),
         (DataLoader(ShuffledStream(shuffle=False), 8), 3),
         (DataLoader(type("RandomStream", (Stream,), {})(lambda _: ROWS), 8), 3),
     ],

@@ -16,6 +16,9 @@ from tests.support import Run
         (lambda: {"input_ids": torch.randint(256, (4, 64)).float()}, []),
         (lambda: 255.0 * torch.randint(2, (4, 8, 8)), []),
         (lambda: 255 * torch.rand(64, 1), []),
+        (lambda: 100 * torch.rand(4, 64), []),  # percentages
+        (lambda: 1000 * torch.rand(4, 64), []),
+        (lambda: 255 * torch.rand(4, 64) - 100, []),
     ],
 )
 def test_raw_pixels_are_told_from_ids_masks_and_targets(make, expected):

@@ -5,17 +5,21 @@ import pytest
 from benchmarks.loops.harness import PROGRAMS
 
 
-def each_program(*files, but=()):
+def each_program(*files, but=(), also_quick=()):
+    """The quick tests have those of round 0, and the later ones that alone reach some branch."""
     chosen = [p for p in PROGRAMS if p.file in files and p.name not in but]
-    params = [pytest.param(p, id=p.name, marks=list(_marks(p))) for p in chosen]
-    assert params
+    params = [
+        pytest.param(p, id=p.name, marks=list(_marks(p, p.name in also_quick))) for p in chosen
+    ]
+    assert chosen
+    assert {p.name for p in chosen}.issuperset(also_quick)
     return pytest.mark.parametrize("program", params)
 
 
-def _marks(program):
+def _marks(program, is_quick):
     if program.known_failure:
         yield pytest.mark.xfail(reason=program.known_failure, raises=AssertionError, strict=True)
-    if program.is_slow or (program.held_out_in and not program.known_failure):
+    if program.is_slow or (program.held_out_in and not (is_quick or program.known_failure)):
         yield pytest.mark.slow
 
 

@@ -16,7 +16,15 @@ from tests.support import codes, only
 pytestmark = pytest.mark.on_both_threads
 
 
-@each_program("no_gradient")
+@each_program(
+    "no_gradient",
+    also_quick=(
+        "critic_that_starts_late",
+        "wgan_with_a_gradient_penalty_and_one_optimizer",
+        "head_on_a_detached_backbone_in_eval_mode",
+        "byol",
+    ),
+)
 def test_mistake_is_named_and_correct_program_is_not(program, caplog):
     assert_judged_rightly(program, caplog)
 
