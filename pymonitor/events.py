@@ -77,7 +77,11 @@ class Observer:
 
 
 class Observers:
-    """Calls each in turn. One that raises hears of nothing more."""
+    """Calls each in turn. One that raises hears of nothing more.
+
+    Attributes:
+        methods: For each event, those that it has. A step need not tell of one that has none.
+    """
 
     def __init__(self) -> None:
         self._all: list[Observer] = []
@@ -99,7 +103,7 @@ class Observers:
         return next((observer for observer in self._all if isinstance(observer, kind)), None)
 
     def tell(self, event: Event, *arguments: Any) -> None:
-        for method in self._methods[event]:
+        for method in self.methods[event]:
             try:
                 method(*arguments)
             except Exception as error:
@@ -112,7 +116,7 @@ class Observers:
         say(f"pymonitor has stopped {observer.activity} ({error!r}). Training goes on.")
 
     def _list_methods(self) -> None:
-        self._methods = {
+        self.methods = {
             event: [
                 getattr(observer, event)
                 for observer in self._all

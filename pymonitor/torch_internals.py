@@ -1,12 +1,11 @@
 """Every use of a private attribute of torch. The tests of each feature fail if one changes."""
 
-import contextlib
 import functools
 import inspect
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -141,20 +140,20 @@ def is_torchs_own(step: Any) -> bool:
     return module.startswith("torch.optim.") and (inner is None or is_torchs_own(inner))
 
 
-def as_optimizer_step(optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
-    """Turns autograd off, and leaves the marks by which a scheduler and the profiler see a step."""
+def run_as_step(optimizer: Optimizer, update: Callable[..., None], *arguments: Any) -> None:
+    """With autograd off, and with the marks by which a scheduler and the profiler see a step."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-    if torch._C._autograd._profiler_enabled():
-        return _profiled(optimizer)
-    return torch.set_grad_enabled(False)
-
-
-@contextlib.contextmanager
-def _profiled(optimizer: Optimizer) -> Iterator[None]:
-    name = f"Optimizer.step#{optimizer.__class__.__name__}.step"
-    with torch.autograd.profiler.record_function(name), torch.no_grad():
-        yield
-        optimizer._optimizer_step_code()
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)  # `no_grad` costs as much as measuring a small model
+        if not torch._C._autograd._profiler_enabled():
+            return update(*arguments)
+        name = f"Optimizer.step#{optimizer.__class__.__name__}.step"
+        with torch.autograd.profiler.record_function(name):
+            update(*arguments)
+            optimizer._optimizer_step_code()
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
 
 
 def group_by_dtype(columns: list[list[Any]]) -> list[list[list[Any]]]:

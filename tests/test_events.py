@@ -32,7 +32,7 @@ def test_observer_that_raises_is_disabled_with_one_warning_but_still_closed(capl
 
 def test_only_the_methods_that_an_observer_has_are_listed():
     (observers := Observers()).insert(0, Counting())
-    assert {event for event, methods in observers._methods.items() if methods} == {
+    assert {event for event, methods in observers.methods.items() if methods} == {
         "before_step",
         "close",
     }

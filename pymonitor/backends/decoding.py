@@ -19,6 +19,10 @@ from pymonitor.records import ACTIONS, EMPTY, REASONS, FrozenDict, StepFacts, St
 
 _HEADER = struct.Struct("=qqdqqqqdddqdqqqq")  # Record in csrc/core/record.h
 _TOKENS, _FOUND_LOSS = 0, 1  # no metric can have these names
+# A frozen dataclass sets each field through a call, which was most of the time that decoding took.
+_UnfrozenRecord = dataclasses.make_dataclass(
+    "_UnfrozenRecord", [field.name for field in dataclasses.fields(StepRecord)], slots=True
+)
 
 
 class StepContext(NamedTuple):
@@ -148,7 +152,7 @@ def _assemble(
         arrived: dict[Any, float] = dict(zip(context.deferred, values, strict=True))
         tokens, loss = arrived.pop(_TOKENS, tokens), arrived.pop(_FOUND_LOSS, loss)
         metrics = FrozenDict({**metrics, **arrived})
-    return StepRecord(
+    record = _UnfrozenRecord(
         step=step,
         action=ACTIONS[action],
         reason=REASONS[reason],
@@ -163,7 +167,11 @@ def _assemble(
         layer=rows.layer_names[layer] if layer >= 0 else None,
         ranks=_ranks_at_fault(REASONS[reason], masks, context.ranks) if masked else (),
         _facts=facts,
+        weight_norms=EMPTY,
+        update_ratios=EMPTY,
     )
+    record.__class__ = StepRecord
+    return record  # type: ignore[no-any-return]
 
 
 def _ranks_at_fault(

@@ -98,13 +98,15 @@ class Monitor:
             step.facts.vitals = vitals.take_vitals(guard.model)
             shutdown.watch_sigterm()
         try:
-            observers.tell("before_step", step)
+            if observers.methods["before_step"]:
+                observers.tell("before_step", step)
             self.has_stepped = True
             verdict, result = (self.rewind or guard).step(step, self.recorder.ring, update)
         except BaseException as error:
             observers.tell("on_error", error)
             raise
-        observers.tell("after_step", step, verdict)
+        if observers.methods["after_step"]:
+            observers.tell("after_step", step, verdict)
         return verdict, result
 
     def prepare(self) -> None:

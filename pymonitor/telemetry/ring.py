@@ -88,7 +88,7 @@ class RingReader:
         if context_id < 0:
             return self._captured_contexts[-context_id - 1]
         follows = context_id == self._taken + 1 > 1
-        for dropped in range(self._taken + 1, context_id):
+        for dropped in () if follows else range(self._taken + 1, context_id):
             self._contexts.pop(dropped, None)
         self._taken = context_id
         context = self._contexts.pop(context_id)

@@ -10,6 +10,7 @@ from torch.optim import SGD, Adam
 from pymonitor.backends import devices
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.table import TensorTable
+from pymonitor.torch_internals import run_as_step
 from pymonitor.updaters import kernels
 from pymonitor.updaters.host import HostUpdater
 from pymonitor.updaters.inner import InnerOptimizer, Update
@@ -37,7 +38,7 @@ class _FusedUpdater(HostUpdater):
     ) -> None:
         if update is None and kernels.can_launch(groups):
             for member in self._inner.members:
-                kernels.launch(member, groups, found_inf, grad_scale)
+                run_as_step(member, kernels.launch, member, groups, found_inf, grad_scale)
         else:
             self._inner.step_fused(update, found_inf, grad_scale)
 

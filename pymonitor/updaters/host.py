@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pymonitor.backends import devices
-from pymonitor.backends.verdict import Verdict
+from pymonitor.backends.verdict import HostVerdict, Verdict
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.table import TensorTable
 from pymonitor.torch_internals import note_step_call
@@ -34,7 +34,7 @@ class HostUpdater:
         self._inner, self._parameters, self.obstacle = inner, parameters, obstacle
 
     def apply(self, verdict: Verdict, tensors: TensorTable, update: Update) -> Any:
-        known = verdict.read()
+        known = verdict if type(verdict) is HostVerdict else verdict.read()
         if known.skips:
             for member in self._inner.members:
                 note_step_call(member)

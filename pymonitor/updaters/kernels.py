@@ -74,16 +74,16 @@ def launch(
     found_inf: Tensor | None,
     grad_scale: Tensor | None,
 ) -> None:
-    with torch_internals.as_optimizer_step(optimizer):
-        for part in groups:
-            if part.optimizer is not optimizer:
-                continue
-            columns = [part.weights, part.gradients, *part.moments.values(), part.counters]
-            for same_dtype in (
-                [columns] if part.fit.has_one_dtype else torch_internals.group_by_dtype(columns)
-            ):
-                if same_dtype[0]:
-                    _launch_kernel(optimizer, part.group, same_dtype, found_inf, grad_scale)
+    """Call it through `torch_internals.run_as_step`."""
+    for part in groups:
+        if part.optimizer is not optimizer:
+            continue
+        columns = [part.weights, part.gradients, *part.moments.values(), part.counters]
+        for same_dtype in (
+            [columns] if part.fit.has_one_dtype else torch_internals.group_by_dtype(columns)
+        ):
+            if same_dtype[0]:
+                _launch_kernel(optimizer, part.group, same_dtype, found_inf, grad_scale)
 
 
 def _moment_keys(optimizer: Optimizer, group: dict[str, Any]) -> tuple[str, ...]:
