@@ -59,11 +59,14 @@ class ScriptedRun:
         }
 
 
+_VARYING = ("_seconds", "_per_second", "memory_bytes")  # from run to run
+
+
 def facts_of(record):
     return {
         **{name: getattr(record, name) for name in ("step", "action", "reason")},
         **{f"nonfinite/{name}": count for name, count in record.nonfinite.items()},
-        **record.scalars(),
+        **{tag: value for tag, value in record.scalars().items() if not tag.endswith(_VARYING)},
     }
 
 

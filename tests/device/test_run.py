@@ -167,7 +167,7 @@ def test_optimizer_that_is_replaced_goes_on_with_no_read(card, tmp_path, guards)
         first = Program(card, bad=None).train(plain)
         card.catch_up()  # the earlier one's last records are written first
         first.optimizer = MOMENTUM_SGD(first.model.parameters())
-        first.train(plain)
+        return first.train(plain)  # kept, since an emulated device goes on only when waited for
 
     run = watch(program, tmp_path, guards=guards)
     assert "pymonitor run:" not in run.said
