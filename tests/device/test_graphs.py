@@ -37,6 +37,7 @@ def test_graph_replays_good_nan_and_good_steps(card):
     assert run.optimizer.last_step().step == 5
     for record in (*actual["records"], *wanted["records"]):
         del record["metrics/on host"]  # a graph freezes what the host knew
+        record.pop("pymonitor/lr", None)  # so a replay, whose rate may have changed, records none
     assert_same_result(actual, wanted)
     assert run.records[-1].time > captured_at > run.records[0].time
 
