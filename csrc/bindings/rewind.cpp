@@ -49,19 +49,58 @@ py::list state_fields() {
     add("course.recent." + std::to_string(index), state.history.recent.values[index]);
   }
   FIELD(first_loss), FIELD(untrained), FIELD(first_level);
-  FIELD(record), FIELD(rare_peak), FIELD(rare_share), FIELD(has_negative_loss), FIELD(proven_rate);
+  add("course.record", state.history.fading_peak);
+  FIELD(rare_peak), FIELD(rare_share), FIELD(has_negative_loss), FIELD(proven_rate);
   AVERAGES(usual), AVERAGES(best);
   FIELD(rise.losses), FIELD(rise.began), AVERAGES(rise.before);
   FIELD(rise.first), FIELD(rise.peak), FIELD(rise.onset), FIELD(rise.earlier);
-  FIELD(rise.follows_edit), FIELD(since_blow_up), FIELD(was_rewound);
+  FIELD(rise.follows_edit);
+  add("course.since_blow_up", state.unused[0]), add("course.was_rewound", state.unused[1]);
 #undef AVERAGES
 #undef FIELD
   if (fields.size() != kWordsIn<RewindState>) throw std::logic_error("state_fields() is short");
   return fields;
 }
 
-py::tuple as_tuple(const Command& command) {
-  return py::make_tuple(static_cast<Word>(command.kind), command.slot, command.newer);
+// None spares Python an object on nearly every step.
+py::object to_python(const Command& command) {
+  return command.kind == CommandKind::kNothing ? py::none() : py::cast(command);
+}
+
+void bind_commands(py::module_& module) {
+  // These names are a finding's evidence, so they are public.
+  py::enum_<Cause>(module, "Cause")
+      .value("none", Cause::kNone)
+      .value("explosion", Cause::kExplosion)
+      .value("rise", Cause::kRise)
+      .value("creep", Cause::kCreep)
+      .value("dead_units", Cause::kDeadUnits)
+      .value("bad_weights", Cause::kBadWeights)
+      .value("skips", Cause::kSkips)
+      .value("bad_shard", Cause::kBadShard)
+      .value("detour", Cause::kLearnedBadShard)
+      .value("wiped_weights", Cause::kWipedWeights)
+      .value("large_updates", Cause::kLargeUpdates);
+  py::enum_<CommandKind>(module, "CommandKind")
+      .value("SNAPSHOT", CommandKind::kSnapshot)
+      .value("INSPECT", CommandKind::kInspect)
+      .value("RAISE", CommandKind::kRaise)
+      .value("KEEP_WEIGHTS", CommandKind::kKeepWeights)
+      .value("LIFT_LIMIT", CommandKind::kLiftLimit)
+      .value("REWIND", CommandKind::kRewind)
+      .value("GIVE_UP", CommandKind::kGiveUp);
+  py::class_<Command>(module, "Command")
+      .def_readonly("kind", &Command::kind)
+      .def_readonly("slot", &Command::slot)
+      .def_readonly("newer", &Command::newer);
+}
+
+py::dict latest_event(const Rewinder& rewinder) {
+  using namespace py::literals;
+  const DivergenceEvent& event = rewinder.event;
+  return py::dict("cause"_a = event.alarm.cause, "began"_a = event.began,
+                  "from_step"_a = event.from_step, "to_step"_a = event.to_step,
+                  "usual_loss"_a = event.usual_loss, "loss"_a = event.loss);
 }
 
 }  // namespace
@@ -70,6 +109,7 @@ void bind_rewind(py::module_& module) {
   module.attr("REWIND_FIELDS") = state_fields();
   module.attr("SNAPSHOT_SLOTS") = Snapshots::kSlots;
   module.attr("MAX_REWINDS") = Rewinder::kMaxTries;
+  bind_commands(module);
 
   py::class_<Rewinder>(module, "Rewinder")
       .def(py::init<bool>())
@@ -82,37 +122,33 @@ void bind_rewind(py::module_& module) {
              const int64_t losses = rewinder.state.history.losses;
              const ObservedStep now = latest_step(*state.as<GuardState>(), rate, losses);
              const double value = slope.is_none() ? 0 : slope.cast<double>();
-             return as_tuple(rewinder.advance(now, slope.is_none() ? nullptr : &value, next_step));
+             return to_python(rewinder.advance(now, slope.is_none() ? nullptr : &value, next_step));
            })
       .def("inspect_at_halt",
            [](Rewinder& rewinder, int64_t first_skip, int64_t next_step) {
-             return as_tuple(rewinder.inspect_at_halt(first_skip, next_step));
+             return to_python(rewinder.inspect_at_halt(first_skip, next_step));
            })
       .def("after_inspection",
            [](Rewinder& rewinder, py::handle found) {
              const auto flag = [&](const char* name) { return found.attr(name).cast<bool>(); };
-             return as_tuple(rewinder.after_inspection(
+             return to_python(rewinder.after_inspection(
                  {flag("has_bad_weights"), flag("has_bad_snapshot"), flag("has_dead_units"),
-                  flag("was_edited"), flag("has_rival"), flag("has_grown_weights"),
+                  flag("was_edited"), flag("has_alternating_optimizer"), flag("has_grown_weights"),
                   flag("has_doubled_matrices"), flag("has_wiped_layer"), flag("has_wiped_head")}));
            })
       .def_property_readonly("checked_slot", &Rewinder::checked_slot)
       .def_property_readonly("may_be_wiped", &Rewinder::may_be_wiped)
       .def_property_readonly("rewinds", [](const Rewinder& r) { return r.state.rewinds; })
       .def_property_readonly("held_to", [](const Rewinder& r) { return r.state.limit.factor(); })
-      .def_property_readonly("episode",
-                             [](const Rewinder& rewinder) {
-                               const DivergenceEvent& e = rewinder.event;
-                               return py::make_tuple(static_cast<Word>(e.alarm.cause), e.began,
-                                                     e.from_step, e.to_step, e.usual_loss, e.loss);
-                             })
+      .def_property_readonly("event", &latest_event)
       .def_property(
-          "history",
+          "state",
           [](const Rewinder& rewinder) {
             return py::bytes(reinterpret_cast<const char*>(&rewinder.state), sizeof(RewindState));
           },
           [](Rewinder& rewinder, std::string_view words) {
-            if (words.size() != sizeof(RewindState)) throw py::value_error("not a history");
+            if (words.size() != sizeof(RewindState))
+              throw py::value_error("not a rewinder's state");
             memcpy(&rewinder.state, words.data(), words.size());
           });
 }

@@ -16,33 +16,19 @@ struct RequiredEvidence {
   bool may_be_infinite;  // a step that is not finite counts in favour
 };
 
-namespace required {
-
-// The loss has multiplied since it first jumped, or the weights show a fault.
-constexpr RequiredEvidence kOfDamage{3, 0.5, false, false, true};
-// The rate has grown past all that had worked. Its noise hides much of the share.
-constexpr RequiredEvidence kOfHighRate{8, 0.15, false, false, true};
-// The data has just changed again. A model that has unlearned all has little gradient left.
-constexpr RequiredEvidence kOfReturn{12, 0.2, true, false, false};
-// Weights that are only on their way to large targets are pulled the same way on every step.
-constexpr RequiredEvidence kOfNoDirection{8, -0.5, false, true, true};
-// Nothing else does. Momentum carries a model past new data for about half as many steps.
-constexpr RequiredEvidence kOfItself{12, 0.9, false, false, false};
-
-}  // namespace required
-
 class GradientCheck {
  public:
   enum class Result { kOpen, kBlamesWeights, kClearsWeights };
 
   bool is_open = false;
 
-  // `old` is the snapshot's own loss, on the batches of its time.
-  void open(const RequiredEvidence& needed, const Averages& old) {
+  // `old_loss` and `old_noise` are the snapshot's own, on the batches of its time.
+  void open(const RequiredEvidence& needed, double old_loss, double old_noise) {
     *this = {};
     is_open = true;
     required_ = needed;
-    old_ = old;
+    old_loss_ = old_loss;
+    old_noise_ = old_noise;
   }
 
   // `slope` is the gradient's product with the way from the snapshot to the present weights.
@@ -64,16 +50,16 @@ class GradientCheck {
   static constexpr double kSteepest = 12;
 
   double share_of(const ObservedStep& now, double slope) const {
-    if (now.is_nonfinite || now.overflowed) return required_.may_be_infinite;
+    if (now.has_no_gradient()) return required_.may_be_infinite;
     if (required_.counts_sign) return slope < 0 ? -1 : 1;
-    const double rise = now.loss - old_.level, share = slope / rise;
-    if (!now.has_loss || !(rise > old_.noise) || share != share) return 0;
-    if (share > kSteepest && !required_.may_be_infinite) return 0;
+    const double rise = now.loss - old_loss_, share = slope / rise;
+    if (!now.has_loss || !(rise > old_noise_) || share != share) return 0;
+    if (share > kSteepest) return 0;
     return fmax(-1.0, fmin(share, 1.0));
   }
 
   RequiredEvidence required_{};
-  Averages old_{};
+  double old_loss_ = 0, old_noise_ = 0;
   int64_t steps_ = 0;
   double sum_ = 0;
 };

@@ -1,7 +1,10 @@
 // A bad shard that the model can learn, such as one whose labels are off by one, shows only as two
 // jumps of the loss: into it, and out of it. So does a task that comes back, and must be kept. This
 // takes only a short stretch in a long calm for a shard, and only once.
+// See Note [The rewind's thresholds].
 #pragma once
+
+#include <algorithm>
 
 #include "core/divergence.h"
 
@@ -9,8 +12,6 @@ namespace pymonitor {
 
 class LearnedBadShard {
  public:
-  static constexpr int64_t kLongest = 2000;
-
   int64_t began = -1;  // the first step of the stretch, while there is one
   bool is_spent = false;
 
@@ -25,27 +26,31 @@ class LearnedBadShard {
   bool add(const LossHistory& history, int64_t step) {
     if (is_open() && step > deadline_) began = -1;
     if (!is_open()) {
-      // Data that is sorted by class makes smaller jumps all the time.
-      const double jump = fmax(history.progress() / 2, 8 * history.best.noise);
+      const double jump = fmax(kJumpShare * history.progress(), kJumpNoise * history.best.noise);
       least_jump_ = history.has_learned() && !divergence::is_erratic(history) ? jump : HUGE_VAL;
     }
     if (is_spent || !has_jumped(history.recent)) return false;
-    if (is_open()) return step >= began + 2 * RecentLosses::kLength;
-    const int64_t longest = (step - calm_since_) / 3;
-    least_jump_ /= 2;  // the model may not have learned all of the shard
-    began = calm_since_ = step + 1 - kRecent;
-    deadline_ = step + (longest < kLongest ? longest : kLongest);
+    if (is_open()) return step >= began + kShortest;
+    deadline_ = step + std::min((step - calm_since_) / kCalmPerStep, kLongest);
+    began = calm_since_ = step + 1 - RecentLosses::kFew;
     return false;
   }
 
  private:
-  static constexpr int64_t kRecent = 3;
+  // Of the progress, and times the noise. Data that is sorted by class makes smaller jumps.
+  static constexpr double kJumpShare = 0.5, kJumpNoise = 8;
+  // In steps. Any sooner, and the second jump is still part of the first.
+  static constexpr int64_t kShortest = 2 * RecentLosses::kLength;
+  // A rewind would give up too much after a longer one.
+  static constexpr int64_t kLongest = 2000;
+  // Steps of calm before it, for each of its own. Tasks that take turns get more even shares.
+  static constexpr int64_t kCalmPerStep = 3;
 
   bool has_jumped(const RecentLosses& recent) const {
     if (recent.count < RecentLosses::kLength) return false;
-    const double low = recent.quantile(0, RecentLosses::kLength, kRecent);
-    const double high = recent.quantile(1, RecentLosses::kLength, kRecent);
-    return recent.quantile(0, kRecent) - high > fmax(least_jump_, high - low);
+    const double low = recent.lowest(RecentLosses::kLength, RecentLosses::kFew);
+    const double high = recent.highest(RecentLosses::kLength, RecentLosses::kFew);
+    return recent.lowest(RecentLosses::kFew) - high > fmax(least_jump_, high - low);
   }
 
   int64_t calm_since_ = 0, deadline_ = 0;

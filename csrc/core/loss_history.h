@@ -1,7 +1,12 @@
 // What the loss has done over a run, and the rise that it is in. Nothing here raises an alarm.
+//
+// Note [The rewind's thresholds]
+// They were set on the shaping runs of benchmarks/rewind, and none is derived. The comment on each
+// says what it tells apart. A branch belongs here only if a shaping run ends worse without it, if
+// it can only prevent a rewind, or if it is for an input that those runs lack, such as a resume.
 #pragma once
 
-#include "core/portability.h"
+#include "core/recent_losses.h"
 
 namespace pymonitor {
 
@@ -15,36 +20,9 @@ struct ObservedStep {
   bool is_nonfinite;
   bool overflowed;      // says the loss scaler
   double earlier_loss;  // the highest mean loss before the run was resumed, or -infinity
-};
 
-struct RecentLosses {
-  static constexpr int64_t kLength = 8;
-
-  int64_t count;
-  double values[kLength];  // the newest first
-
-  PM_HOST_DEVICE void add(double loss) {
-    for (int64_t index = kLength - 1; index > 0; --index) values[index] = values[index - 1];
-    values[0] = loss;
-    count += count < kLength;
-  }
-
-  // Of the `length` losses before the newest `skipped`, or as many of them as there are.
-  PM_HOST_DEVICE double quantile(double share, int64_t length = kLength,
-                                 int64_t skipped = 0) const {
-    double sorted[kLength] = {};
-    int64_t size = 0;
-    for (; size < length && skipped + size < count && skipped + size < kLength; ++size) {
-      int64_t place = size;
-      for (; place > 0 && sorted[place - 1] > values[skipped + size]; --place) {
-        sorted[place] = sorted[place - 1];
-      }
-      sorted[place] = values[skipped + size];
-    }
-    return sorted[size > 0 ? static_cast<int64_t>(share * (size - 1) + 0.5) : 0];
-  }
-
-  PM_HOST_DEVICE double median() const { return quantile(0.5); }
+  PM_HOST_DEVICE bool has_finite_loss() const { return has_loss && is_finite(loss); }
+  PM_HOST_DEVICE bool has_no_gradient() const { return is_nonfinite || overflowed; }
 };
 
 // Running averages at one point of the run.
@@ -67,6 +45,50 @@ struct Rise {
   int64_t follows_edit;
 };
 
+namespace loss_history {
+
+// Noise alone seldom moves a loss by this many times its usual step.
+constexpr double kBeyondNoise = 3;
+// A smaller fall from the first level can be luck, or the output's bias finding the mean.
+constexpr double kLearnedShare = 0.1;
+// A rise must be large enough to matter: a share of the progress, kept between two shares of the
+// level itself, since the progress can be nothing or many times the level.
+constexpr double kMaterialProgress = 0.1;
+constexpr double kLeastMaterialLevel = 0.05, kMostMaterialLevel = 0.5;
+
+// Trouble in a young run is put down to its rate, as no rate has been seen to work for long.
+constexpr int64_t kYoungRun = 100;
+// Up to here, starting again costs a run next to nothing.
+constexpr int64_t kEarlyRun = 200;
+// A rise that has drawn no alarm in this many losses is the run's new level.
+constexpr int64_t kLongestRise = 64;
+
+// Over how many steps each average runs. The rarer a thing is, the longer it takes to measure.
+constexpr double kLevelSteps = 16, kNoiseSteps = 32, kRareBatchSteps = 128;
+// A peak counts half after 350 steps, so that the untrained model's losses are forgotten.
+constexpr double kPeakFading = 0.998;
+// The usual rate follows a warm-up, and needs over 20 steps to follow a threefold jump.
+constexpr double kRateCatchUp = 1.05;
+// Within this much noise of its best level, a run is at its best.
+constexpr double kNearBest = 0.5;
+// One spike of the gradient must not pass for its usual norm. The second term lets that leave zero.
+constexpr double kLargestNormGrowth = 10, kLeastNorm = 1e-12;
+// A batch with this many times the loss of both its neighbours holds a rare target.
+constexpr double kRareBatch = 10;
+
+// A warm-up multiplies the rate on each of these, and their losses show if the first was corrupt.
+constexpr int64_t kFirstLosses = 4;
+// No model learns so fast that its first loss is this many times the next few.
+constexpr double kCorruptFirstLoss = 100;
+// Sums and differences of such losses stay finite.
+constexpr double kLargestLoss = 1e300;
+// A loss under this share of its gradient's norm is a sum of terms that cancel, as a policy's is.
+// The terms themselves are about kTermsPerNorm times that norm, or more.
+constexpr double kCancelled = 1e-3;
+constexpr double kTermsPerNorm = 0.1;
+
+}  // namespace loss_history
+
 // See Note [State is plain words]. It is saved in checkpoints, so a change to it or to its meaning
 // needs a migration in pymonitor/guard/checkpoint.py.
 struct LossHistory {
@@ -75,7 +97,7 @@ struct LossHistory {
   double first_loss;
   double untrained;           // the first loss, or a higher level that was accepted later
   double first_level;         // the same from the first few, which one odd batch cannot move
-  double record;              // the largest magnitude of late, outside the present rise
+  double fading_peak;         // the largest magnitude of late, outside the present rise
   double rare_peak;           // the largest loss that was far above both of its neighbours
   double rare_share;          // what such batches add to the mean loss
   int64_t has_negative_loss;  // or one that began at zero, and so can go either way
@@ -83,85 +105,126 @@ struct LossHistory {
   Averages usual;
   Averages best;
   Rise rise;
-  int64_t since_blow_up;  // how many losses ago one was, if the run had learned nothing by then
-  int64_t was_rewound;    // so the run is known to be fragile
+
+  PM_HOST_DEVICE bool is_rising() const { return rise.losses > 0; }
+  PM_HOST_DEVICE bool is_young() const { return losses < loss_history::kYoungRun; }
+  PM_HOST_DEVICE bool is_early() const { return losses < loss_history::kEarlyRun; }
+  PM_HOST_DEVICE const Averages& before_rise() const { return is_rising() ? rise.before : usual; }
 
   PM_HOST_DEVICE double progress() const { return untrained - best.level; }
+  // The loss at which this share of the progress is gone.
+  PM_HOST_DEVICE double having_lost(double share) const { return best.level + share * progress(); }
   // What "many times the untrained loss" is measured in, also if losses can be negative.
   PM_HOST_DEVICE double unit() const { return fmax(fabs(untrained), progress()); }
   PM_HOST_DEVICE double times_untrained(double times) const {
     return untrained + (times - 1) * unit();
   }
+
   PM_HOST_DEVICE bool has_learned() const {
-    return first_level - best.level > fmax(0.1 * fabs(first_level), 3 * best.noise);
+    using namespace loss_history;
+    return first_level - best.level >
+           fmax(kLearnedShare * fabs(first_level), kBeyondNoise * best.noise);
   }
-  // The loss at which this share of the progress is gone.
-  PM_HOST_DEVICE double having_lost(double share) const { return best.level + share * progress(); }
+
+  // The least rise from this level that matters, however little noise there is.
+  PM_HOST_DEVICE double material_rise(double level) const {
+    using namespace loss_history;
+    return fmax(kLeastMaterialLevel * fabs(level),
+                fmin(kMaterialProgress * progress(), kMostMaterialLevel * fabs(level)));
+  }
+
+  // Whether the rise came at once, as from a fault or new data, and did not build up.
+  PM_HOST_DEVICE bool is_rise_abrupt() const {
+    return rise.onset - rise.before.level > (recent.median() - best.level) / 2;
+  }
 };
 
 namespace loss_history {
 
-constexpr int64_t kFirstLosses = 4;
-constexpr int64_t kYoungRun = 100;
-// Up to here, starting again costs a run next to nothing.
-constexpr int64_t kEarlyRun = 200;
-constexpr int64_t kLongestRise = 64;
-constexpr double kRecordFading = 0.998;
-constexpr double kRateCatchUp = 1.05;
-// Sums and differences of such losses stay finite.
-constexpr double kLargestLoss = 1e300;
-// A loss under this share of its gradient's norm is a sum of terms that cancel, as a policy's is.
-// The terms themselves are about kTermsPerNorm times that norm, or more.
-constexpr double kCancelled = 1e-3;
-constexpr double kTermsPerNorm = 0.1;
-
-PM_HOST_DEVICE void approach(double& average, double value, double pace, int64_t count) {
-  average += fmax(pace, 1 / static_cast<double>(count)) * (value - average);
+// A plain mean until there are more values than `steps`.
+PM_HOST_DEVICE void approach(double& average, double value, double steps, int64_t count) {
+  average += 1 / fmin(steps, static_cast<double>(count)) * (value - average);
 }
 
-// A loss above this is not ordinary.
-PM_HOST_DEVICE double bar_over(const LossHistory& history, const Averages& usual) {
-  const double size = fabs(usual.level);
-  const double material = fmax(size / 20, fmin(history.progress() / 10, size / 2));
-  return usual.level + fmax(3 * usual.noise, material);
+PM_HOST_DEVICE bool is_ordinary(const LossHistory& history, double loss, const Averages& usual) {
+  return loss <= usual.level + fmax(kBeyondNoise * usual.noise, history.material_rise(usual.level));
 }
 
 PM_HOST_DEVICE void begin(LossHistory& history, const ObservedStep& now, double loss) {
   history.first_loss = history.untrained = history.first_level = loss;
-  history.record = fabs(loss);
+  history.fading_peak = fabs(loss);
   history.usual = history.best = {loss, 0, now.grad_norm, now.rate};
 }
 
-PM_HOST_DEVICE void follow_calmly(LossHistory& history, const ObservedStep& now, double loss) {
-  Averages& usual = history.usual;
-  approach(usual.level, history.recent.median(), 1.0 / 16, 1 + history.losses / 8);
-  if (is_finite(now.grad_norm)) {
-    approach(usual.norm, fmin(now.grad_norm, 10 * usual.norm + 1e-12), 1.0 / 16, history.losses);
+PM_HOST_DEVICE void follow_sign(LossHistory& history, const ObservedStep& now, double loss) {
+  const bool cancels = is_finite(now.grad_norm) && fabs(loss) <= kCancelled * now.grad_norm;
+  history.has_negative_loss |= loss < 0 || (cancels && history.losses <= RecentLosses::kLength);
+  if (cancels && history.has_negative_loss) {
+    history.fading_peak = fmax(history.fading_peak, kTermsPerNorm * now.grad_norm);
   }
-  const bool is_free = history.losses <= kFirstLosses || usual.rate == 0;
-  usual.rate = is_free ? now.rate : fmin(now.rate, usual.rate * kRateCatchUp);
-  history.record = fmax(history.record * kRecordFading, fabs(loss));
+}
+
+PM_HOST_DEVICE void follow_first_losses(LossHistory& history, const ObservedStep& now) {
+  if (history.losses == kFirstLosses && now.loss > 0) {
+    const double next = history.recent.highest(kFirstLosses - 1);
+    if (history.untrained > kCorruptFirstLoss * next) begin(history, now, next);
+  }
+  if (history.is_rising()) return;
+  // The lower median, so that a blow-up on the second step does not pass for the first level.
+  history.first_level = fmax(history.recent.lower_median(), now.earlier_loss);
+  history.untrained = fmax(history.untrained, history.first_level);
+}
+
+PM_HOST_DEVICE void follow_calm_step(LossHistory& history, const ObservedStep& now, double loss) {
+  Averages& usual = history.usual;
+  // The medians overlap, so only one in each window is a new value.
+  const int64_t medians = 1 + history.losses / RecentLosses::kLength;
+  approach(usual.level, history.recent.median(), kLevelSteps, medians);
+  if (is_finite(now.grad_norm)) {
+    const double norm = fmin(now.grad_norm, kLargestNormGrowth * usual.norm + kLeastNorm);
+    approach(usual.norm, norm, kLevelSteps, history.losses);
+  }
+  const bool is_rate_new = history.losses <= kFirstLosses || usual.rate == 0;
+  usual.rate = is_rate_new ? now.rate : fmin(now.rate, usual.rate * kRateCatchUp);
+  history.fading_peak = fmax(history.fading_peak * kPeakFading, fabs(loss));
   if (usual.level <= history.best.level) history.best = usual;
-  if (usual.level <= history.best.level + history.best.noise / 2) {
+  if (usual.level <= history.best.level + kNearBest * history.best.noise) {
     history.proven_rate = fmax(history.proven_rate, usual.rate);
   }
 }
 
-// Fitting rare, large targets raises the typical batch's loss. In a run that has gone on for a
-// while, the first such batch is more likely corrupt, so only those that follow count.
+// Fitting rare, large targets raises the typical batch's loss. The first such batch may be corrupt,
+// so each counts only as far as an earlier one went.
 PM_HOST_DEVICE void follow_rare_batches(LossHistory& history) {
   const double* latest = history.recent.values;
   const bool is_rare =
-      history.recent.count > 2 && latest[1] > 10 * fmax(fabs(latest[0]), fabs(latest[2]));
+      history.recent.count > 2 && latest[1] > kRareBatch * fmax(fabs(latest[0]), fabs(latest[2]));
   const double peak = is_rare ? latest[1] : 0;
-  const double counted = history.losses < kYoungRun ? peak : fmin(peak, history.rare_peak);
-  approach(history.rare_share, counted, 1.0 / 128, history.losses);
-  history.rare_peak = fmax(history.rare_peak * kRecordFading, peak);
+  approach(history.rare_share, fmin(peak, history.rare_peak), kRareBatchSteps, history.losses);
+  history.rare_peak = fmax(history.rare_peak * kPeakFading, peak);
+}
+
+// What is beyond the peak does not count, or a blow-up would hide in its own noise.
+PM_HOST_DEVICE void follow_noise(LossHistory& history, double loss, double previous) {
+  const double peak = history.fading_peak;
+  const double change = fmax(-peak, fmin(peak, loss)) - fmax(-peak, fmin(peak, previous));
+  approach(history.usual.noise, fabs(change), kNoiseSteps, history.losses);
 }
 
 PM_HOST_DEVICE void end_rise(LossHistory& history) {
-  history.record = fmax(history.record, fabs(history.rise.peak));
+  history.fading_peak = fmax(history.fading_peak, fabs(history.rise.peak));
   history.rise = {};
+}
+
+// It ends with two ordinary losses in a row.
+PM_HOST_DEVICE void follow_rise(LossHistory& history, double loss) {
+  Rise& rise = history.rise;
+  ++rise.losses;
+  rise.peak = fmax(rise.peak, loss);
+  if (rise.losses <= RecentLosses::kLength) rise.onset = history.recent.median(rise.losses);
+  if (rise.losses > 2 && is_ordinary(history, history.recent.highest(2), rise.before)) {
+    end_rise(history);
+  }
 }
 
 }  // namespace loss_history
@@ -173,75 +236,40 @@ PM_HOST_DEVICE void accept_level(LossHistory& history) {
   history.first_level = fmax(history.first_level, fmax(level, history.rise.onset));
   loss_history::end_rise(history);
   history.usual.level = level;
-  const double spread = history.recent.quantile(0.75) - history.recent.quantile(0.25);
-  history.usual.noise = fmax(history.usual.noise, spread);
   history.best = history.usual;
-  history.since_blow_up = history.was_rewound = 0;
 }
 
-// Whether the rise came at once, as from a fault or new data, and did not build up.
-PM_HOST_DEVICE bool is_abrupt(const LossHistory& history) {
-  const Rise& rise = history.rise;
-  const double height = fmin(history.recent.median(), history.untrained) - history.best.level;
-  return rise.onset - rise.before.level > fmax(height / 2, 0.0);
+// The same for a level that the recent losses do not show, so they are forgotten.
+PM_HOST_DEVICE void accept_loss(LossHistory& history, double loss) {
+  history.recent = {1, {loss}};
+  accept_level(history);
+  history.recent.count = 0;
 }
 
+// For a step with a finite loss.
 PM_HOST_DEVICE void follow_loss(LossHistory& history, const ObservedStep& now) {
   using namespace loss_history;
-  if (!now.has_loss || !is_finite(now.loss)) return;
   const double loss = fmax(-kLargestLoss, fmin(kLargestLoss, now.loss));
-  Rise& rise = history.rise;
-  if (rise.losses >= kLongestRise && is_abrupt(history)) {
+  if (history.rise.losses >= kLongestRise && history.is_rise_abrupt()) {
     accept_level(history);
-  } else if (rise.losses >= kLongestRise) {
+  } else if (history.rise.losses >= kLongestRise) {  // the best level stays, as it may creep on
     history.usual.level = history.recent.median();
     end_rise(history);
   }
   if (history.losses++ == 0) begin(history, now, loss);
   const double previous = history.recent.count > 0 ? history.recent.values[0] : loss;
   history.recent.add(loss);
-  const bool cancels = is_finite(now.grad_norm) && fabs(loss) <= kCancelled * now.grad_norm;
-  history.has_negative_loss |= loss < 0 || (cancels && history.losses <= RecentLosses::kLength);
-  if (cancels && history.has_negative_loss) {
-    history.record = fmax(history.record, kTermsPerNorm * now.grad_norm);
-  }
-  history.since_blow_up += history.since_blow_up > 0;
-  if (history.losses == kFirstLosses && loss > 0) {
-    // The first batch may have been a corrupt one.
-    const double next = history.recent.quantile(1, kFirstLosses - 1);
-    if (history.untrained > 100 * next) begin(history, now, next);
-  }
-  if (history.losses <= RecentLosses::kLength && rise.losses == 0) {
-    // The lower median, so that a blow-up on the second step does not pass for the first level.
-    history.first_level = fmax(history.recent.quantile(0.49), now.earlier_loss);
-    history.untrained = fmax(history.untrained, history.first_level);
-  }
-
-  const bool is_calm = rise.losses == 0 && loss <= bar_over(history, history.usual);
+  follow_sign(history, now, loss);
+  if (history.losses <= RecentLosses::kLength) follow_first_losses(history, now);
+  const bool is_calm = !history.is_rising() && is_ordinary(history, loss, history.usual);
   if (is_calm) {
-    follow_calmly(history, now, loss);
-  } else if (rise.losses == 0) {
-    rise = {0, now.step, history.usual, loss, loss, loss, loss, false};
+    follow_calm_step(history, now, loss);
+  } else if (!history.is_rising()) {
+    history.rise = {0, now.step, history.usual, loss, loss, loss, loss, false};
   }
-  const auto known = [&](double value) {
-    return fmax(-history.record, fmin(history.record, value));
-  };
   follow_rare_batches(history);
-  approach(history.usual.noise, fabs(known(loss) - known(previous)), 1.0 / 32, history.losses);
-  if (is_calm) return;
-
-  ++rise.losses;
-  rise.peak = fmax(rise.peak, loss);
-  if (rise.losses <= RecentLosses::kLength) rise.onset = history.recent.quantile(0.5, rise.losses);
-  const bool blew_up =
-      history.recent.quantile(0, 2) > fmax(history.times_untrained(2), history.record);
-  // A GAN's generator doubles its first loss too, but gently.
-  const bool is_steep = history.recent.quantile(1) > 1.5 * history.recent.quantile(0);
-  if (blew_up && is_steep && !history.has_learned() && history.unit() > 0)
-    history.since_blow_up = 1;
-  if (rise.losses > 2 && history.recent.quantile(1, 2) <= bar_over(history, rise.before)) {
-    end_rise(history);
-  }
+  follow_noise(history, loss, previous);
+  if (!is_calm) follow_rise(history, loss);
 }
 
 }  // namespace pymonitor

@@ -14,6 +14,8 @@ struct RateLimit {
 
   // No decay drops this far at once, so the user has corrected the rate.
   static constexpr double kCorrection = 20;
+  // A drop undoes a jump if it is this share of it, and more than a decay makes in one step.
+  static constexpr double kUndoneShare = 0.5, kLeastUndoing = 2;
 
   PM_HOST_DEVICE double factor() const { return cut > 1 ? 1 / cut : 1; }
 
@@ -21,7 +23,8 @@ struct RateLimit {
   PM_HOST_DEVICE void follow(double rate) {
     if (!(rate > 0 && is_finite(rate))) return;
     const double drop = scheduled / rate;
-    if (drop >= kCorrection || (jump > 0 && drop >= fmax(2.0, jump / 2))) {
+    const bool undoes_jump = jump > 0 && drop >= fmax(kLeastUndoing, kUndoneShare * jump);
+    if (drop >= kCorrection || undoes_jump) {
       cut /= drop;
       jump = 0;
     }

@@ -5,21 +5,21 @@
 #include <utility>
 
 #include "core/data_shift.h"
+#include "core/inspection_trigger.h"
 #include "core/learned_bad_shard.h"
 #include "core/required_evidence.h"
 
 namespace pymonitor {
 
-// pymonitor/rewind/guard.py lists these in the same order.
 enum class CommandKind : Word {
   kNothing,
   kSnapshot,  // fill `slot`
   kInspect,   // compare the weights and `newer` with `slot`, and call after_inspection()
   kRaise,
-  kReportDataShift,  // say that the data is at fault, and not the weights
-  kLiftLimit,        // say that the latest rewind has not helped, and that its limit is lifted
-  kRewind,           // restore `slot`
-  kGiveUp,           // restore `slot`, and raise
+  kKeepWeights,  // say that the data is at fault, and not the weights
+  kLiftLimit,    // say that the latest rewind has not helped, and that its limit is lifted
+  kRewind,       // restore `slot`
+  kGiveUp,       // restore `slot`, and raise
 };
 
 struct Command {
@@ -30,6 +30,7 @@ struct Command {
 
 class Rewinder {
  public:
+  // A run that has failed from both snapshots at several rates will not be saved by another.
   static constexpr int64_t kMaxTries = 6;
 
   RewindState state{};
@@ -70,22 +71,18 @@ class Rewinder {
     trend_.add(now, history);
     Alarm alarm = check_loss(history, now);
     may_be_dead_ = dead_units_.add(history, now);
-    norms_.add(now.is_nonfinite || now.overflowed ? HUGE_VAL : now.grad_norm);
+    norms_.add(now.has_no_gradient() ? HUGE_VAL : now.grad_norm);
     // After an earlier jump, training itself may have replaced what the snapshot holds.
     may_be_wiped_ = may_rewind_ && has_just_jumped(history) &&
                     std::exchange(jumped_at_, now.step) < snapshots_.newer.step;
     may_be_stalled_ = may_rewind_ && now.has_loss && has_stalled_at_start(history, now.rate);
     const bool is_triggered =
         trigger_.add(history, now) || may_be_dead_ || may_be_wiped_ || may_be_stalled_;
+    if (check_.is_open) return slope ? follow_check(now, *slope) : Command{};
     if (alarm.cause == Cause::kNone) alarm = other_alarm(now);
-    // Only a check on a mere chance gives way to a new alarm.
-    if (check_.is_open && (alarm.cause == Cause::kNone || !is_check_routine())) {
-      return slope ? follow_check(now, *slope) : Command{};
-    }
     const bool is_alarming = alarm.cause != Cause::kNone && (may_rewind_ || alarm.is_sure);
     if (is_alarming || is_triggered) return inspect(is_alarming ? alarm : Alarm{}, now.step);
-    const bool is_calm =
-        history.rise.losses == 0 && !now.is_nonfinite && !now.overflowed && !dead_units_.is_waiting;
+    const bool is_calm = !history.is_rising() && !now.has_no_gradient() && !dead_units_.is_waiting;
     if (!is_calm || !snapshots_.note_calm_step(next_step, history)) return {};
     return {CommandKind::kSnapshot, snapshots_.candidate.slot, 0};
   }
@@ -99,22 +96,11 @@ class Rewinder {
 
   Command after_inspection(const Inspection& found) {
     LossHistory& history = state.history;
-    Alarm& alarm = event.alarm;
-    if (found.has_bad_weights) {
-      alarm = {Cause::kBadWeights, true};
-    } else if (may_be_wiped_ && is_wiped_by_accident(found)) {
-      alarm = {Cause::kWipedWeights, found.has_wiped_layer};
-    } else if (may_be_dead_ && found.has_dead_units && !shift_.is_open &&
-               alarm.cause == Cause::kNone && dead_units_.confirm(next_step_)) {
-      alarm = {Cause::kDeadUnits, true};
-      event.began = dead_units_.began;
-    } else if (may_be_stalled_ && found.has_doubled_matrices && alarm.cause == Cause::kNone) {
-      alarm = {Cause::kLargeUpdates, false};
-    }
-    const Cause cause = alarm.cause;
+    take_cause_from(found);
+    const Cause cause = event.alarm.cause;
     if (cause == Cause::kNone || (cause == Cause::kLearnedBadShard && found.was_edited)) return {};
     const bool is_mild = cause == Cause::kRise || cause == Cause::kCreep;
-    if (found.was_edited && is_mild && history.rise.losses > 0 && !history.rise.follows_edit) {
+    if (found.was_edited && is_mild && history.is_rising() && !history.rise.follows_edit) {
       history.rise.follows_edit = true;
       return {};
     }
@@ -122,27 +108,25 @@ class Rewinder {
       accept_level(history);
       return {};
     }
-    const bool is_broken = found.has_bad_weights || cause == Cause::kSkips;
-    const bool is_sudden =
-        cause == Cause::kExplosion || cause == Cause::kWipedWeights || is_about_data(cause);
-    event.loss = is_broken ? HUGE_VAL : history.recent.quantile(0.5, is_sudden ? 3 : 8);
-    norm_ = norms_.quantile(0.5, is_sudden ? 3 : 8);
-    event.usual_loss = history.rise.losses > 0 && cause != Cause::kCreep ? history.rise.before.level
-                                                                         : history.best.level;
+    const bool is_broken = cause == Cause::kBadWeights || cause == Cause::kSkips;
+    event.loss = is_broken ? HUGE_VAL : history.recent.median(steps_showing(cause));
+    event.usual_loss = history.is_rising() && cause != Cause::kCreep ? history.rise.before.level
+                                                                     : history.best.level;
     event.from_step = next_step_ - 1;
     if (!may_rewind_) {
       accept_level(history);
       return {CommandKind::kRaise, 0, 0};
     }
-    plan_ = plan_rewind(state, event, found, snapshots_, dead_units_, trend_);
+    plan_ = plan_rewind(state, event, found, snapshots_, trend_);
     return weigh_evidence(found);
   }
 
  private:
-  // The first losses after a rewind say whether it has helped.
-  struct Review {
-    static constexpr int64_t kSteps = 3;
+  // In units of the untrained loss. Two sets of weights that are closer than this score alike.
+  static constexpr double kClearGap = 0.05;
 
+  // The first few losses after a rewind say whether it has helped.
+  struct Review {
     int64_t steps_left;
     double bar;  // halfway between the loss of the restored weights and that of the abandoned
     RecentLosses losses;
@@ -154,7 +138,34 @@ class Rewinder {
   const SnapshotInfo& target() const {
     return plan_.is_older ? snapshots_.older : snapshots_.newer;
   }
-  bool is_check_routine() const { return event.alarm.cause == Cause::kBadShard; }
+
+  bool is_clearly_worse_than(const SnapshotInfo& snapshot) const {
+    return event.loss > snapshot.level(state.history) + kClearGap * state.history.unit();
+  }
+
+  // How many of the latest steps are from after the trouble began.
+  static int64_t steps_showing(Cause cause) {
+    const bool is_sudden =
+        cause == Cause::kExplosion || cause == Cause::kWipedWeights || is_about_data(cause);
+    return is_sudden ? RecentLosses::kFew : RecentLosses::kLength;
+  }
+
+  void take_cause_from(const Inspection& found) {
+    Alarm& alarm = event.alarm;
+    if (found.has_bad_weights) {
+      alarm = {Cause::kBadWeights, true};
+    } else if (may_be_wiped_ && is_wiped_by_accident(found)) {
+      alarm = {Cause::kWipedWeights, found.has_wiped_layer};
+    } else if (alarm.cause != Cause::kNone) {
+      return;
+    } else if (may_be_dead_ && found.has_dead_units && !shift_.is_open &&
+               dead_units_.confirm(next_step_)) {
+      alarm = {Cause::kDeadUnits, true};
+      event.began = dead_units_.began;
+    } else if (may_be_stalled_ && found.has_doubled_matrices) {
+      alarm = {Cause::kLargeUpdates, false};
+    }
+  }
 
   // A program that wipes a layer again after a rewind means it.
   bool is_wiped_by_accident(const Inspection& found) const {
@@ -167,30 +178,24 @@ class Rewinder {
     const Cause cause = event.alarm.cause;
     const bool is_violent = cause == Cause::kExplosion || cause == Cause::kBadWeights ||
                             cause == Cause::kSkips || cause == Cause::kWipedWeights;
-    return !is_violent && !shift_.is_open &&
-           !divergence::has_rate_jumped(state.history, trend_.rate);
+    return !is_violent && !shift_.is_open && !has_rate_jumped(state.history, trend_.rate);
   }
 
   bool ends_learned_shard(const ObservedStep& now) {
     // A schedule that restarts or climbs makes such jumps too.
-    const bool may_be_rate = now.rate == 0 || now.step < trend_.leapt_at + RecentLosses::kLength ||
-                             divergence::has_rate_grown(state.history, now.rate);
+    const bool may_be_rate = now.rate == 0 || trend_.has_leapt_around(now.step) ||
+                             has_rate_grown(state.history, now.rate);
     if (may_be_rate) learned_shard_.restart_calm(now.step);
     const bool ends = !may_be_rate && learned_shard_.add(state.history, now.step);
     snapshots_.pinned_step = learned_shard_.began;
-    if (!learned_shard_.is_open() && snapshots_.older.step == outgrown_step_) {
-      snapshots_.older.is_held = false;
-    }
     return ends && (snapshots_.is_older_pinned() || snapshots_.newer.step <= learned_shard_.began);
   }
 
   Alarm other_alarm(const ObservedStep& now) {
     if (trigger_.streak >= trigger_.streak_due) return {Cause::kSkips, false};
-    if (check_.is_open && !is_check_routine()) return {};
     if (ends_learned_shard(now)) return {Cause::kLearnedBadShard, false};
     if (best().step > shift_.opened_at) shift_.is_open = false;
-    const bool is_due =
-        shift_.is_open && !check_.is_open && shift_.is_check_due(state.history, now.step);
+    const bool is_due = shift_.is_open && shift_.is_check_due(state.history, now.step);
     return {is_due ? Cause::kBadShard : Cause::kNone, false};
   }
 
@@ -199,14 +204,14 @@ class Rewinder {
     const bool is_from_trigger = alarm.cause == Cause::kNone || alarm.cause == Cause::kSkips;
     check_.is_open = false;
     event.alarm = alarm;
-    event.began = history.rise.losses > 0                 ? history.rise.began
+    event.began = history.is_rising()                     ? history.rise.began
                   : is_from_trigger && trigger_.count > 0 ? trigger_.first_step
                                                           : step;
     if (alarm.cause == Cause::kLearnedBadShard) {
       event.began = learned_shard_.began;
       learned_shard_.restart_calm(step);
     }
-    trigger_.next_inspection = step + 64;
+    trigger_.next_inspection = step + InspectionTrigger::kPause;
     return {CommandKind::kInspect,
             snapshots_.older.is_held ? snapshots_.older.slot : snapshots_.newer.slot,
             snapshots_.newer.slot};
@@ -217,24 +222,23 @@ class Rewinder {
     const LossHistory& history = state.history;
     const Alarm alarm = event.alarm;
     const Cause cause = alarm.cause;
-    const Averages old = {target().level(history), target().history.usual.noise, 0, 0};
     event.to_step = target().step;
     if (cause == Cause::kSkips) {
       // Steps that are not finite have no gradient to check. Bad batches come out of the blue.
-      const bool built_up = history.rise.losses > 0 || trigger_.began_before_streak();
+      const bool built_up = history.is_rising() || trigger_.began_before_streak();
       return built_up || found.has_grown_weights ? go_back() : keep_weights();
     }
-    // Untrained weights score no better than dead ones, though only they can still learn.
-    const bool is_hopeless =
-        !target().history.has_learned() && !(event.loss > old.level + history.unit() / 20);
-    if (is_hopeless && !alarm.is_sure && is_about_loss(cause)) {
+    const bool has_nothing_to_gain =
+        !target().history.has_learned() && !is_clearly_worse_than(target());
+    if (has_nothing_to_gain && !alarm.is_sure && is_about_loss(cause)) {
       accept_level(state.history);
       return {};
     }
     snapshots_.candidate.is_held = false;
-    const bool is_plain = is_hopeless || needs_no_check(history, event, trend_.rate, norm_);
-    if (plan_.undoes_leap || (alarm.is_sure && is_plain)) return go_back();
-    check_.open(evidence_needed(history, event, found, trend_.rate, shift_.has_just_changed), old);
+    const double norm = norms_.median(steps_showing(cause));
+    if (alarm.is_sure && needs_no_check(history, cause, trend_.rate, norm)) return go_back();
+    check_.open(evidence_needed(history, event, trend_.rate, shift_.has_just_changed),
+                target().level(history), target().history.usual.noise);
     return {};
   }
 
@@ -247,36 +251,36 @@ class Rewinder {
 
   Command keep_weights() {
     LossHistory& history = state.history;
-    const bool is_news = !is_check_routine();
-    trigger_.streak_due *= 4;
-    if (event.alarm.cause == Cause::kLargeUpdates) return {};
-    if (event.alarm.cause != Cause::kSkips) {
-      if (!shift_.is_open) shift_.note_limit(state.limit, state.tries);
-      follow_shift(history.recent.quantile(0.5, 3));
-      if (is_news) accept_loss(history, event.loss);
+    const Cause cause = event.alarm.cause;
+    trigger_.streak_due *= InspectionTrigger::kBackOff;
+    if (cause == Cause::kLargeUpdates) return {};
+    if (cause != Cause::kSkips) {
+      shift_.note_check(next_step_, history.recent.median(RecentLosses::kFew), best().history);
+      if (cause == Cause::kBadShard) return {};  // the shift has been accepted and told already
+      accept_loss(history, event.loss);
     }
-    return {is_news ? CommandKind::kReportDataShift : CommandKind::kNothing, 0, 0};
+    return {CommandKind::kKeepWeights, 0, 0};
+  }
+
+  // Whether the restored weights should score clearly better at once. Untrained ones do so only
+  // after a blow-up.
+  bool can_be_reviewed(const SnapshotInfo& kept) const {
+    const bool blew_up = event.loss > state.history.times_untrained(DeadUnitTrigger::kBlowUp);
+    return is_finite(event.loss) && is_clearly_worse_than(kept) &&
+           event.alarm.cause != Cause::kLargeUpdates && (kept.history.has_learned() || blew_up);
   }
 
   Command go_back() {
     const bool gives_up = plan_.tries > kMaxTries;
     const SnapshotInfo kept = gives_up ? snapshots_.best_to_end_on(state.history) : target();
-    const double old_loss = kept.level(state.history);
-    const bool can_be_reviewed =
-        is_finite(event.loss) && event.loss > old_loss + state.history.unit() / 20 &&
-        event.alarm.cause != Cause::kLargeUpdates &&
-        (kept.history.has_learned() || event.loss > state.history.times_untrained(2));
-    review_ = {can_be_reviewed && !gives_up ? Review::kSteps : 0,
-               (old_loss + event.loss) / 2,
+    review_ = {can_be_reviewed(kept) && !gives_up ? RecentLosses::kFew : 0,
+               (kept.level(state.history) + event.loss) / 2,
                {},
                state.limit,
                state.tries};
-    const int64_t has_negative_loss = state.history.has_negative_loss;
     state.history = kept.history;
-    state.history.has_negative_loss = has_negative_loss;
     state.history.recent.count = 0;
     state.history.rise = {};
-    state.history.was_rewound = true;
     state.tries = gives_up ? 0 : plan_.tries;
     state.resumed_at = next_step_;
     if (!gives_up) state.limit = plan_.limit;
@@ -285,63 +289,30 @@ class Rewinder {
     snapshots_.go_back_to(kept.slot, next_step_, plan_.is_newer_sound);
     learned_shard_.is_spent |= event.alarm.cause == Cause::kLearnedBadShard;
     learned_shard_.restart_calm(next_step_);
-    outgrown_step_ = jumped_at_ = -1;
+    jumped_at_ = -1;
     trigger_ = {};
     dead_units_ = {};
     return {gives_up ? CommandKind::kGiveUp : CommandKind::kRewind, kept.slot, 0};
   }
 
   Command review(const ObservedStep& now) {
-    if (now.has_loss && is_finite(now.loss)) review_.losses.add(now.loss);
+    if (now.has_finite_loss()) review_.losses.add(now.loss);
     if (--review_.steps_left > 0 || review_.losses.count == 0) return {};
-    const double loss = review_.losses.quantile(0);
-    const bool is_data_back =
-        shift_.is_open && is_about_data(event.alarm.cause) && loss < shift_.halfway;
-    if (is_data_back) {
-      shift_.is_open = false;
-      restore_limit(shift_.limit, shift_.tries);
-      return {};
-    }
-    if (!shift_.is_open) shift_.note_limit(review_.limit, review_.tries);
+    const double loss = review_.losses.lowest();
     const bool has_helped = loss < review_.bar;
-    if (follow_shift(loss) || !has_helped) accept_loss(state.history, loss);
+    const bool has_shifted = shift_.note_check(next_step_, loss, best().history);
+    if (has_shifted || !has_helped) accept_loss(state.history, loss);
     // A shard that seemed to be over and was not is likely a new task, which must be left alone.
     shift_.is_open &= has_helped || !is_about_data(event.alarm.cause);
     const bool was_limited = state.limit.factor() < review_.limit.factor();
     if (has_helped || !was_limited) return {};
-    restore_limit(review_.limit, review_.tries);
+    // The trouble has turned out to be the data, and not the rate.
+    review_.limit.follow(state.limit.scheduled);
+    state.limit = review_.limit;
+    state.tries = review_.tries;
     event.from_step = next_step_ - 1;
     event.loss = loss;
     return {CommandKind::kLiftLimit, 0, 0};
-  }
-
-  // For when the trouble has turned out to be the data, and not the rate.
-  void restore_limit(RateLimit limit, int64_t tries) {
-    limit.follow(state.limit.scheduled);
-    state.limit = limit;
-    state.tries = tries;
-  }
-
-  // For a run that goes on at this loss after a check. Returns whether the data has shifted.
-  bool follow_shift(double loss) {
-    const SnapshotInfo& anchor = best();
-    const double halfway =
-        anchor.history.has_learned() ? anchor.history.having_lost(0.5) : HUGE_VAL;
-    if (!(loss > halfway)) {
-      // New data that the model has learned is sound, so a task that comes back is no cause.
-      const bool is_again = shift_.is_open && is_about_data(event.alarm.cause);
-      if (is_again && snapshots_.older.is_held) outgrown_step_ = snapshots_.older.step;
-      return shift_.is_open = false;
-    }
-    shift_.halfway = halfway;
-    shift_.note_check(next_step_, loss);
-    return true;
-  }
-
-  static void accept_loss(LossHistory& history, double loss) {
-    history.recent = {1, {loss}};
-    accept_level(history);
-    history.recent.count = 0;
   }
 
   bool may_rewind_;
@@ -356,11 +327,9 @@ class Rewinder {
   bool may_be_stalled_ = false;
   DataShift shift_;
   LearnedBadShard learned_shard_;
-  int64_t outgrown_step_ = -1;  // of a snapshot to drop once learned_shard_ does not need it
   int64_t next_step_ = 0;
   int64_t jumped_at_ = -1;
   RecentLosses norms_{};
-  double norm_ = 0;  // on the steps that gave the event its loss
   RateTrend trend_;
 };
 

@@ -1,7 +1,8 @@
 // Which snapshot a diverged run goes back to, and at what learning rate it goes on.
+// See Note [The rewind's thresholds].
 #pragma once
 
-#include "core/inspection_trigger.h"
+#include "core/divergence.h"
 #include "core/rate_limit.h"
 #include "core/snapshots.h"
 
@@ -13,22 +14,22 @@ struct Inspection {
   bool has_bad_snapshot;  // the newer one
   bool has_dead_units;
   bool was_edited;  // the program itself changed the weights about when the trouble began
-  bool has_alternating_optimizer;  // another model is trained in turns with this one, and moves its
-                                   // loss
+  bool
+      has_alternating_optimizer;  // another model trains in turns with this one, and moves its loss
   bool has_grown_weights;
   bool has_doubled_matrices;  // since the first step, and past the size of any initialisation
   bool has_wiped_layer;       // a tensor has lost what it held in the newer snapshot
   bool has_wiped_head;        // the same of the last layer, which a program replaces for a new task
 };
 
-// The latest trouble, and what was done about it.
+// The latest alarm, and what was done about it.
 struct DivergenceEvent {
   Alarm alarm;
   int64_t began;
   int64_t from_step;  // the last that was taken before going back
   int64_t to_step;
-  double usual_loss;  // before the trouble
-  double loss;        // of the troubled weights; infinite if they gave none
+  double usual_loss;  // before it began
+  double loss;        // of the suspect weights; infinite if they gave none
 };
 
 // What a checkpoint keeps. See Note [State is plain words].
@@ -38,23 +39,13 @@ struct RewindState {
   int64_t resumed_at;
   RateLimit limit;
   LossHistory history;
-};
-
-struct RateTrend {
-  double rate = 0;
-  int64_t leapt_at = -RecentLosses::kLength;  // when it last rose steeply in one step
-
-  void add(const ObservedStep& now, const LossHistory& history) {
-    if (now.rate > 2.5 * rate && history.losses > 2) leapt_at = now.step;
-    rate = now.rate;
-  }
+  int64_t unused[2];  // released checkpoints have these words, and they are kept whole
 };
 
 // It takes effect only if the run goes back.
 struct RewindPlan {
   bool is_older;
   bool is_newer_sound;  // it was passed over only because the trouble came back
-  bool undoes_leap;     // of the rate, with which the trouble began
   int64_t tries;
   RateLimit limit;
 };
@@ -66,72 +57,92 @@ constexpr int64_t kRelapseSteps = 1000;
 // Less for a fault in memory, which a lower rate does not prevent.
 constexpr int64_t kRelapseStepsAfterFault = 100;
 
+// What a rate is divided by. As in a range test, a good one is about a tenth of one that diverges.
+constexpr double kCutAtStart = 10;
+// A warm-up that blows up within a young run has passed the rates that work long before that shows.
+constexpr double kCutInSteepWarmUp = 25;
+// Of the rate at the run's best. That was already on the way up.
+constexpr double kCutAfterClimb = 2;
+// Six of these in a row make up for a rate that is a thousand times too high.
+constexpr double kCutOnRelapse = 4;
+
+// What led to the alarm, as far as it bears on the plan.
+struct Circumstances {
+  Circumstances(const RewindState& state, const DivergenceEvent& event, const Inspection& found,
+                const RateTrend& trend) {
+    const LossHistory& history = state.history;
+    const Cause cause = event.alarm.cause;
+    const bool broke_at_once =
+        cause == Cause::kBadWeights && history.rise.losses < RecentLosses::kFew;
+    is_fault = found.was_edited || cause == Cause::kWipedWeights || broke_at_once;
+    is_relapse = state.tries > 0 && event.began - state.resumed_at <
+                                        (is_fault ? kRelapseStepsAfterFault : kRelapseSteps);
+    // A warm-up triples the rate within a few steps too.
+    has_jumped = has_rate_jumped(history, trend.rate) &&
+                 (!history.is_young() || trend.has_leapt_around(event.began));
+    has_climbed = has_rate_grown(history, trend.rate) && !has_jumped;
+  }
+
+  bool is_fault;  // something other than training changed the weights
+  bool is_relapse;
+  bool has_jumped;  // this and the next are of the rate
+  bool has_climbed;
+};
+
+inline bool needs_older(const LossHistory& history, const DivergenceEvent& event,
+                        const Circumstances& seen, const Snapshots& snapshots) {
+  const Cause cause = event.alarm.cause;
+  const bool never_learned =
+      cause == Cause::kLargeUpdates || (cause == Cause::kDeadUnits && event.began == 0);
+  const bool warmed_up_too_far =
+      seen.has_climbed && history.is_early() && snapshots.is_older_first();
+  // The newer snapshot is likely from after these began.
+  const bool came_slowly = cause == Cause::kCreep || is_about_data(cause);
+  return never_learned || warmed_up_too_far ||
+         (came_slowly && &snapshots.best(history) == &snapshots.older);
+}
+
+inline void lower_rate(RateLimit& limit, const LossHistory& history, Cause cause,
+                       const Circumstances& seen, double rate) {
+  const bool diverged_at_start = history.is_young() && !seen.is_fault && !seen.is_relapse;
+  if (cause == Cause::kLargeUpdates) {
+    limit.divide(kCutAtStart);
+  } else if (seen.has_jumped) {
+    limit.jump = rate / history.before_rise().rate;
+    limit.hold_to(history.before_rise().rate);
+  } else if (seen.has_climbed && !seen.is_fault) {
+    // An early run was still learning at rates that would soon have killed it.
+    const bool is_steep = history.is_young() && cause != Cause::kCreep;
+    limit.hold_to(history.is_early() ? rate / (is_steep ? kCutInSteepWarmUp : kCutAtStart)
+                                     : history.best.rate / kCutAfterClimb);
+  } else if (cause == Cause::kDeadUnits || diverged_at_start) {
+    limit.divide(kCutAtStart);
+  } else if (seen.is_relapse) {
+    limit.divide(kCutOnRelapse);
+  }
+}
+
 }  // namespace rewind_plan
 
 inline RewindPlan plan_rewind(const RewindState& state, const DivergenceEvent& event,
                               const Inspection& found, const Snapshots& snapshots,
-                              const DeadUnitTrigger& dead_units, const RateTrend& trend) {
-  using namespace divergence;
-  const LossHistory& history = state.history;
+                              const RateTrend& trend) {
+  using namespace rewind_plan;
+  const Circumstances seen(state, event, found, trend);
   const Cause cause = event.alarm.cause;
-  const double rate = trend.rate;
-  const bool is_fault = found.was_edited || cause == Cause::kWipedWeights ||
-                        (cause == Cause::kBadWeights && history.rise.losses < 3);
-  const int64_t lasted = event.began - state.resumed_at;
-  const bool is_again = state.tries > 0 && lasted < (is_fault ? rewind_plan::kRelapseStepsAfterFault
-                                                              : rewind_plan::kRelapseSteps);
   const bool is_data = is_about_data(cause);
-  const bool is_stalled = cause == Cause::kDeadStart || cause == Cause::kLargeUpdates ||
-                          (cause == Cause::kDeadUnits && dead_units.began == 0);
-  // Early trouble that builds up is too high a rate, where a later one may be bad luck.
-  const bool builds_up = history.rise.first < history.times_untrained(3) && !found.has_bad_weights;
-  const bool is_young = history.losses < loss_history::kYoungRun;
-  const bool is_early = history.losses < loss_history::kEarlyRun;
-  const bool is_at_start =
-      !is_fault && is_young && (event.began <= state.resumed_at + kWindow || builds_up);
   // Weights from since the last rewind have not been through this trouble yet.
-  const bool has_failed = is_again && snapshots.newer.step <= state.resumed_at;
-  // A warm-up triples the rate within a few steps too.
-  const bool began_at_leap = trend.leapt_at > event.began - kWindow;
-  const bool has_jumped = has_rate_jumped(history, rate) && (!is_young || began_at_leap);
-  const bool has_climbed = has_rate_grown(history, rate) && !has_jumped;
-  const bool wants_best = cause == Cause::kCreep || has_climbed || is_data || is_again;
+  const bool has_newer_failed = seen.is_relapse && snapshots.newer.step <= state.resumed_at;
 
-  RewindPlan chosen{};
-  chosen.is_older =
-      snapshots.older.is_held && (has_failed || found.has_bad_snapshot || is_stalled ||
-                                  (has_climbed && is_early && snapshots.is_older_first()) ||
-                                  (wants_best && &snapshots.best(history) == &snapshots.older));
-  if (cause == Cause::kLearnedBadShard) chosen.is_older = snapshots.is_older_pinned();
-  chosen.is_newer_sound = has_failed && !found.has_bad_snapshot && !is_data;
-  chosen.tries = is_again && !is_data ? state.tries + 1 : 1;
-  RateLimit& limit = chosen.limit = state.limit;
-  if (is_data) return chosen;
-
-  if (cause == Cause::kLargeUpdates) {
-    limit.divide(10);
-  } else if (has_jumped && cause != Cause::kCreep) {
-    const double before = (history.rise.losses > 0 ? history.rise.before : history.usual).rate;
-    chosen.undoes_leap = began_at_leap;
-    limit.jump = rate / before;
-    limit.hold_to(is_again ? before / 2 : before);
-  } else if (found.was_edited) {
-    if (is_again) limit.divide(2);
-  } else if (has_rate_grown(history, rate) && !is_fault) {
-    // An early run was still learning at rates that would soon have killed it.
-    const double divisor = is_young && cause != Cause::kCreep ? 25 : 10;
-    limit.hold_to(is_early ? rate / divisor : history.best.rate / 2);
-  } else if (cause == Cause::kDeadUnits && !dead_units.had_learned) {
-    limit.divide(fmin(fmax(cbrt(dead_units.jump), 10.0), 100.0));
-  } else if (is_at_start && !is_again) {
-    // As in a range test, a good rate is about a tenth of one that diverges.
-    limit.divide(10);
-  } else if (is_again || is_stalled) {
-    const bool is_violent = cause != Cause::kRise && cause != Cause::kCreep;
-    const bool is_prompt = is_at_start || lasted < 2 * kWindow;
-    limit.divide(is_prompt && is_violent ? 8 : is_prompt || lasted < 100 ? 4 : 2);
-  }
-  return chosen;
+  RewindPlan plan{};
+  plan.is_older = snapshots.older.is_held && (has_newer_failed || found.has_bad_snapshot ||
+                                              needs_older(state.history, event, seen, snapshots));
+  if (cause == Cause::kLearnedBadShard) plan.is_older = snapshots.is_older_pinned();
+  plan.is_newer_sound = has_newer_failed && !found.has_bad_snapshot && !is_data;
+  plan.tries = seen.is_relapse && !is_data ? state.tries + 1 : 1;
+  plan.limit = state.limit;
+  if (!is_data) lower_rate(plan.limit, state.history, cause, seen, trend.rate);
+  return plan;
 }
 
 }  // namespace pymonitor

@@ -1,6 +1,9 @@
 // When to take a snapshot, which to keep, and which to go back to. The host holds their tensors.
 #pragma once
 
+#include <algorithm>
+#include <utility>
+
 #include "core/loss_history.h"
 
 namespace pymonitor {
@@ -11,7 +14,7 @@ struct SnapshotInfo {
   bool is_held;
   LossHistory history;
 
-  PM_HOST_DEVICE double level(const LossHistory& present) const {
+  double level(const LossHistory& present) const {
     return history.losses > 0 ? history.usual.level : present.first_loss;
   }
 };
@@ -20,6 +23,11 @@ struct Snapshots {
   static constexpr int64_t kSlots = 3;
   // The best weights are kept this long, though newer ones are trusted.
   static constexpr int64_t kOldest = 2000;
+  // Of the progress. The older one is not kept for a lead that is only noise.
+  static constexpr double kLeadToKeep = 0.01;
+  // The steps between snapshots grow with the run, so that a rewind gives up a small share
+  // of it, until a snapshot's cost no longer matters.
+  static constexpr int64_t kShortestInterval = 25, kLongestInterval = 250, kIntervalsPerRun = 8;
 
   SnapshotInfo older{0, 0, false, {}};
   SnapshotInfo newer{1, 0, false, {}};
@@ -30,20 +38,21 @@ struct Snapshots {
   bool has_leftover = false;
   int64_t pinned_step = -1;  // the latest snapshot from before this step is kept
 
-  PM_HOST_DEVICE static int64_t interval(int64_t step) {
-    return step < loss_history::kEarlyRun ? 25 : step > 2000 ? 250 : step / 8;
+  static int64_t interval(int64_t step) {
+    return std::clamp(step / kIntervalsPerRun, kShortestInterval, kLongestInterval);
   }
 
   // The first weights are trusted at once, since there is nothing better.
-  PM_HOST_DEVICE int64_t begin(int64_t step, const LossHistory& history) {
+  int64_t begin(int64_t step, const LossHistory& history) {
     older.is_held = candidate.is_held = has_leftover = false;
     newer = {newer.slot, step, true, history};
     due = step + interval(step);
     return newer.slot;
   }
 
-  // For each step on which all is well. Returns whether to fill the candidate's slot now.
-  PM_HOST_DEVICE bool note_calm_step(int64_t step, const LossHistory& history) {
+  // For each step on which all is well. Returns whether to fill the candidate's slot now. A fault
+  // can hide for a while, so the candidate is trusted only after half an interval of calm.
+  bool note_calm_step(int64_t step, const LossHistory& history) {
     if (candidate.is_held && ++calm_steps >= interval(step) / 2) trust_candidate(step, history);
     if (candidate.is_held || step < due) return false;
     candidate = {candidate.slot, step, true, history};
@@ -52,30 +61,30 @@ struct Snapshots {
     return true;
   }
 
-  PM_HOST_DEVICE bool is_older_better(const LossHistory& history, double share) const {
+  bool is_older_better(const LossHistory& history, double share) const {
     const double progress = older.history.losses > 0 ? older.history.progress() : history.unit();
     return older.is_held && older.level(history) + share * progress < newer.level(history);
   }
 
-  PM_HOST_DEVICE bool is_older_first() const { return older.is_held && older.history.losses == 0; }
+  bool is_older_first() const { return older.is_held && older.history.losses == 0; }
 
-  PM_HOST_DEVICE bool is_older_pinned() const {
+  bool is_older_pinned() const {
     return older.is_held && older.step <= pinned_step && newer.step > pinned_step;
   }
 
-  PM_HOST_DEVICE const SnapshotInfo& best(const LossHistory& history) const {
+  const SnapshotInfo& best(const LossHistory& history) const {
     return is_older_better(history, 0) ? older : newer;
   }
 
   // For a run that ends here, so it does not matter that training on from them has failed.
-  PM_HOST_DEVICE const SnapshotInfo& best_to_end_on(const LossHistory& history) const {
+  const SnapshotInfo& best_to_end_on(const LossHistory& history) const {
     return has_leftover && older.level(history) < newer.level(history) ? older : best(history);
   }
 
   // What came after the weights that the run has gone back to is forgotten.
-  PM_HOST_DEVICE void go_back_to(int64_t slot, int64_t step, bool is_newer_sound) {
+  void go_back_to(int64_t slot, int64_t step, bool is_newer_sound) {
     if (slot == older.slot) {
-      exchange(older, newer);
+      std::swap(older, newer);
       has_leftover = older.is_held && is_newer_sound;
       older.is_held = false;
     }
@@ -84,22 +93,16 @@ struct Snapshots {
   }
 
  private:
-  PM_HOST_DEVICE static void exchange(SnapshotInfo& first, SnapshotInfo& second) {
-    const SnapshotInfo copy = first;
-    first = second;
-    second = copy;
-  }
-
-  PM_HOST_DEVICE void trust_candidate(int64_t step, const LossHistory& history) {
+  void trust_candidate(int64_t step, const LossHistory& history) {
     // On a slow climb, every recent snapshot is already on the slope.
     const bool is_warming_up =
         step < loss_history::kEarlyRun && history.usual.rate > newer.history.usual.rate;
     const bool needs_first = is_older_first() && (!history.has_learned() || is_warming_up);
     const bool is_older_spent =
-        !(needs_first || is_older_better(history, 0.01)) || step - older.step > kOldest;
+        !(needs_first || is_older_better(history, kLeadToKeep)) || step - older.step > kOldest;
     const bool is_newer_pinned = newer.step <= pinned_step && candidate.step > pinned_step;
-    if (is_newer_pinned || (is_older_spent && !is_older_pinned())) exchange(older, newer);
-    exchange(newer, candidate);
+    if (is_newer_pinned || (is_older_spent && !is_older_pinned())) std::swap(older, newer);
+    std::swap(newer, candidate);
     candidate.is_held = has_leftover = false;
   }
 };

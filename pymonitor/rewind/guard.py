@@ -1,13 +1,13 @@
-"""A guard around a guard. It tells the rewinder of each step, and carries out its orders."""
+"""A guard around a guard. It tells the rewinder of each step, and carries out its commands."""
 
 import contextlib
-import enum
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from pymonitor import _native
+from pymonitor._native import Command, CommandKind
 from pymonitor.backends import devices
 from pymonitor.backends.base import RecordRing
 from pymonitor.backends.measurement import StepInputs
@@ -16,21 +16,19 @@ from pymonitor.guard.halt import TrainingDiverged, diverged
 from pymonitor.guard.monitor import Monitor
 from pymonitor.messages import say
 from pymonitor.records import Finding
-from pymonitor.rewind import copies, inspection, outcomes
-from pymonitor.rewind import wording as rewinds
+from pymonitor.rewind import copies, inspection, outcomes, wording
+from pymonitor.rewind.alternating import AlternatingOptimizers
 from pymonitor.rewind.edits import Edits
 from pymonitor.rewind.rates import GroupShares, scaled_rates, scheduled_rates
-from pymonitor.rewind.rivals import AlternatingOptimizers
 from pymonitor.rewind.slope import Slope
 from pymonitor.rewind.store import SnapshotStore
-from pymonitor.rewind.wording import Episode, HeldRates
+from pymonitor.rewind.wording import DivergenceEvent, HeldRates
 from pymonitor.updaters.inner import Update
 
-# In the order of Task in csrc/core/rewind.h.
-_Task = enum.IntEnum("_Task", "NOTHING SNAPSHOT INSPECT RAISE STAY RELEASE REWIND GIVE_UP", start=0)
 _SKIPPED = HostVerdict(
     skips=True, divisor=1, restores_statistics=True, halts=False, is_notable=True
 )
+# A program may leave the loss out of a step or two.
 _STEPS_TO_EXPECT_A_LOSS = 10
 # The least that stands in for the earlier largest weight when there are no snapshots.
 _ANY_WEIGHT = 1e8
@@ -47,11 +45,9 @@ class RewindingGuard:
         self._rewinder = _native.Rewinder(self._may_rewind)
         self._store: SnapshotStore | None = None
         self.shares = GroupShares()
-        self._outcomes, self._rivals, self._edits = (
-            outcomes.Outcomes(),
-            AlternatingOptimizers(),
-            Edits(),
-        )
+        self._outcomes = outcomes.Outcomes()
+        self._alternating = AlternatingOptimizers()
+        self._edits = Edits()
         self._slope: Slope | None = None
         self._bad_weight: str | None = None
         self._first_gradients: list[int | None] = []  # how many were not zero
@@ -68,32 +64,32 @@ class RewindingGuard:
         return HeldRates(self._rewinder.held_to, bool(self.shares.kept))
 
     def state_dict(self) -> dict[str, Any]:
-        history = self._rewinder.history if self._is_active or self.rewinds else None
+        history = self._rewinder.state if self._is_active or self.rewinds else None
         return {"rewind_history": history, "group_shares": self.shares.kept}
 
     def load_state_dict(self, rewind_history: bytes | None, group_shares: Sequence[float]) -> None:
         """The snapshots are of other weights than those that came with the checkpoint."""
         self._rewinder, self.shares = _native.Rewinder(self._may_rewind), GroupShares(group_shares)
         if rewind_history is not None:
-            self._rewinder.history = rewind_history
+            self._rewinder.state = rewind_history
         self._slope = None
         if self._store:
             self._store.is_stale = True
         if self._rewinder.held_to < 1 and self._guard.is_leader:
-            say(rewinds.resumed(self._held, self._may_rewind))
+            say(wording.resumed(self._held, self._may_rewind))
 
     def step(self, inputs: StepInputs, ring: RecordRing, update: Update) -> tuple[Verdict, Any]:
         if not self._is_active:  # it only keeps a checkpoint's history
             return self._guard.step(inputs, ring, update)
-        self._rivals.note_step(self._guard)
+        self._alternating.note_step(self._guard)
         inputs.facts.rewind, self._mark = self._mark, None
         try:
-            return self._watched_step(inputs, ring, update)
+            return self._checked_step(inputs, ring, update)
         except TrainingDiverged as halt:
             halt._weight = self._bad_weight if halt.reason == "divergence" else None
             raise
 
-    def _watched_step(
+    def _checked_step(
         self, inputs: StepInputs, ring: RecordRing, update: Update
     ) -> tuple[Verdict, Any]:
         guard = self._guard
@@ -185,7 +181,7 @@ class RewindingGuard:
                 with self._waiting():
                     guard.raise_if_halted(may_communicate=True)
             else:
-                self._obey(rewinder.advance(state, used_rate, used_slope, guard.steps))
+                self._execute(rewinder.advance(state, used_rate, used_slope, guard.steps))
         assert self._store is not None
         self._edits.note_end_of_step(self._store.weights)
         self._follow_check()
@@ -195,23 +191,23 @@ class RewindingGuard:
         if not self._may_rewind or self._guard.policy.on_nonfinite == "raise":
             return False
         earlier, steps = self.rewinds, self._guard.steps
-        self._obey(self._rewinder.inspect_at_halt(halt.step or 0, steps))
+        self._execute(self._rewinder.inspect_at_halt(halt.step or 0, steps))
         return self.rewinds > earlier
 
-    def _obey(self, order: tuple[int, int, int]) -> None:
-        task, slot, newer = order
-        if task == _Task.NOTHING:
+    def _execute(self, command: Command | None) -> None:
+        if command is None:
             return
         assert self._store is not None
-        if task == _Task.SNAPSHOT:
+        kind, slot = command.kind, command.slot
+        if kind == CommandKind.SNAPSHOT:
             if self._may_rewind:
                 self._take_snapshot(self._store, slot)
-        elif task == _Task.INSPECT:
+        elif kind == CommandKind.INSPECT:
             self._slope = None
-            self._obey(self._inspect(self._store, slot, newer))
+            self._execute(self._inspect(self._store, slot, command.newer))
         else:
-            is_rewind = task in (_Task.REWIND, _Task.GIVE_UP)
-            self._announce(_Task(task), is_rewind and self._go_back(self._store, slot))
+            is_rewind = kind in (CommandKind.REWIND, CommandKind.GIVE_UP)
+            self._announce(kind, is_rewind and self._go_back(self._store, slot))
 
     def _go_back(self, store: SnapshotStore, slot: int) -> bool:
         """Returns whether the program is left with a broken copy of the weights."""
@@ -230,8 +226,8 @@ class RewindingGuard:
         self._edits.forget_versions()
         return has_copy
 
-    def _inspect(self, store: SnapshotStore, oldest: int, newest: int) -> tuple[int, int, int]:
-        guard, weights, began = self._guard, store.weights, Episode(*self._rewinder.episode).began
+    def _inspect(self, store: SnapshotStore, oldest: int, newest: int) -> Command | None:
+        guard, weights, began = self._guard, store.weights, self._rewinder.event["began"]
         with self._waiting():
             guard.backend.wait(math.inf)
             peaks = inspection.peaks_of(weights)
@@ -248,7 +244,7 @@ class RewindingGuard:
                     weights, self._first_gradients, guard.ranks
                 ),
                 was_edited=self._edits.may_explain(began),
-                has_rival=self._rivals.are_present,
+                has_alternating_optimizer=self._alternating.are_present,
                 has_grown_weights=inspection.has_any_grown(peaks, newer),
                 has_doubled_matrices=inspection.have_doubled(
                     inspection.gains_of(weights), self._first_gains
@@ -256,12 +252,12 @@ class RewindingGuard:
                 has_wiped_layer=any(are_wiped[:-_HEAD_TENSORS]),
                 has_wiped_head=any(are_wiped[-_HEAD_TENSORS:]),
             )
-            is_hopeless = any(map(math.isnan, earlier)) and any(map(math.isnan, newer))
-            is_hopeless, *found = guard.ranks.on_any_rank([is_hopeless, *own])
+            has_no_sound_snapshot = any(map(math.isnan, earlier)) and any(map(math.isnan, newer))
+            has_no_sound_snapshot, *found = guard.ranks.on_any_rank([has_no_sound_snapshot, *own])
         suspects = itertools.compress(weights, are_bad if any(are_bad) else are_wiped)
         self._bad_weight = next(map(guard.model.parameters.name_of.get, suspects), None)
-        if is_hopeless and any(are_bad):
-            raise diverged(began, "divergence", rewinds.why_hopeless(self._bad_weight))
+        if has_no_sound_snapshot and any(are_bad):
+            raise diverged(began, "divergence", wording.why_hopeless(self._bad_weight))
         return self._rewinder.after_inspection(inspection.Inspection(*found))
 
     def _find_wiped(self, store: SnapshotStore, slot: int, began: int) -> list[bool]:
@@ -273,18 +269,20 @@ class RewindingGuard:
             for weight, saved in zip(store.weights, store.weights_in(slot), strict=True)
         ]
 
-    def _announce(self, task: _Task, has_broken_copy: bool) -> None:
-        episode = Episode(*self._rewinder.episode, weight=self._bad_weight)
-        if task == _Task.RAISE:
-            raise diverged(episode.began, "divergence", rewinds.why_raised(episode))
-        if task == _Task.GIVE_UP:
-            message = rewinds.why_given_up(episode, _native.MAX_REWINDS)
-            raise diverged(episode.began, "divergence", message)
-        if task == _Task.REWIND:
-            self._report(rewinds.went_back(episode, self._held, has_broken_copy))
+    def _announce(self, kind: CommandKind, has_broken_copy: bool) -> None:
+        event = DivergenceEvent(**self._rewinder.event, weight=self._bad_weight)
+        if kind == CommandKind.RAISE:
+            raise diverged(event.began, "divergence", wording.why_raised(event))
+        if kind == CommandKind.GIVE_UP:
+            message = wording.why_given_up(event, _native.MAX_REWINDS)
+            raise diverged(event.began, "divergence", message)
+        if kind == CommandKind.REWIND:
+            self._report(wording.went_back(event, self._held, has_broken_copy))
         else:
-            describe = rewinds.stayed if task == _Task.STAY else rewinds.lifted_limit
-            self._report(describe(episode, self._held))
+            describe = (
+                wording.kept_weights if kind == CommandKind.KEEP_WEIGHTS else wording.lifted_limit
+            )
+            self._report(describe(event, self._held))
 
     def _report(self, finding: Finding) -> None:
         self._observers.tell("on_finding", finding)

@@ -18,6 +18,8 @@ _SURVIVING = 0.1
 _GROWING = 10
 # A trained tensor keeps nearly all of itself from one snapshot to the next. Fresh values keep none.
 _LEAST_KEPT = 0.1
+# A tensor that has grown this much was overrun by updates, and not replaced.
+_DROWNING = 2
 # Fewer fresh values can resemble the old ones by chance.
 _FEWEST_TO_COMPARE = 16
 # The norm of a matrix's typical row is 0.58 after torch's default initialisation.
@@ -27,13 +29,13 @@ _FEWEST_MATRICES = 3
 
 
 class Inspection(NamedTuple):
-    """As in csrc/core/remedy.h."""
+    """As in csrc/core/rewind_plan.h."""
 
     has_bad_weights: bool
     has_bad_snapshot: bool
     has_dead_units: bool
     was_edited: bool
-    has_rival: bool
+    has_alternating_optimizer: bool
     has_grown_weights: bool
     has_doubled_matrices: bool
     has_wiped_layer: bool
@@ -81,7 +83,7 @@ def is_wiped(weight: Tensor, saved: Tensor) -> bool:
     if weight.dim() < 2 and old.mean().abs() < old.std():
         return False
     size = old.dot(old)
-    return bool(now.dot(old).abs() < _LEAST_KEPT * size and now.dot(now) < 4 * size)
+    return bool(now.dot(old).abs() < _LEAST_KEPT * size and now.dot(now) < _DROWNING**2 * size)
 
 
 def count_nonzero_gradients(weights: Sequence[Tensor]) -> list[int | None]:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 # So that their shares fit in a checkpoint's string.
 _MAX_SPARED_GROUPS = 5000
+# A group whose share has fallen by this factor did not move with the highest rate.
+_LOST_SHARE = 2
 
 
 def scheduled_rates(groups: list[dict[str, Any]]) -> list[float]:
@@ -45,7 +47,7 @@ class GroupShares:
     def go_back_to(self, slot: int, rates: list[float]) -> None:
         earlier = self._in_snapshots[slot][:_MAX_SPARED_GROUPS]
         pairs = zip(earlier, _shares_of(rates), strict=False)
-        self.kept = earlier if any(then > 2 * now > 0 for then, now in pairs) else []
+        self.kept = earlier if any(then > _LOST_SHARE * now > 0 for then, now in pairs) else []
 
 
 def _shares_of(rates: list[float]) -> list[float]:

@@ -25,7 +25,7 @@ class _Stored:
     as_whole: Callable[[Tensor], Tensor]
 
 
-class Snapshot:
+class HostSnapshot:
     def __init__(self) -> None:
         self._buffers: dict[Path, Tensor] = {}
         self._tree: Any = None
@@ -79,6 +79,7 @@ def local_tensors_in(tree: Any) -> dict[Path, Tensor]:
 
 
 def _map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    """torch's pytree takes a subclass of dict for a leaf, and an optimizer's state may be one."""
     if isinstance(tree, dict):
         mapped = copy.copy(tree)  # of the same kind
         mapped.update({key: _map_leaves(function, v, (*path, key)) for key, v in tree.items()})

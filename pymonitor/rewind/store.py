@@ -18,7 +18,7 @@ from pymonitor.model import shards
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.rewind import memory
 from pymonitor.rewind.inspection import peaks_of
-from pymonitor.rewind.snapshot import Snapshot, local_tensors_in
+from pymonitor.rewind.snapshot import HostSnapshot, local_tensors_in
 
 _BASELINE = [word for name, word, _ in _native.SAVED_FIELDS if name.startswith("baseline.")]
 _NOT_SAVED = ...  # which a deep copy leaves as it is
@@ -40,7 +40,7 @@ class SnapshotStore:
         # The keys of the parameter groups that the optimizer's `step` changes.
         self._own_keys: set[str] = earlier._own_keys if earlier else set()
         self._pinned: int = earlier._pinned if earlier else 0  # bytes, which torch never gives back
-        self._snapshots = [Snapshot() for _ in range(_native.SNAPSHOT_SLOTS)]
+        self._snapshots = [HostSnapshot() for _ in range(_native.SNAPSHOT_SLOTS)]
         self._peaks: dict[int, list[float]] = {}
         self._steps: dict[int, int] = {}
 

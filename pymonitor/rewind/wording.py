@@ -2,20 +2,15 @@
 
 from typing import NamedTuple
 
+from pymonitor._native import Cause
 from pymonitor.diagnosis.finding import found
 from pymonitor.records import Finding, Severity
 
-# In the order of Trouble in csrc/core/divergence.h.
-TROUBLES = (
-    *(None, "explosion", "rise", "creep", "dead_start", "dead_units", "bad_weights", "skips"),
-    *("bad_shard", "detour", "wiped_weights", "large_updates"),
-)
 
+class DivergenceEvent(NamedTuple):
+    """As in csrc/core/rewind_plan.h, with the name of the first weight that was broken or wiped."""
 
-class Episode(NamedTuple):
-    """As in csrc/core/remedy.h, with the name of the first weight that was broken or wiped."""
-
-    trouble: int
+    cause: Cause
     began: int
     from_step: int
     to_step: int
@@ -35,10 +30,10 @@ class HeldRates(NamedTuple):
         return f"Its learning rates are {held}."
 
 
-def went_back(episode: Episode, held: HeldRates, has_broken_copy: bool) -> Finding:
+def went_back(event: DivergenceEvent, held: HeldRates, has_broken_copy: bool) -> Finding:
     message = (
-        f"{_symptom(episode)} The run went back to the weights and the optimizer's state from "
-        f"before step {episode.to_step}, and goes on with the next batches."
+        f"{_symptom(event)} The run went back to the weights and the optimizer's state from "
+        f"before step {event.to_step}, and goes on with the next batches."
     )
     message += f" {held}" if held.factor < 1 else ""
     if has_broken_copy:
@@ -46,46 +41,45 @@ def went_back(episode: Episode, held: HeldRates, has_broken_copy: bool) -> Findi
             " The program's own copy of the weights, such as a moving average, took in the broken "
             "values and still holds them. Set it to the model's weights again before you use it."
         )
-    return _finding(episode, "error" if has_broken_copy else "warning", message, True, held)
+    return _finding(event, "error" if has_broken_copy else "warning", message, True, held)
 
 
-def stayed(episode: Episode, held: HeldRates) -> Finding:
-    if TROUBLES[episode.trouble] == "skips":
+def kept_weights(event: DivergenceEvent, held: HeldRates) -> Finding:
+    if event.cause == Cause.skips:
         why = "It came with no warning, as happens when the fault is in the batches"
     else:
         why = (
-            f"The gradients do not say that the weights from before step {episode.to_step} would "
+            f"The gradients do not say that the weights from before step {event.to_step} would "
             "do better, as happens when the data has changed"
         )
-    message = f"{_symptom(episode)} {why}, so the run was not rewound."
-    return _finding(episode, "info", message, False, held)
+    message = f"{_symptom(event)} {why}, so the run was not rewound."
+    return _finding(event, "info", message, False, held)
 
 
-def lifted_limit(episode: Episode, held: HeldRates) -> Finding:
+def lifted_limit(event: DivergenceEvent, held: HeldRates) -> Finding:
     message = (
-        f"The weights from before step {episode.to_step} score {episode.loss:.4g} on the present "
+        f"The weights from before step {event.to_step} score {event.loss:.4g} on the present "
         "batches, so the data has changed. The run goes on without the lower learning rate that "
         "came with its last rewind."
     )
-    return _finding(episode, "info", message, False, held)
+    return _finding(event, "info", message, False, held)
 
 
 def _finding(
-    episode: Episode, severity: Severity, message: str, kept: bool, held: HeldRates
+    event: DivergenceEvent, severity: Severity, message: str, kept: bool, held: HeldRates
 ) -> Finding:
-    cause = TROUBLES[episode.trouble]
-    names_weight = episode.weight and cause in ("bad_weights", "wiped_weights")
+    names_weight = event.weight and event.cause in (Cause.bad_weights, Cause.wiped_weights)
     return found(
         "rewind",
         severity,
-        episode.from_step,
+        event.from_step,
         message,
-        from_step=episode.from_step,
-        to_step=episode.to_step,
+        from_step=event.from_step,
+        to_step=event.to_step,
         kept=kept,
-        cause=cause,
+        cause=event.cause.name,
         lr_factor=held.factor,
-        **({"parameter": episode.weight} if names_weight else {}),
+        **({"parameter": event.weight} if names_weight else {}),
     )
 
 
@@ -99,18 +93,17 @@ def resumed(held: HeldRates, may_rewind: bool) -> str:
     )
 
 
-def why_raised(episode: Episode) -> str:
-    trouble = TROUBLES[episode.trouble]
-    if trouble == "bad_weights" and episode.began == 0:  # no step made it, and no rewind helps
-        return f"the run cannot begin. {_symptom(episode)} Check how it is initialised or loaded."
-    if trouble == "dead_start" or episode.began == 0:
+def why_raised(event: DivergenceEvent) -> str:
+    if event.cause == Cause.bad_weights and event.began == 0:  # no step did it, so no rewind helps
+        return f"the run cannot begin. {_symptom(event)} Check how it is initialised or loaded."
+    if event.began == 0:
         advice = "Start again with a lower learning rate"
-    elif trouble == "creep":  # which is noticed long after it began
+    elif event.cause == Cause.creep:  # which is noticed long after it began
         advice = "Go back to a checkpoint from before the loss began to rise"
     else:
-        advice = f"Go back to a checkpoint before step {episode.began}"
+        advice = f"Go back to a checkpoint before step {event.began}"
     return (
-        f"the run has diverged. {_symptom(episode)} {advice}, or let "
+        f"the run has diverged. {_symptom(event)} {advice}, or let "
         'Policy(on_divergence="rewind") do that.'
     )
 
@@ -122,43 +115,42 @@ def why_hopeless(weight: str | None) -> str:
     )
 
 
-def why_given_up(episode: Episode, tries: int) -> str:
+def why_given_up(event: DivergenceEvent, tries: int) -> str:
     return (
-        f"the run has diverged again after {tries} rewinds in a row. {_symptom(episode)} The best "
-        f"weights that were saved, from before step {episode.to_step}, are in place."
+        f"the run has diverged again after {tries} rewinds in a row. {_symptom(event)} The best "
+        f"weights that were saved, from before step {event.to_step}, are in place."
     )
 
 
-def _symptom(episode: Episode) -> str:
-    began, losses = episode.began, f"{episode.usual_loss:.4g} to {episode.loss:.4g}"
+def _symptom(event: DivergenceEvent) -> str:
+    began, losses = event.began, f"{event.usual_loss:.4g} to {event.loss:.4g}"
     return {
-        "explosion": f"From step {began} the loss exploded, from {losses}.",
-        "rise": f"From step {began} the loss rose from {losses}, and it was not recovering.",
-        "creep": f"By step {began} the loss had crept up from {losses}.",
-        "dead_start": "The loss blew up at the start, and the model has learned nothing since.",
-        "dead_units": (
+        Cause.explosion: f"From step {began} the loss exploded, from {losses}.",
+        Cause.rise: f"From step {began} the loss rose from {losses}, and it was not recovering.",
+        Cause.creep: f"By step {began} the loss had crept up from {losses}.",
+        Cause.dead_units: (
             f"{f'The loss blew up at step {began}' if began else 'The model has not learned'}, and "
             "most of the gradients are now exactly zero, as when units have died."
         ),
-        "bad_weights": (
-            f"By step {began} the parameter {episode.weight} held a value that was not finite or "
+        Cause.bad_weights: (
+            f"By step {began} the parameter {event.weight} held a value that was not finite or "
             "was vastly too large."
         ),
-        "wiped_weights": (
-            f"At step {began} the loss jumped from {losses}, and the parameter {episode.weight} "
+        Cause.wiped_weights: (
+            f"At step {began} the loss jumped from {losses}, and the parameter {event.weight} "
             "had lost all that it held."
         ),
-        "large_updates": (
+        Cause.large_updates: (
             "The first updates more than doubled most of the weight matrices, and the model had "
             "learned nothing from them, as happens when the learning rate is too high."
         ),
-        "skips": f"A streak of skips began at step {began}, though the weights were finite.",
-        "bad_shard": (
+        Cause.skips: f"A streak of skips began at step {began}, though the weights were finite.",
+        Cause.bad_shard: (
             f"By step {began} the loss had been high for a while, perhaps from bad batches that "
             "had since ended."
         ),
-        "detour": (
-            f"The loss jumped at step {began} and has jumped again, to {episode.loss:.4g}, as when "
+        Cause.detour: (
+            f"The loss jumped at step {began} and has jumped again, to {event.loss:.4g}, as when "
             "the model has learned a stretch of wrong data that is now over."
         ),
-    }[TROUBLES[episode.trouble] or ""]
+    }[event.cause]

@@ -1,26 +1,14 @@
 """A policy gradient's loss grows with its episodes, so a rise in it is no cause for a rewind."""
 
 import copy
-import random
 
 import pytest
 import torch
 
 from pymonitor import MonitoredOptimizer, Policy
+from tests.rewind.scripted import causes
 from tests.rewind.training import RAISE, REWIND
 from tests.support import assert_bit_identical, codes
-
-
-def causes(loss_at, rate_at=lambda step: 0.01):
-    """Of the rewinds that were considered in a run whose losses are given."""
-    model, noise = torch.nn.Linear(1, 1), random.Random(0)
-    optimizer = MonitoredOptimizer(torch.optim.SGD(model.parameters()), model, policy=REWIND)
-    for step in range(300):
-        optimizer.param_groups[0]["lr"] = rate_at(step)
-        optimizer.zero_grad()
-        model(torch.ones(1)).sum().backward()
-        optimizer.step(loss=loss_at(step, noise))
-    return {found.evidence["cause"] for found in optimizer.findings() if found.code == "rewind"}
 
 
 def falling_then_high(settles_at, until=300, height=40):

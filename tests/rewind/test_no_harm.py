@@ -142,13 +142,16 @@ def test_a_gans_generator_or_critic_is_left_alone(seed, are_wrapped):
 
 
 def test_two_wrappers_in_turns_are_rewound_only_for_a_violent_fault():
+    def shuffled(targets):
+        return targets.flip(0)
+
     alone, first, second = Training(), Training(), Training()
     for step in range(1, 161):
         for run in (first, second):
             run.until(step)
         if step == 100:
-            first.model[-1].weight.data.neg_()
+            first.relabel = shuffled
             spoil(second.model[0].weight)
-    alone.until(100).model[-1].weight.data.neg_()
+    alone.until(100).relabel = shuffled
     assert alone.until(160).found()
     assert (first.found(), second.rewinds) == ([], 1)

@@ -58,6 +58,15 @@ def test_a_wiped_layer_is_named_and_restored(through):
     assert run.until(run.steps + 5).is_well
 
 
+def test_a_wiped_head_is_restored_once_the_gradient_agrees():
+    run = Training().until(120)
+    run.set_rate(0.002)  # or it would learn the head again at once
+    run.model[3].weight.data.zero_()
+    evidence = only(run.until_rewound().found(), "rewind").evidence
+    assert (evidence["cause"], evidence["parameter"]) == ("wiped_weights", "3.weight")
+    assert 122 < evidence["from_step"] < 128
+
+
 @pytest.mark.parametrize("value", [math.nan, 3e37])
 @pytest.mark.parametrize("other", ["average", "sound copy", "dead model"])
 def test_only_a_moving_average_that_took_in_broken_weights_is_an_error(other, value):
@@ -100,6 +109,12 @@ def test_a_rate_that_jumps_is_held_down_where_no_scheduler_sees_it():
     assert run.until(180).is_well
     assert run.inner.param_groups[0]["lr"] == pytest.approx(3 * 0.999**80)
     assert run.rate < 0.02
+
+
+def test_a_rate_that_jumps_in_a_young_run_is_held_to_what_it_was():
+    run = Training(sgd).until(60)
+    run.set_rate(3.0)
+    assert run.until_rewound().until(run.steps + 1).rate == pytest.approx(0.01, rel=0.1)
 
 
 def test_a_rate_that_the_user_corrects_is_let_go():
@@ -222,6 +237,19 @@ def test_what_an_optimizer_keeps_in_its_groups_goes_back_but_its_rate_does_not(f
     to_step = run.until_rewound().found()[0].evidence["to_step"]
     assert [group["new"], group["in_place"], group["pair"][0]] == [to_step] * 3
     assert group["lr"] == 0.005
+
+
+def test_state_in_a_dict_of_the_optimizers_own_kind_is_restored_in_place():
+    class State(dict):
+        def __missing__(self, key):
+            return self.setdefault(key, {})
+
+    run = Training()
+    run.inner.state = State()
+    moment = run.until(60).inner.state[run.model[0].weight]["exp_avg"]
+    spoil(moment)
+    assert run.until_rewound().inner.state[run.model[0].weight]["exp_avg"] is moment
+    assert moment.isfinite().all()
 
 
 def test_weights_that_have_changed_their_dtype_are_still_restored():

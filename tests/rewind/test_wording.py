@@ -5,7 +5,8 @@ import math
 import pytest
 
 from pymonitor import Policy, diagnose
-from pymonitor.rewind import wording as rewinds
+from pymonitor._native import Cause
+from pymonitor.rewind import wording
 from tests.rewind.training import Training, sgd, spoil
 from tests.support import codes, only, read_events, read_steps
 
@@ -70,14 +71,13 @@ def test_a_run_that_gives_no_loss_is_told_what_it_misses(caplog):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "began", "advice"),
+    ("cause", "began", "advice"),
     [
-        ("bad_weights", 0, "how it is initialised"),
-        ("dead_start", 40, "Start again"),
-        ("dead_units", 0, "Start again"),
-        ("creep", 500, "before the loss began to rise"),
+        (Cause.bad_weights, 0, "how it is initialised"),
+        (Cause.dead_units, 0, "Start again"),
+        (Cause.creep, 500, "before the loss began to rise"),
     ],
 )
-def test_raise_names_no_checkpoint_that_would_not_help(trouble, began, advice):
-    episode = rewinds.Episode(rewinds.TROUBLES.index(trouble), began, began, 0, 1, 2)
-    assert advice in rewinds.why_raised(episode)
+def test_raise_names_no_checkpoint_that_would_not_help(cause, began, advice):
+    event = wording.DivergenceEvent(cause, began, began, 0, 1, 2)
+    assert advice in wording.why_raised(event)

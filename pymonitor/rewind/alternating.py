@@ -5,6 +5,7 @@ A rewind does not take the other model back, so the loss cannot say which weight
 
 from pymonitor.guard.step import Guard, latest_on_thread
 
+# Two turns within this many steps show a rhythm, as of a critic that takes several steps to one.
 _REMEMBERED_STEPS = 16
 
 
