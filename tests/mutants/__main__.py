@@ -7,6 +7,7 @@ import sys
 
 from tests.builds import ROOT, build, run
 from tests.mutants import catalog
+from tests.mutants.rebuild import rebuild_extensions
 
 COPY = ROOT / "build/mutants"
 
@@ -29,14 +30,6 @@ def plant(mutant):
         text = (COPY / edit["path"]).read_text()
         assert edit["old"] in text, f"{mutant.name} no longer fits {edit['path']}"
         (COPY / edit["path"]).write_text(text.replace(edit["old"], edit["new"], 1))
-
-
-def rebuild_extensions():
-    for target in ("_native", "_rule"):
-        built = build(
-            "host", "-DCMAKE_CXX_FLAGS=-O0", target=target, root=COPY, env={"PYMONITOR_CUDA": "0"}
-        )
-        shutil.copyfile(built, COPY / "pymonitor" / built.name)
 
 
 def first_failure(*arguments):
@@ -79,7 +72,7 @@ def failure_with(mutant):
     if not mutant.tests:
         return first_failure_without_a_card(mutant.suite)
     if mutant.needs_build:
-        rebuild_extensions()
+        rebuild_extensions(COPY, mutant)
     return first_failure(*mutant.tests)
 
 
