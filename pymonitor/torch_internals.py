@@ -1,4 +1,4 @@
-"""Every use of a private attribute of torch. The tests of each feature fail if one changes."""
+"""The core's uses of torch's private attributes. The tests of each feature fail if one changes."""
 
 import functools
 import inspect
@@ -14,8 +14,6 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 # The fused steps of these releases were compared with updaters/kernels.py, line by line.
@@ -199,27 +197,6 @@ def is_unscaling(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name == "_unscale_grads_"
 
 
-class DispatchMode(TorchDispatchMode):
-    """It sees every operator below autograd and autocast, in the backward pass too."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # whoever enters it turns the compiler off
-
-    def remove(self) -> None:
-        """Like `__exit__`, but wherever it is among the modes that have been entered since."""
-        modes = _python_dispatch._get_current_dispatch_mode_stack()
-        later = modes[modes.index(self) + 1 :] if self in modes else None
-        if later is not None:
-            for mode in reversed(later):
-                _python_dispatch._pop_mode(getattr(mode, "_mode_key", None))
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-            for mode in later:
-                _python_dispatch._push_mode(mode)
-
-
 def is_wrapper_subclass(kind: type[torch.Tensor]) -> bool:
     """Such as a DTensor or a masked tensor, which has no memory of its own."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -229,50 +206,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
-    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
-
-
-running_node: Callable[[], Any] = torch._C._current_autograd_node
-MODULE_CALL = nn.Module._call_impl.__code__
 START_OF_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
-# Where `backward` makes the gradient of the loss, with `ones_like`.
-SEEDING_OF_BACKWARD = torch.autograd._make_grads.__code__
 
 
 def is_in_backward() -> bool:
     """On whichever thread runs the pass: in a node, a hook, or a callback at its end."""
     return torch._C._current_graph_task_id() != -1
-
-
-def latest_node_number() -> int:
-    """Inside an operator, that of the node which autograd has just made for it, if it made one."""
-    return torch._C._autograd._get_sequence_nr() - 1
-
-
-def number_of(node: Any) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
-
-
-def shape_of_result(node: Any, place: int) -> tuple[int, ...]:
-    """Of the forward operation. A nested tensor has none."""
-    metadata = node._input_metadata[place]
-    return (-1,) if metadata.is_nested_tensor else tuple(metadata.shape)
-
-
-def reduced_dimensions(node: Any) -> tuple[int, ...]:
-    return tuple(getattr(node, "_saved_dim", None) or (0,))
-
-
-def roots_of_backward(frame: FrameType | None) -> list[torch.Tensor]:
-    """What the outermost `backward()` above this frame was called on."""
-    roots: Iterable[object] = ()
-    while frame:
-        if frame.f_code is START_OF_BACKWARD:
-            roots = frame.f_locals["t_outputs"]
-        frame = frame.f_back
-    return [root for root in roots if isinstance(root, torch.Tensor)]
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -283,38 +222,6 @@ def uses_compiled_autograd() -> bool:
     """It compiles the hooks of tensors too, and does so again when they change."""
     utils = sys.modules.get("torch._dynamo.utils")
     return bool(getattr(utils, "counters", {}).get("compiled_autograd"))
-
-
-def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Without coalescing a sparse tensor, which would wait for its device."""
-    if tensor.layout == torch.strided:
-        return tensor
-    return tensor._values() if tensor.is_sparse else tensor.values()
-
-
-def list_parameters(model: nn.Module | None) -> list[torch.Tensor]:
-    """Several times as fast as `parameters()`, which builds every name. Tied ones may repeat."""
-    params: list[Any] = []
-    waiting, seen = [model], set()
-    while waiting:
-        if (module := waiting.pop()) is not None and id(module) not in seen:
-            seen.add(id(module))
-            params += module._parameters.values()
-            if children := module._modules:
-                waiting += list(children.values())[::-1]
-    return [param for param in params if param is not None]
-
-
-def parameters_by_id(model: nn.Module | None) -> dict[int, torch.Tensor]:
-    return {id(param): param for param in list_parameters(model)}
-
-
-def gradient_versions(params: list[torch.Tensor]) -> list[int | None]:
-    with torch._C.DisableTorchFunctionSubclass():
-        try:
-            return [None if (grad := param.grad) is None else grad._version for param in params]
-        except RuntimeError:
-            return [None if param.grad is None else version_of(param.grad) for param in params]
 
 
 def buffers_of(layer: nn.Module) -> Any:

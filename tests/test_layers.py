@@ -11,7 +11,7 @@ from tests.support import run_python
 
 def test_imports_point_one_way():
     pytest.importorskip("importlinter")
-    assert "1 kept, 0 broken" in run(["lint-imports", "--no-cache"]).stdout
+    assert "2 kept, 0 broken" in run(["lint-imports", "--no-cache"]).stdout
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import torch
 
 from pymonitor import MonitoredOptimizer
 from pymonitor.checks.loop import LoopChecks
-from pymonitor.checks.loop.view import INTERVAL
+from pymonitor.checks.loop.helpers.view import INTERVAL
 from pymonitor.cli import bench_cases, demo_task
 from pymonitor.cli.bench_timing import Contender, Spread, interleave
+from pymonitor.events import Observer
 
 _ROUNDS = 15
 
@@ -42,13 +43,15 @@ def _benchmark_row(name: str, case: bench_cases.Case) -> str:
 def _row(name: str, optimizer: MonitoredOptimizer, step: Callable[[], object]) -> str:
     for _ in range(INTERVAL + 1):  # the first steps are all looked at
         step()
-    recorder = optimizer._recorder
-    real, muted = recorder._checks, LoopChecks(recorder._checks.loop, muted=["all"])
-    timed = _Timed(real)
+    observers, real = optimizer._monitor.observers, optimizer._monitor.plug_in("loop")
+    muted, timed = Observer(), _Timed(real)
+    current = [real]
 
-    def stepping_with(checks: LoopChecks | _Timed) -> Contender:
+    def stepping_with(checks: Observer) -> Contender:
         def contender(calls: int) -> None:
-            recorder._checks = checks
+            observers.remove(current.pop())
+            observers.insert(0, checks)
+            current.append(checks)
             for _ in range(calls * INTERVAL):  # so that every sample holds its share of looks
                 step()
 
@@ -67,16 +70,20 @@ def _row(name: str, optimizer: MonitoredOptimizer, step: Callable[[], object]) -
     )
 
 
-class _Timed:
+class _Timed(Observer):
     def __init__(self, checks: LoopChecks) -> None:
-        self.loop, self.seconds = checks.loop, 0.0
-        for name in ("note_loss", "begin_step", "end_step"):
-            setattr(self, name, self._timing(getattr(checks, name)))
+        self._checks, self.seconds = checks, 0.0
 
-    def _timing(self, method: Callable[..., None]) -> Callable[..., None]:
-        def timed(*args: object) -> None:
-            began = time.perf_counter()
-            method(*args)
-            self.seconds += time.perf_counter() - began
+    def on_loss(self, loss: object) -> None:
+        self._time(self._checks.on_loss, loss)
 
-        return timed
+    def before_step(self, step: object) -> None:
+        self._time(self._checks.before_step, step)
+
+    def after_step(self, step: object, verdict: object) -> None:
+        self._time(self._checks.after_step, step, verdict)
+
+    def _time(self, method: Callable[..., None], *args: object) -> None:
+        began = time.perf_counter()
+        method(*args)
+        self.seconds += time.perf_counter() - began

@@ -36,12 +36,6 @@ def synchronize(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
-def recorded_event() -> torch.cuda.Event:
-    event = torch.cuda.Event()
-    event.record()
-    return event
-
-
 def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 

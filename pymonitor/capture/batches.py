@@ -17,7 +17,7 @@ SAMPLED_STEPS = 8
 ORDINARY_BYTES = 8 * 2**20  # of a batch: enough to show what is usual
 
 
-class Tracer(Protocol):
+class StepTracer(Protocol):
     """See tracing/trace.py."""
 
     def start(self) -> None: ...

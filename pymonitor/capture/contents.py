@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymonitor import torch_internals
+from pymonitor import pytree, torch_internals
 from pymonitor.formats.incidents import Fields
 
 Array = Tensor | np.ndarray[Any, Any]
@@ -85,7 +85,7 @@ class Contents:
                 edited.add(id(array))
         named = named_arrays(self.tree).items()
         self.edited = self.edited | {name for name, array in named if id(array) in edited}
-        self.tree = _with_arrays(self.tree, lambda array: replacements[id(array)])
+        self.tree = pytree.map_leaves(lambda leaf: replacements.get(id(leaf), leaf), self.tree)
         self.arrays = [array for array in replacements.values() if array is not None]
         self.has_lost_arrays |= len(self.arrays) < len(replacements)
         self.bytes = sum(array.nbytes for array in self.arrays)
@@ -195,13 +195,3 @@ def _private_copy(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         return np.array(array, order="C")
     return array.as_subclass(Tensor).clone(memory_format=torch.contiguous_format)
-
-
-def _with_arrays(tree: Any, convert: Callable[[Array], Any]) -> Any:
-    if isinstance(tree, Tensor | np.ndarray):
-        return convert(tree)
-    if isinstance(tree, dict):
-        return type(tree)({key: _with_arrays(value, convert) for key, value in tree.items()})
-    if isinstance(tree, list | tuple):
-        return type(tree)(_with_arrays(value, convert) for value in tree)
-    return tree

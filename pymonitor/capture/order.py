@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pymonitor.capture.contents import Contents
 from pymonitor.capture.fingerprint import Fingerprint, take_fingerprint
+from pymonitor.capture.lengths import length_of
 from pymonitor.errors import raise_if_programs
-from pymonitor.outputs.progress_bar import length_of
 
 OPENING = 16  # batches
 _ROUNDS_OF_WORKERS = 3  # further batches for each, so that many workers can be compared too
@@ -46,7 +46,8 @@ class Order:
         self.workers = loader.num_workers  # who take turns, a batch each
         self.has_persistent_workers = loader.persistent_workers
         self.shuffler = _find_shuffler(loader, dataset if self.is_stream else None)
-        self._length = length_of(loader) if self.shuffler and not self.is_stream else None
+        is_counted = self.shuffler and not self.is_stream
+        self._length = length_of(loader, may_ask_dataset=False) if is_counted else None
         self._is_unbatched = loader.batch_sampler is None
         self.draws: list[list[Hashable]] = []
         self.fingerprints: list[Fingerprint] = []

@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch.optim import Optimizer
 
-from pymonitor.capture.batches import Tracer
+from pymonitor.capture.batches import StepTracer
+from pymonitor.capture.lengths import length_of
 from pymonitor.capture.passes import begin_pass
 from pymonitor.capture.proxies import FollowedIterator, reduce_to
 from pymonitor.capture.tracker import BatchTracker
@@ -119,7 +120,7 @@ class _TrackedIterator(FollowedIterator):
 
 class _Epoch:
     _bar: ProgressBar | None = None
-    _tracer: Tracer | None = None
+    _tracer: StepTracer | None = None
     _is_open = False
 
     def __init__(self, loader: Iterable[Any], monitors: list[Monitor], options: _Options) -> None:
@@ -174,7 +175,8 @@ class _Epoch:
         if self._options.shows_bar and all(job_rank(guard.optimizer) == 0 for guard in guards):
             first = next(iter(self._trackers), None)
             title = f"epoch {first.epochs - 1}" if first else None
-            self._bar = ProgressBar(self._loader, title, first.last_pass_length if first else None)
+            total = length_of(self._loader, may_ask_dataset=True)
+            self._bar = ProgressBar(title, total or (first.last_pass_length if first else None))
 
     def _close(self, is_complete: bool) -> None:
         if not self._is_open:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pymonitor.backends.measurement import StepInputs
 from pymonitor.backends.verdict import Verdict
-from pymonitor.capture.batches import ORDINARY_BYTES, SAMPLED_STEPS, Batch, StepBatches, Tracer
+from pymonitor.capture.batches import ORDINARY_BYTES, SAMPLED_STEPS, Batch, StepBatches, StepTracer
 from pymonitor.capture.contents import Contents
 from pymonitor.capture.passes import Fetched
 from pymonitor.errors import raise_if_programs
@@ -79,7 +79,7 @@ class BatchTracker(Observer):
         self.has_own_loader = False  # `track` or a trainer's integration gives it the batches
         self.saves_incidents = False
         self._is_under_trainer = False  # which says exactly what batches a step has
-        self.tracer: Tracer | None = None
+        self.tracer: StepTracer | None = None
         self._steps = 0
         self._latest: Batch | None = None  # for a further step on the same batch
         self._held: Batch | None = None  # the same batch, as the coming step holds it

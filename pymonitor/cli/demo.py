@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from pymonitor import MonitoredOptimizer, Policy, track
 from pymonitor.cli import report
-from pymonitor.cli.demo_task import Batch, Transformer, flip_bit, load, loss_on
+from pymonitor.cli.demo_task import TokenBatch, Transformer, flip_bit, load, loss_on
 from pymonitor.cli.info import describe_cuda
 from pymonitor.cli.options import add_device, at_least
 from pymonitor.formats.own_files import own_path
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _train_plain(
-    batches: list[Batch], flip_step: int, log_dir: Path, device: torch.device
+    batches: list[TokenBatch], flip_step: int, log_dir: Path, device: torch.device
 ) -> Transformer:
     from torch.utils.tensorboard import SummaryWriter
 
@@ -88,7 +88,7 @@ def _train_plain(
 
 
 def _train_guarded(
-    batches: list[Batch], flip_step: int, log_dir: Path, device: torch.device
+    batches: list[TokenBatch], flip_step: int, log_dir: Path, device: torch.device
 ) -> Transformer:
     model, inner = _start(device)
     policy = Policy(on_divergence="rewind")

@@ -15,7 +15,7 @@ _VOCABULARY = 128
 
 
 @dataclass(frozen=True)
-class Batch:
+class TokenBatch:
     text: Tensor
     weights: Tensor  # of each character's loss, as data pipelines use for masking and sampling
 
@@ -43,14 +43,14 @@ class Transformer(nn.Module):
         return logits
 
 
-def loss_on(model: Transformer, batch: Batch) -> Tensor:
+def loss_on(model: Transformer, batch: TokenBatch) -> Tensor:
     device = model.position.device
     text, weights = (part.to(device, non_blocking=True) for part in (batch.text, batch.weights))
     losses = functional.cross_entropy(model(text[:, :-1]).mT, text[:, 1:], reduction="none")
     return (losses * weights).sum() / weights.count_nonzero()
 
 
-def load(steps: int) -> tuple[list[Batch], Batch, dict[int, str]]:
+def load(steps: int) -> tuple[list[TokenBatch], TokenBatch, dict[int, str]]:
     """Training batches, held-out text, and the faults that were injected, by step."""
     words = " ".join(topics[name] for name in sorted(topics)).split()
     text = torch.tensor(list(" ".join(words).encode("ascii", errors="replace")))
@@ -80,5 +80,5 @@ def flip_bit(model: Transformer) -> None:
     model.head.weight.data.view(torch.int32)[ord("e"), 0] ^= 1 << 30
 
 
-def _clean(text: Tensor) -> Batch:
-    return Batch(text, torch.ones(len(text), CONTEXT))
+def _clean(text: Tensor) -> TokenBatch:
+    return TokenBatch(text, torch.ones(len(text), CONTEXT))

@@ -2,12 +2,10 @@
 
 import logging
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from tqdm.std import TqdmDefaultWriteLock, tqdm  # type: ignore[attr-defined]
 
-from pymonitor.errors import raise_if_programs
 from pymonitor.messages import FINDINGS_LOGGER, LOGGER
 
 
@@ -17,11 +15,11 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 class ProgressBar:
-    def __init__(self, loader: Iterable[Any], title: str | None, last_length: int | None) -> None:
+    def __init__(self, title: str | None, total: int | None) -> None:
         stream = _Stderr()
         self._bar = _Bar(
             desc=title,
-            total=length_of(loader) or last_length,
+            total=total,
             file=stream,
             unit="batch",
             miniters=1,
@@ -74,20 +72,3 @@ class _Stderr:
             return getattr(self._stream, method)(*arguments)
         except Exception:  # even a signal handler's, which would leave the lock held
             return None
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader) if _has_plain_length(loader) else None
-    except Exception as error:  # such as a data set that cannot tell
-        raise_if_programs(error)
-        return None
-
-
-def _has_plain_length(sized: object) -> bool:
-    """A program's own `__len__` may count batches by drawing them, which would change the epoch."""
-    method = getattr(type(sized), "__len__", None)
-    package = getattr(method, "__module__", "builtins").partition(".")[0]
-    parts = (getattr(sized, name, None) for name in ("batch_sampler", "sampler"))
-    is_plain = method is not None and package in ("builtins", "torch", "accelerate")
-    return is_plain and all(part is None or _has_plain_length(part) for part in parts)

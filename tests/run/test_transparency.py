@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from pymonitor import MonitoredOptimizer
 from pymonitor.capture.passes import Pass
-from pymonitor.checks.loop.view import Loop
+from pymonitor.checks.loop.helpers.view import Loop
 from pymonitor.guard.step import Guard
 from pymonitor.run.pending import PendingStep
 from tests.run.programs import (

@@ -13,8 +13,7 @@ from pymonitor.backends import devices
 from pymonitor.backends.measurement import StepInputs
 from pymonitor.backends.verdict import Verdict
 from pymonitor.checks.loop import losses
-from pymonitor.checks.loop.helpers.modes import is_training
-from pymonitor.checks.loop.view import INTERVAL, Loop, LoopCheck
+from pymonitor.checks.loop.helpers.view import INTERVAL, Loop, LoopCheck
 from pymonitor.diagnosis import registry
 from pymonitor.errors import raise_if_programs
 from pymonitor.events import Observer
@@ -32,13 +31,12 @@ class LoopChecks(Observer):
 
     def restart(self, was_training: bool = False) -> None:
         """`was_training` is whether the model was in training mode at some earlier time."""
-        self.loop = loop = Loop(self._guard.optimizer, self._guard.model, self._reports)
-        was_training |= is_training(loop.module)
+        self.loop = loop = Loop(
+            self._guard.optimizer, self._guard.model, self._reports, was_training
+        )
         modules = registry.load("loop", self._muted)
         self._checks: dict[str, LoopCheck] = {
-            code: module.watch(loop, was_training) if code == "eval_mode" else module.watch(loop)
-            for code, module in modules.items()
-            if hasattr(module, "watch")
+            code: module.watch(loop) for code, module in modules.items() if hasattr(module, "watch")
         }
         # The others read a loss's graph, and share one look at it.
         if readers := {code: modules[code] for code in sorted(modules.keys() - self._checks)}:

@@ -10,7 +10,7 @@ from pymonitor.capture.hooks import hookable_modules
 from pymonitor.checks.loop.helpers.modes import is_training
 from pymonitor.checks.loop.helpers.readback import can_read, read
 from pymonitor.checks.loop.helpers.torch_internals import parameters_by_id
-from pymonitor.checks.loop.view import FOLLOW_UP, Loop, LoopCheck, describe, first_of
+from pymonitor.checks.loop.helpers.view import FOLLOW_UP, Loop, LoopCheck, describe, first_of
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding
@@ -25,9 +25,9 @@ CHECK = Check(
 )
 
 
-def watch(loop: Loop, was_training: bool) -> LoopCheck:
+def watch(loop: Loop) -> LoopCheck:
     """A model that was in `eval()` before it was wrapped may well be meant to be."""
-    is_judged = False
+    was_training, is_judged = loop.was_training, False
     while True:
         if is_training(loop.module):
             was_training, is_judged = True, False

@@ -7,10 +7,10 @@ from types import ModuleType
 
 from torch import Tensor
 
-from pymonitor import torch_internals
 from pymonitor.capture.hooks import can_hook
+from pymonitor.checks.loop.helpers import torch_internals
 from pymonitor.checks.loop.helpers.graph import Mistake, Value, terms_of
-from pymonitor.checks.loop.view import FOLLOW_UP, Loop, LoopCheck
+from pymonitor.checks.loop.helpers.view import FOLLOW_UP, Loop, LoopCheck
 from pymonitor.records import Finding
 
 _LOSSES_A_STEP = 4

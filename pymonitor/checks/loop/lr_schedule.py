@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from pymonitor.backends import devices
-from pymonitor.checks.loop.view import Loop, LoopCheck
+from pymonitor.checks.loop.helpers.view import Loop, LoopCheck
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.registry import Check
 

@@ -12,7 +12,14 @@ from torch.nn.parameter import is_lazy
 from pymonitor import torch_internals
 from pymonitor.checks.loop.helpers.cuts import CutFinder
 from pymonitor.checks.loop.helpers.torch_internals import parameters_by_id
-from pymonitor.checks.loop.view import FOLLOW_UP, INTERVAL, Loop, LoopCheck, describe, first_of
+from pymonitor.checks.loop.helpers.view import (
+    FOLLOW_UP,
+    INTERVAL,
+    Loop,
+    LoopCheck,
+    describe,
+    first_of,
+)
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.registry import Check
 from pymonitor.records import Finding

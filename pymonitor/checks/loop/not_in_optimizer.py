@@ -16,7 +16,14 @@ from pymonitor.checks.loop.helpers.torch_internals import (
     parameters_by_id,
     stored_values,
 )
-from pymonitor.checks.loop.view import FOLLOW_UP, INTERVAL, Loop, LoopCheck, describe, first_of
+from pymonitor.checks.loop.helpers.view import (
+    FOLLOW_UP,
+    INTERVAL,
+    Loop,
+    LoopCheck,
+    describe,
+    first_of,
+)
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.registry import Check
 from pymonitor.model.shards import local

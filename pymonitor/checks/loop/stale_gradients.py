@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pymonitor.capture.hooks import can_hook
 from pymonitor.checks.loop.helpers.readback import can_read, read
-from pymonitor.checks.loop.view import FOLLOW_UP, Loop, LoopCheck
+from pymonitor.checks.loop.helpers.view import FOLLOW_UP, Loop, LoopCheck
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.registry import Check
 from pymonitor.torch_internals import base_of, version_of

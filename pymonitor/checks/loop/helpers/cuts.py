@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pymonitor.capture.hooks import Hooks, hookable_modules
-from pymonitor.checks.loop.view import Loop
+from pymonitor.checks.loop.helpers.view import Loop
 
 # A teacher has the same shapes as its student, in a row. One layer's two could agree by chance.
 _MIN_TWIN_PARAMETERS = 3

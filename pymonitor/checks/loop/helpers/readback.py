@@ -15,10 +15,10 @@ def can_read(tensor: Tensor) -> bool:
 
 def read(flags: Tensor) -> Generator[int, None, list[bool]]:
     """Sleeps a step at a time until the device has got as far."""
-    if not devices.is_host(flags.device):
-        with devices.make_current(flags.device):
+    if not devices.is_host(flags_device := flags.device):
+        with devices.make_current(flags_device):
             flags = devices.pinned_zeros(len(flags)).copy_(flags.long(), non_blocking=True)
-            arrival = devices.recorded_event()
+            arrival = devices.record_event(flags_device)
         while not arrival.query():
             yield 1
     return list(map(bool, flags.tolist()))

@@ -1,9 +1,13 @@
 """The private attributes of torch that only the checks of the loop use."""
 
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+
+from pymonitor.torch_internals import START_OF_BACKWARD, version_of
 
 
 def shape_of_result(node: Any, place: int) -> tuple[int, ...]:
@@ -38,3 +42,21 @@ def list_parameters(model: nn.Module | None) -> list[torch.Tensor]:
 
 def parameters_by_id(model: nn.Module | None) -> dict[int, torch.Tensor]:
     return {id(param): param for param in list_parameters(model)}
+
+
+def roots_of_backward(frame: FrameType | None) -> list[torch.Tensor]:
+    """What the outermost `backward()` above this frame was called on."""
+    roots: Iterable[object] = ()
+    while frame:
+        if frame.f_code is START_OF_BACKWARD:
+            roots = frame.f_locals["t_outputs"]
+        frame = frame.f_back
+    return [root for root in roots if isinstance(root, torch.Tensor)]
+
+
+def gradient_versions(params: list[torch.Tensor]) -> list[int | None]:
+    with torch._C.DisableTorchFunctionSubclass():
+        try:
+            return [None if (grad := param.grad) is None else grad._version for param in params]
+        except RuntimeError:
+            return [None if param.grad is None else version_of(param.grad) for param in params]

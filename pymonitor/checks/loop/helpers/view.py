@@ -6,8 +6,9 @@ from typing import Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pymonitor import torch_internals
 from pymonitor.capture.hooks import Hooks
+from pymonitor.checks.loop.helpers import torch_internals
+from pymonitor.checks.loop.helpers.modes import is_training
 from pymonitor.diagnosis.finding import counted
 from pymonitor.model import naming
 from pymonitor.model.table import MeasuredModel
@@ -26,9 +27,12 @@ class Reports(Protocol):
 
 
 class Loop:
-    def __init__(self, optimizer: Optimizer, model: MeasuredModel, reports: Reports) -> None:
+    def __init__(
+        self, optimizer: Optimizer, model: MeasuredModel, reports: Reports, was_training: bool
+    ) -> None:
         self.optimizer, self.parameters, self.reports = optimizer, model.parameters, reports
         self._model = model
+        self.was_training = was_training or is_training(self.module)  # at some earlier time
         self.step = 0  # as the records number it
         self.age = 0  # steps since the checks began, which a checkpoint does not change
         self.on_loss: Callable[[object], None] | None = None
