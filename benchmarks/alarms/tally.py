@@ -26,18 +26,22 @@ class Alarms:
 
 
 def alarms_of(name: str, logs: list[Path]) -> Alarms:
-    at_end, on_the_way, from_loss_alone = [], [], []
+    at_end, earlier, from_loss_alone = [], [], []
     for log in logs:
         report = make_report(log, Keys())
-        curve = report.curve
         at_end += report.findings
-        for look in range(1, LOOKS + 1):
-            on_the_way += findings_of(curve.take(slice(len(curve) * look // LOOKS)))
-        from_loss_alone += findings_of(
-            Curve({key: curve[key] for key in ("step", "loss", "has_loss")})
-        )
+        earlier += [f for curve in on_the_way(report.curve) for f in findings_of(curve)]
+        from_loss_alone += findings_of(loss_alone(report.curve))
     about_time = [f for f in at_end if f.severity != "info" and f.code in ABOUT_TIME]
-    return Alarms(name, *map(_about_training, (at_end, on_the_way, from_loss_alone)), about_time)
+    return Alarms(name, *map(_about_training, (at_end, earlier, from_loss_alone)), about_time)
+
+
+def on_the_way(curve: Curve) -> list[Curve]:
+    return [curve.take(slice(len(curve) * look // LOOKS)) for look in range(1, LOOKS + 1)]
+
+
+def loss_alone(curve: Curve) -> Curve:
+    return Curve({key: curve[key] for key in ("step", "loss", "has_loss")})
 
 
 def _about_training(findings: list[Finding]) -> list[Finding]:

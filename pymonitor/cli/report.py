@@ -1,12 +1,9 @@
 """`pymonitor report`."""
 
 import argparse
-import contextlib
-import gc
 import importlib.util
 import shutil
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from pymonitor.formats import own_files, run_folders
@@ -54,8 +51,7 @@ def run(options: argparse.Namespace) -> int:
             "Choose another name, or delete it"
         )
     keys = choose_keys(options.loss_key, options.grad_norm_key, options.step_key, options.pattern)
-    with _without_collector():
-        reports = [make_report(path, keys) for path in options.paths]
+    reports = [make_report(path, keys) for path in options.paths]
     paths, is_one = list(map(str, options.paths)), len(reports) == 1
     runs = dict(zip(comparison.short_names(options.paths), reports, strict=True))
     if options.json:
@@ -85,18 +81,6 @@ def _other_optimizers(paths: list[Path]) -> list[Path]:
 
 def print_text(report: Report) -> None:
     print(text.as_text(report, _width()))
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """A long log makes millions of objects and no cycles, so looking for some is time lost."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _width() -> int:

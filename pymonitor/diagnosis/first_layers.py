@@ -5,7 +5,7 @@ A parameter is named only if it stands out from its own past and from the other 
 
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -60,8 +60,12 @@ def find(curve: Curve, onset: int, rose_at: int, lasted: int | None) -> FirstLay
     return in_weights or _in_gradients(near, onset - _LEAD_STEPS, rose_at, end)
 
 
-def advice_on(names: list[str]) -> str:
-    return f"Look at {names[0]}, which moved first"
+def advice_from(evidence: dict[str, Any]) -> str | None:
+    """For a finding that names the layers that moved first, a rate that went up, or both."""
+    rate = "the learning rate, which had been going up" if "lr_step" in evidence else None
+    if not (layers := evidence.get("layers")):
+        return rate and f"Check {rate}"
+    return f"Look at {layers[0]}, which moved first" + (f", and at {rate}" if rate else "")
 
 
 def largest_by_layer(names: list[str], values: Floats) -> dict[str, float]:

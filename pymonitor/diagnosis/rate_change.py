@@ -7,8 +7,6 @@ import numpy as np
 from pymonitor.diagnosis.evidence import Words, words
 from pymonitor.diagnosis.losses import Losses
 
-ADVICE = "Check the learning rate, which had been going up"
-
 # Momentum and Adam's averages take about this long to pass a new rate on to the loss.
 _LAG_ROWS = 20
 # A row of another program's log may stand for hundreds of steps, or for an epoch.

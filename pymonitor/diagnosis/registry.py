@@ -69,8 +69,9 @@ class Summary(NamedTuple):
     advice: str
 
 
-def codes_reading(source: Source) -> list[str]:
-    return [code for code in CODES if _path(source, code).is_file()]
+@functools.cache
+def codes_reading(source: Source) -> tuple[str, ...]:
+    return tuple(code for code in CODES if _path(source, code).is_file())
 
 
 def load(source: Source, muted: Collection[str] = ()) -> dict[str, ModuleType]:

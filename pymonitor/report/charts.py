@@ -77,7 +77,8 @@ def _members(runs: Mapping[str, Report]) -> Iterator[_Member]:
             named = {str(finding.evidence.get("fit")) for finding in report.findings}
             fits = sorted(fits, key=lambda fit: fit.name not in named)[:_MAX_FITS]
         for fit in fits:
-            yield _Member(", ".join(filter(None, (name * (len(runs) > 1), fit.name))), fit)
+            names = name if len(runs) > 1 else "", fit.name
+            yield _Member(", ".join(filter(None, names)), fit)
 
 
 def _lines(members: list[_Member], groups: list[list[Series]]) -> list[Line]:
@@ -139,7 +140,7 @@ def _events(report: Report) -> list[Marks]:
     curve, would = report.curve, "" if report.curve.is_guarded else "would be "
     edges = curve["step"][curve.epoch_starts()]
     has_edges = len(edges) <= min(_MAX_EPOCHS, len(curve) / 4) and len(report.fits) == 1
-    marks = [Marks("epoch", "new epoch", edges)] * has_edges
+    marks = [Marks("epoch", "new epoch", edges)] if has_edges else []
     for action, label in (("clip", "clipped"), ("skip", "skipped")):
         marks.append(Marks(action, would + label, curve["step"][curve.where("action", action)]))
     for severity in ("warning", "error"):
@@ -151,5 +152,6 @@ def _events(report: Report) -> list[Marks]:
 def _nonfinite(lines: list[Line]) -> list[Marks]:
     steps = np.concatenate([line.steps[~np.isfinite(line.values)] for line in lines])
     labels = [line.label for line in lines if not np.isfinite(line.values).all()]
-    whose = f" in {', '.join(labels[:3])}{' and more' * (len(labels) > 3)}" * (len(lines) > 1)
+    more = " and more" if len(labels) > 3 else ""
+    whose = f" in {', '.join(labels[:3])}{more}" if len(lines) > 1 else ""
     return [Marks("nonfinite", f"not finite{whose}", steps)]

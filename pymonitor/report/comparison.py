@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pymonitor.report import progress
 from pymonitor.report.diagnose import Report
-from pymonitor.report.verdict import Verdict, judge
+from pymonitor.report.verdict import RunVerdict, judge
 
 COLUMNS = ("Last step", "Final loss", "Best held-out", "Errors", "Warnings")
 _GRADES = {"error": "has an error", "warning": "has a warning"}
@@ -39,18 +39,20 @@ def figures(report: Report) -> list[str]:
     ]
 
 
-def judge_all(runs: Mapping[str, Report]) -> Verdict:
+def judge_all(runs: Mapping[str, Report]) -> RunVerdict:
     verdicts = {name: judge(report) for name, report in runs.items()}
     if len(runs) == 1:
         return next(iter(verdicts.values()))
     for grade, state in _GRADES.items():
         if names := [name for name, verdict in verdicts.items() if verdict.grade == grade]:
             state = state if len(names) == 1 else f"have {grade}s"
-            listed = ", ".join(names[:5]) + " and more" * (len(names) > 5)
+            listed = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
             sentence = f"{len(names)} of {len(runs)} runs {state}: {listed}."
-            return Verdict(grade, sentence, f"Begin with {names[0]}. {verdicts[names[0]].advice}")
+            return RunVerdict(
+                grade, sentence, f"Begin with {names[0]}. {verdicts[names[0]].advice}"
+            )
     sentence = f"No fault was found in any of the {len(runs)} runs."
     for name, verdict in verdicts.items():
         if verdict.grade == "unsure":
-            return Verdict("unsure", sentence, f"Look at {name}. {verdict.sentence}")
-    return Verdict("sound", sentence, "Choose between them by a held-out metric.")
+            return RunVerdict("unsure", sentence, f"Look at {name}. {verdict.sentence}")
+    return RunVerdict("sound", sentence, "Choose between them by a held-out metric.")

@@ -1,4 +1,4 @@
-"""Diagnosis of a finished or foreign log."""
+"""Diagnosis of a run's folder, or of another program's log."""
 
 import itertools
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pymonitor import logs
+from pymonitor.checks.curve import uncertain_reading
 from pymonitor.diagnosis.curve import Curve, Flags
 from pymonitor.diagnosis.engine import Engine
 from pymonitor.diagnosis.finding import in_order
@@ -86,7 +87,7 @@ def _of_own_run(log: Log, folder: Path, engine: Engine, kept: KeptSteps) -> Repo
     """The engine has replayed the steps. See Note [One engine]."""
     _, observed, damage = findings_file.load(folder)
     damages = filter(None, (damage, facts_file.damage_in(folder)))
-    doubts = [*map(reading.describe_lost_findings, damages), *_about_unread(log)]
+    doubts = [*map(uncertain_reading.of_damaged_file, damages), *_about_unread(log)]
     # "all" is no code. It spares a run the diagnosis, and whoever asks for a report wants one.
     findings = engine.findings(observed, log.muted) + [f for f in doubts if f.code not in log.muted]
     every = engine.findings(observed) + doubts if log.muted else []
@@ -107,7 +108,10 @@ def _of_other_log(log: Log) -> Report:
 
 
 def _about_unread(log: Log) -> list[Finding]:
-    return [reading.describe_unread(log.unread, log.curve)] if log.unread.count else []
+    if not (unread := log.unread).count:
+        return []
+    count, rows, first, unit = unread.count, unread.rows, unread.first, unread.unit
+    return [uncertain_reading.of_unread_lines(log.curve, count, rows, first, unit)]
 
 
 def _judge_fit(fit: Fit) -> tuple[Curve, list[Finding]]:

@@ -74,7 +74,7 @@ def _draw_one(
         title,
         base64.b64encode(buffer.getvalue()).decode(),
         names[::every],
-        f"{len(names):,} parameters, one in {every} named" * (every > 1),
+        f"{len(names):,} parameters, one in {every} named" if every > 1 else "",
         number(10**low, 2),
         number(10 ** min(high, 308), 2),
         across.step_ticks(),

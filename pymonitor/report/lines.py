@@ -63,7 +63,7 @@ def draw(
 ) -> Chart:
     up = Axis.of_values([line.values for line in lines], may_crop)
     finite = np.concatenate([line.values[np.isfinite(line.values)] for line in lines])
-    notes = ["log scale"] * up.is_log
+    notes = ["log scale"] if up.is_log else []
     if len(finite) and up.place(finite.min()) < 0:
         notes.append(f"goes down to {number(finite.min())}")
     steps = np.concatenate([line.steps[np.isfinite(line.values)] for line in lines])
@@ -96,7 +96,7 @@ def draw_marks(marks: Marks, across: Axis) -> DrawnMarks:
     firsts = np.flatnonzero(np.diff(ends, prepend=-1) > _MARK_GAP)
     spans = []
     for first, stop in zip(firsts, [*firsts[1:], len(ends)], strict=True):
-        more = f" and {stop - first - 1:,} more" * int(stop - first > 1)
+        more = f" and {stop - first - 1:,} more" if stop - first > 1 else ""
         spans.append((ends[first], ends[stop - 1], f"at step {steps[first]:.0f}{more}"))
     return DrawnMarks(marks.kind, marks.label, spans)
 
@@ -120,4 +120,4 @@ def _draw_line(line: Line, across: Axis, up: Axis) -> DrawnLine:
 
 def _path(x: Floats, y: Floats) -> str:
     points = (SIZE * np.stack([x, y], axis=1).clip(0, 1)).round().astype(int).ravel().tolist()
-    return "M" * bool(points) + " ".join(map(str, points))
+    return "M" + " ".join(map(str, points)) if points else ""

@@ -14,8 +14,16 @@ from pymonitor.logs.names import is_held_out, is_mean_of
 from pymonitor.logs.table import Fit, listed
 from pymonitor.records import Finding, Severity
 
-_ZEROS = 3
+# A score has fallen to zero if it is 0 this many times to the end, after a median above this.
+_ZEROS, _REAL_SCORE = 3, 0.01
+# A lasting rise shows in so many of another loss's values, however they are picked.
 _PEER_POINTS = 5000
+# NaNs are only filler if they lie between this share of the values.
+_FILLER_SHARE = 0.8
+# A column with a larger value is no learning rate. A printed one has at most so many decimals.
+_LARGEST_RATE, _DECIMALS = 1000, 8
+# The columns that a message names, and that its evidence lists.
+_NAMED, _LISTED = 5, 100
 
 
 def detect(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
@@ -47,10 +55,10 @@ def add_rate(curve: Curve, rates: list[Series]) -> None:
 
 def _may_be_rounded(rates: Floats) -> bool:
     """Printed with too few decimals, a small rate seems to be 0, and a warm-up seems to jump."""
-    if not (np.isfinite(rates).all() and 0 < rates.max() < 1000):
+    if not (np.isfinite(rates).all() and 0 < rates.max() < _LARGEST_RATE):
         return True
     levels = np.unique(rates)
-    for decimals in range(9):
+    for decimals in range(_DECIMALS + 1):
         units = levels * 10**decimals
         if np.allclose(units, units.round(), rtol=1e-6, atol=0):
             return bool((np.diff(units.round())[units[:-1] < 2] == 1).any())
@@ -71,7 +79,7 @@ def _is_news(series: Series, curve: Curve) -> bool:
     if not good.size:
         return True
     gaps, tail = np.diff(good) - 1, len(is_bad) - 1 - good[-1]
-    is_filler = not gaps.any() or (gaps > 0).mean() > 0.8
+    is_filler = not gaps.any() or (gaps > 0).mean() > _FILLER_SHARE
     return bool(tail > gaps.max(initial=good[0] * (len(good) == 1)) or not is_filler)
 
 
@@ -111,7 +119,7 @@ def _describe(broken: list[Series], held_out: bool) -> Finding:
     broken = sorted(lasting or broken, key=first_step)
     step, names = first_step(broken[0]), [series.name for series in broken]
     count = int((~np.isfinite(broken[0].values[broken[0].steps >= step])).sum())
-    what = f"{listed(names, 5)} {'is' if len(names) == 1 else 'are'} not finite"
+    what = f"{listed(names, _NAMED)} {'is' if len(names) == 1 else 'are'} not finite"
     severity: Severity = "warning"
     if held_out:
         message = (
@@ -135,7 +143,7 @@ def _describe(broken: list[Series], held_out: bool) -> Finding:
         message,
         origin=origin,
         column=names[0],
-        columns=names[:100],
+        columns=names[:_LISTED],
         count=count,
     )
 
@@ -145,7 +153,7 @@ def _divergence_of(peer: Series) -> Finding | None:
     values = peer.values
     if not (np.isfinite(values).all() and (np.diff(peer.steps) > 0).all()):
         return None
-    rows = slice(None, None, 1 + len(values) // _PEER_POINTS)  # a lasting rise shows in any
+    rows = slice(None, None, 1 + len(values) // _PEER_POINTS)
     steps = peer.steps[rows]
     curve = Curve({"step": steps, "loss": values[rows], "has_loss": np.ones(len(steps))})
     for finding in findings_of(curve):
@@ -168,10 +176,11 @@ def _scores_of_zero(scores: list[Series]) -> Iterator[Finding]:
                 "dead_run",
                 "warning",
                 max(step for step in falls if step is not None),
-                f"{listed(names, 5)} fell to exactly 0 here, and stayed there to the end. Either "
-                "the model has stopped giving usable predictions, or its evaluation is broken.",
+                f"{listed(names, _NAMED)} fell to exactly 0 here, and stayed there to the end. "
+                "Either the model has stopped giving usable predictions, or its evaluation is "
+                "broken.",
                 kind="scores",
-                columns=names[:100],
+                columns=names[:_LISTED],
             )
             return
 
@@ -181,4 +190,4 @@ def _fall_to_zero(score: Series) -> float | None:
     start = above[-1] + 1 if above.size else 0
     if not start or len(score.values) - start < _ZEROS or score.values[start:].any():
         return None
-    return float(score.steps[start]) if np.median(score.values[:start]) > 0.01 else None
+    return float(score.steps[start]) if np.median(score.values[:start]) > _REAL_SCORE else None

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pymonitor.checks.curve import uncertain_reading
 from pymonitor.diagnosis.curve import Curve
-from pymonitor.diagnosis.finding import counted, found
+from pymonitor.diagnosis.finding import found
 from pymonitor.logs.doubts import WAY_OUT
-from pymonitor.logs.table import Alarm, Doubt, Fit, Unread
+from pymonitor.logs.table import Alarm, Doubt, Fit
 from pymonitor.records import Finding
 
 _OF_TRAINING = re.compile(r"loss|step|iter|epoch|batch|grad|tensor|^\W*\d+\W?\s", re.IGNORECASE)
@@ -16,8 +17,8 @@ _OF_THE_DEVICE = re.compile(r"out ?of ?memory|CUDA|NCCL|cudnn|Killed|Segmentatio
 _EXCEPTION = re.compile(r"\w*(Error|Exception)\b|^Segmentation fault|^Killed")
 # Rows that share a step are usually one from each process, and then any of them will do.
 _MAX_ROWS_A_STEP = 16
-# A crash tears a line or two. More than this means that some kind of line is not understood.
-_TOLERABLE_UNREAD_SHARE = 0.1
+# With this many rows left to judge, a verdict is worth having however many were replaced.
+_ENOUGH_ROWS = 100
 
 
 def from_alarms(fit: Fit, known: list[Finding]) -> Iterator[Finding]:
@@ -71,7 +72,7 @@ def doubts_about(fit: Fit, judged: Curve, known: list[Finding]) -> Iterator[Doub
                 "The loss is not finite on a row that a later one of the same step replaces. If "
                 "they come from different processes or runs, choose one with --pattern.",
             )
-    if len(fit.curve) > _MAX_ROWS_A_STEP * len(judged) and len(judged) < 100:
+    if len(fit.curve) > _MAX_ROWS_A_STEP * len(judged) and len(judged) < _ENOUGH_ROWS:
         yield Doubt(
             "warning",
             judged.step_at(0),
@@ -80,32 +81,8 @@ def doubts_about(fit: Fit, judged: Curve, known: list[Finding]) -> Iterator[Doub
         )
 
 
-def describe_lost_findings(damage: str) -> Finding:
-    message = f"{damage}, so what only the run's batches or its loop showed may be missing here."
-    return found("uncertain_reading", "info", 0, message, lost_findings=True)
-
-
-def describe_unread(unread: Unread, curve: Curve) -> Finding:
-    plural = "entries" if unread.unit == "entry" else None
-    which = "It is" if unread.count == 1 else "Among them is"
-    message = (
-        f"{counted(unread.count, unread.unit, plural)} of the log could not be read. "
-        f"{which} {unread.unit} {unread.first:,}."
-    )
-    return found(
-        "uncertain_reading",
-        "warning" if unread.rows > _TOLERABLE_UNREAD_SHARE * len(curve) else "info",
-        curve.step_at(0) if len(curve) else 0,
-        message + (" A fault there would be missed." if unread.rows else ""),
-        unread=unread.count,
-        unread_rows=unread.rows,
-        first_unread=unread.first,
-    )
-
-
 def as_finding(doubt: Doubt) -> Finding:
-    evidence = {} if doubt.quoted is None else {"text": doubt.quoted}
-    return found("uncertain_reading", doubt.severity, doubt.step, doubt.message, **evidence)
+    return uncertain_reading.of_doubt(doubt.severity, doubt.step, doubt.message, doubt.quoted)
 
 
 def _step_of(alarm: Alarm) -> float:

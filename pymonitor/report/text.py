@@ -16,7 +16,7 @@ from pymonitor.logs.table import listed
 from pymonitor.records import Finding, by_severity
 from pymonitor.report import comparison, progress
 from pymonitor.report.diagnose import Report
-from pymonitor.report.verdict import Verdict, judge
+from pymonitor.report.verdict import RunVerdict, judge
 
 _SHOWN_A_CODE = 8
 _SHOWN_METRICS = 6
@@ -70,7 +70,7 @@ def _describe_metrics(report: Report) -> Iterator[str]:
     if fit.rates:
         rates = max((series.values for series in fit.rates), key=np.max)
         which = "highest learning rate" if len(fit.rates) > 1 else "learning rate"
-        peak = f", peaked at {rates.max():.3g}" * bool(rates.max() > max(rates[0], rates[-1]))
+        peak = f", peaked at {rates.max():.3g}" if rates.max() > max(rates[0], rates[-1]) else ""
         course = f"began at {rates[0]:.3g}{peak} and ended at {rates[-1]:.3g}"
         yield f"The {which} {f'was {rates[0]:.3g}' if (rates == rates[0]).all() else course}."
     held_out = progress.held_out_loss(fit)
@@ -78,12 +78,12 @@ def _describe_metrics(report: Report) -> Iterator[str]:
         name, _, values, is_whole = held_out.series
         lowest = f", and its lowest was {held_out.lowest:.4g}, at step {held_out.lowest_step}"
         has_lower = is_whole and f"{held_out.lowest:.4g}" != f"{values[-1]:.4g}"
-        yield f"The held-out {name!r} ended at {values[-1]:.4g}{lowest * has_lower}."
+        yield f"The held-out {name!r} ended at {values[-1]:.4g}{lowest if has_lower else ''}."
     if others := [s for s in fit.metrics if not (held_out and s is held_out.series)]:
         others.sort(key=lambda series: not is_score(series.name))
         last = ", ".join(f"{s.name} {s.values[-1]:.4g}" for s in others[:_SHOWN_METRICS])
         more = len(others) - _SHOWN_METRICS
-        yield f"Last values: {last}{f', and {more} more' * (more > 0)}."
+        yield f"Last values: {last}{f', and {more} more' if more > 0 else ''}."
 
 
 def as_json(report: Report) -> str:
@@ -136,7 +136,7 @@ def _fill(text: str, width: int, indent: str = "") -> str:
     )
 
 
-def _describe_verdict(verdict: Verdict, width: int) -> str:
+def _describe_verdict(verdict: RunVerdict, width: int) -> str:
     return f"{_fill(verdict.sentence, width)}\n{_fill(f'Next: {verdict.advice}', width)}"
 
 

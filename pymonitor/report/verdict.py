@@ -11,7 +11,7 @@ from pymonitor.report import progress
 from pymonitor.report.diagnose import Report
 
 
-class Verdict(NamedTuple):
+class RunVerdict(NamedTuple):
     grade: str  # "error", "warning", "sound", or "unsure" if the log cannot show it to be sound
     sentence: str
     advice: str
@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
 _ENOUGH_POINTS = 5
 
 
-def judge(report: Report) -> Verdict:
+def judge(report: Report) -> RunVerdict:
     faults = sorted((f for f in report.findings if f.severity != "info"), key=_precedence)
     if not faults:
         return _without_faults(report)
@@ -34,9 +34,9 @@ def judge(report: Report) -> Verdict:
     if ends and ends.has_fallen and not any(_doubts_the_fall(finding) for finding in faults):
         opening = f"The loss fell from {ends.first:.4g} to {ends.last:.4g}, but"
         what = re.sub(r"^the loss (?=spiked|was|jumps)", "it ", what)
-    more = f", and there {'is' if others == 1 else 'are'} {others:,} more to read" * bool(others)
+    more = f", and there {'is' if others == 1 else 'are'} {others:,} more to read" if others else ""
     advice = f"{advice}. The {lead.code} finding has the details{more}."
-    return Verdict(lead.severity, f"{opening} {what}.", advice)
+    return RunVerdict(lead.severity, f"{opening} {what}.", advice)
 
 
 def _doubts_the_fall(finding: Finding) -> bool:
@@ -64,7 +64,7 @@ def _describe(finding: Finding) -> registry.Summary:
     return registry.summarize(finding)
 
 
-def _lost(report: Report, fatal: list[Finding], causes: list[Finding]) -> Verdict:
+def _lost(report: Report, fatal: list[Finding], causes: list[Finding]) -> RunVerdict:
     """The earliest error is where to go back to."""
     first = min(fatal, key=lambda finding: (finding.step, _check(finding).precedence))
     fit, evidence = first.evidence.get("fit"), first.evidence
@@ -86,48 +86,51 @@ def _lost(report: Report, fatal: list[Finding], causes: list[Finding]) -> Verdic
         then = "start the run again"
     else:
         then = f"resume from a checkpoint before step {back}"
-    return Verdict("error", f"{_subject(first)} has failed: {what}.", f"{advice}. Then {then}.")
+    return RunVerdict("error", f"{_subject(first)} has failed: {what}.", f"{advice}. Then {then}.")
 
 
-def _without_faults(report: Report) -> Verdict:
+def _without_faults(report: Report) -> RunVerdict:
     fit, opening = report.fits[0], "No fault was found"
     if any(finding.severity != "info" for finding in report.muted):
         opening += " but those that the run muted"
     if not len(report.curve):
-        return Verdict(
+        return RunVerdict(
             "unsure", "The run has no steps yet.", "Report again once it has taken some."
         )
     if (ends := progress.ends_of_loss(fit)) is None:
         advice = "Give the wrapper the loss, as in step(loss=loss), so that a rise can be seen."
         if report.curve.is_watched:
             advice = "Check the loss yourself, since only the gradients were seen."
-        return Verdict("unsure", f"{opening}, though the run logged no loss.", advice)
+        return RunVerdict("unsure", f"{opening}, though the run logged no loss.", advice)
     if max(len(each.curve) for each in report.fits) < _ENOUGH_POINTS:
         sentence = f"{opening}, but {counted(report.points, 'point')} cannot show much."
-        return Verdict("unsure", sentence, "Train for longer, or log the loss more often.")
+        return RunVerdict("unsure", sentence, "Train for longer, or log the loss more often.")
     if any("lost_findings" in finding.evidence for finding in report.findings):
         sentence = f"{opening} in the steps, but not all that the run itself found could be read."
-        return Verdict("unsure", sentence, "Look for its warnings in the run's own output.")
+        return RunVerdict("unsure", sentence, "Look for its warnings in the run's own output.")
     if report.log.unread.rows:
         sentence = f"{opening}, but a part of the log could not be read."
-        return Verdict("unsure", sentence, "Look at it. The uncertain_reading finding says where.")
-    fine = "Nothing needs to be done." + " The notes below may be of use." * bool(report.findings)
+        return RunVerdict(
+            "unsure", sentence, "Look at it. The uncertain_reading finding says where."
+        )
+    fine = "Nothing needs to be done."
+    fine += " The notes below may be of use." if report.findings else ""
     if len(report.fits) > 1:
-        return Verdict("sound", f"{opening} in any of the {len(report.fits)} fits.", fine)
+        return RunVerdict("sound", f"{opening} in any of the {len(report.fits)} fits.", fine)
     span = f"from {ends.first:.4g} to {ends.last:.4g}"
     if (held_out := progress.held_out_loss(fit)) and held_out.has_risen:
         name, step = held_out.series.name, held_out.lowest_step
         sentence = f"{opening} in training, but {name!r} has risen since step {step}."
         advice = f"That may be overfitting. Compare the checkpoint of step {step} with the last."
-        return Verdict("unsure", sentence, advice)
+        return RunVerdict("unsure", sentence, advice)
     if peak := progress.early_peak(fit, ends.first):
         course = f"from {ends.first:.4g} to {peak:.4g}, and ended at {ends.last:.4g}"
         advice = (
             "Unless it is a GAN's or a policy's, try a lower learning rate or a longer warm-up."
         )
-        return Verdict("unsure", f"{opening}, but the loss first rose {course}.", advice)
+        return RunVerdict("unsure", f"{opening}, but the loss first rose {course}.", advice)
     if not ends.has_fallen:
         sentence = f"{opening}, but the loss has made no clear fall: it went {span}."
         advice = "If it should have fallen, check the learning rate, the labels and the loss."
-        return Verdict("unsure", sentence, advice)
-    return Verdict("sound", f"{opening}, and the loss fell {span}.", fine)
+        return RunVerdict("unsure", sentence, advice)
+    return RunVerdict("sound", f"{opening}, and the loss fell {span}.", fine)

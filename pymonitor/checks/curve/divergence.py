@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymonitor import _rule
-from pymonitor.diagnosis import first_layers, let_through, rate_change
+from pymonitor.diagnosis import first_layers, let_through
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.evidence import Context, Evidence, Words, gravity, words
 from pymonitor.diagnosis.finding import counted
@@ -186,8 +186,4 @@ def summarize(finding: Finding) -> Summary:
     if finding.severity == "error":
         headline = f"it diverged at step {finding.step} and has not recovered"
         advice = "Try a lower learning rate or check the data"
-    if "lr_step" in evidence:
-        advice = rate_change.ADVICE
-    elif finding.severity != "error" and (layers := evidence.get("layers")):
-        advice = first_layers.advice_on(layers)
-    return Summary(headline, advice)
+    return Summary(headline, first_layers.advice_from(evidence) or advice)

@@ -313,8 +313,4 @@ def _about_samples(bad_samples: list[Finding]) -> str:
 
 def summarize(finding: Finding) -> Summary:
     headline, advice = CHECK.summary(finding)
-    if "lr_step" in finding.evidence:
-        advice = rate_change.ADVICE
-    elif layers := finding.evidence.get("layers"):
-        advice = first_layers.advice_on(layers)
-    return Summary(headline, advice)
+    return Summary(headline, first_layers.advice_from(finding.evidence) or advice)
