@@ -27,6 +27,8 @@ from pymonitor.records import Finding
 _MAX_ATTEMPTS = 1000
 # Of each code, so that the memory stays flat however many attempts there are.
 _MAX_ABANDONED = 1000
+# The rows around so many are kept in full. A loss that climbs in stairs has ever more.
+_OPEN_EXCURSIONS = 4
 
 _ByCode = dict[str, list[Evidence]]
 
@@ -109,7 +111,7 @@ class Engine:
         now = self._detect(run)
         self._settled = _before(run.open_from, now)
         onsets = [each.step for found in now.values() for each in found if each.is_open_ended]
-        self._history.thin(run.open_from, onsets)
+        self._history.thin(run.open_from, onsets + run.open_onsets[-_OPEN_EXCURSIONS:])
         self.times_settled += 1
 
     def _restart_from(self, step: int) -> None:

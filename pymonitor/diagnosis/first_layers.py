@@ -50,8 +50,6 @@ class FirstLayers(NamedTuple):
 
 def find(curve: Curve, onset: int, rose_at: int, lasted: int | None) -> FirstLayers | None:
     """`onset` is the step of the first sign, and `rose_at` the one at which the loss rose."""
-    if not curve.details:
-        return None
     end = rose_at + (lasted or NORM_INTERVAL)
     reach = (onset - (_USUAL_SAMPLES + 2) * NORM_INTERVAL, rose_at + NORM_INTERVAL)
     near = curve.take(slice(*curve["step"].searchsorted(reach)))

@@ -30,8 +30,7 @@ class Losses:
 
     @classmethod
     def of(cls, curve: Curve) -> "Losses":
-        is_finite = np.isfinite(curve["loss"])
-        finite = curve if is_finite.all() else curve.take(is_finite)
+        finite = curve.take(np.isfinite(curve["loss"]))
         return cls(finite, finite["loss"].clip(-_LARGEST, _LARGEST))
 
     def __len__(self) -> int:

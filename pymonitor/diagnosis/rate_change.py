@@ -47,11 +47,9 @@ class RateChange(NamedTuple):
 def before(losses: Losses, start: int, slack: int = 0) -> RateChange | None:
     """`slack` is how many rows later than `start` the loss may really have begun to rise."""
     curve = losses.curve
-    if "lr" not in curve.columns or start <= _WARM_UP_ROWS:
-        return None
     # A step's own rate comes too late to change its loss, unless steps are missing from the log.
     has_gap = curve.step_at(start) - curve.step_at(start - 1) > 1
-    is_by_epoch = "epoch" in curve.columns and curve["epoch"][start] == curve["step"][start]
+    is_by_epoch = curve["epoch"][start] == curve["step"][start]
     is_coarse = (has_gap or is_by_epoch) and "time" not in curve.columns
     first = max(start - (_LAG_OF_COARSE_ROWS if is_coarse else _LAG_ROWS), _WARM_UP_ROWS)
     rates = curve["lr"]

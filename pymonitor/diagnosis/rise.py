@@ -13,9 +13,8 @@ from pymonitor.diagnosis.losses import FIRST_ROWS, NOISE_ROWS, Losses, block_med
 # In multiples of the untrained model's loss. No harder task is expected to be as bad as this.
 WELL_ABOVE_THE_START = 3
 
-# A rise is slight if it is under this share of the level, or this share of the progress. A loss
-# that can be negative, such as a reward, swings more widely and has no telling zero.
-SLIGHT_OF_LEVEL, SLIGHT_OF_PROGRESS, _SLIGHT_IF_NEGATIVE = 1 / 4, 1 / 10, 1 / 3
+# A rise is slight if it is under this share of the level, or this share of the progress.
+SLIGHT_OF_LEVEL, SLIGHT_OF_PROGRESS = 1 / 4, 1 / 10
 # A fall by less than this share of the first loss is no sign of learning.
 _LEAST_FALL = 1 / 10
 # A GAN's or a policy's first dip is over within this many rows, or in a short log, this share of
@@ -41,8 +40,8 @@ _MOSTLY_JUMPS, _KEPT_JUMP = 0.7, 1 / 10
 _TYPICAL_ROWS, _MIN_TAIL = 10, 30
 # A rare batch is this many times as bad as a typical one.
 _RARE = 3
-# A gradual rise may have begun this many rows after it seemed to, or in a long log, this share.
-_ONSET_SLACK, _ONSET_SLACK_SHARE = 10, 1 / 100
+# A gradual rise may have begun this many rows after it seemed to.
+_ONSET_SLACK = 10
 
 # The usual gradient norm is that of so many rows before the rise.
 _USUAL_ROWS = 200
@@ -86,15 +85,13 @@ class Rise:
     @property
     def is_slight(self) -> bool:
         level = self.excursion.level
-        share = _SLIGHT_IF_NEGATIVE if level < 0 else SLIGHT_OF_PROGRESS
         from_the_start = abs(self.losses.first_level - level)
-        return self.lost < max(SLIGHT_OF_LEVEL * abs(level), share * from_the_start)
+        return self.lost < max(SLIGHT_OF_LEVEL * abs(level), SLIGHT_OF_PROGRESS * from_the_start)
 
     def times_the_start(self, loss: float) -> float:
         """How many times worse than the untrained model. It is 1 for a loss that is as bad."""
-        first, level, noise = self.losses.first_level, self.excursion.level, self.excursion.noise
-        scale = max(abs(first), abs(level), self.progress, noise, self.losses.least_rise, _TINY)
-        return 1 + (loss - max(first, level)) / scale
+        first, level = self.losses.first_level, self.excursion.level
+        return 1 + (loss - first) / max(abs(first), abs(level), self.losses.least_rise, _TINY)
 
     @property
     def begins_late(self) -> bool:
@@ -115,9 +112,7 @@ class Rise:
 
     @property
     def is_climbing(self) -> bool:
-        late = self.stages[len(self.stages) // 2 :]
-        has_climbed = self.final - late[0] > _CLIMBS * self.lost
-        return bool(has_climbed and self.final >= late[-_MIN_STAGES:].mean())
+        return bool(self.final - self.stages[len(self.stages) // 2] > _CLIMBS * self.lost)
 
     @property
     def is_running_away(self) -> bool:
@@ -134,19 +129,15 @@ class Rise:
         return bool(self.stages[len(self.stages) // 2] - self.final > _FALLS * self.lost)
 
     @property
-    def has_regained_most(self) -> bool:
-        return self.lost < self.excursion.height / 2
-
-    @property
     def is_relearning(self) -> bool:
         """Most of the jump is regained, and the loss is at its best since."""
         is_at_best = self.final < min(self.stages[0], self.stages.min() + _FALLS * self.lost)
-        return bool(is_at_best and self.has_regained_most)
+        return bool(is_at_best and self.lost < self.excursion.height / 2)
 
     @property
     def is_receding(self) -> bool:
         """It is recent and on its way down, so that it may yet turn out to be a spike."""
-        return len(self.after) < NOISE_ROWS and self.is_falling and self.has_regained_most
+        return len(self.after) < NOISE_ROWS and self.is_falling
 
     @cached_property
     def jumps(self) -> int:
@@ -179,14 +170,9 @@ class Rise:
         excess = tail[len(tail) % _TYPICAL_ROWS :] - typical
         return bool(excess.mean() > self.lost / 2 and (excess > _RARE * self.lost).sum() > 1)
 
-    @property
-    def began_with_worse_batches(self) -> bool:
-        before = self.losses.values[: self.excursion.start + 1]
-        return bool((before > _RARE * self.final).sum() > 1)
-
     @cached_property
     def rate_change(self) -> rate_change.RateChange | None:
-        slack = 0 if self.jumps else max(_ONSET_SLACK, int(_ONSET_SLACK_SHARE * len(self.losses)))
+        slack = 0 if self.jumps else _ONSET_SLACK
         return rate_change.before(self.losses, self.excursion.start, slack)
 
     @cached_property
@@ -206,9 +192,9 @@ class Rise:
 
     @cached_property
     def is_unstable(self) -> bool | None:
-        """Whether the norm surged ahead of the loss, or `None` if the log has no norms.
+        """Whether the norm surged far more than the loss, or `None` if the log has no norms.
 
-        A harder task raises the norm too, but no sooner than the loss, and by a like factor.
+        A harder task raises the norm too, but by a like factor.
         """
         norms, start = self.losses.curve["grad_norm"], self.excursion.start
         onset = start if self.warning_row is None else self.warning_row
@@ -220,14 +206,8 @@ class Rise:
         values = self.losses.values
         level = np.median(values[max(onset - LEVEL_ROWS, 0) : onset])
         scale = max(abs(level), self.excursion.noise, _TINY)
-
-        def outruns(norm: float, loss: float) -> bool:
-            return bool(norm > usual * max(_SURGE, _OUTRUNS * (1 + (loss - level) / scale)))
-
-        ahead = slice(onset, start)
-        if onset < start and outruns(np.nanmedian(norms[ahead]), np.median(values[ahead])):
-            return True
-        return outruns(_stage_medians(later).max(), self.stages.max())
+        loss_growth = 1 + (self.stages.max() - level) / scale
+        return bool(_stage_medians(later).max() > usual * max(_SURGE, _OUTRUNS * loss_growth))
 
 
 def _stage_medians(values: Floats) -> Floats:

@@ -19,10 +19,10 @@ from pymonitor.diagnosis.rise import SLIGHT_OF_LEVEL, SLIGHT_OF_PROGRESS, WELL_A
 from pymonitor.records import SEVERITIES, Severity
 
 # A shorter rise at the end of a log may yet turn out to be a spike. In a short log, a third of it
-# will do if that is the second figure.
-_LASTING_ROWS, _FEWEST_LASTING_ROWS = 20, 5
-# So few rows will do if the loss is this many times its level high, and still doubling.
-_EXPLODING_ROWS, _EXPLODING_HEIGHT = 3, 10
+# will do.
+_LASTING_ROWS = 20
+# Nor need it last if the loss is this many times its level high, and has doubled since it rose.
+_EXPLODING_HEIGHT = 10
 # A run that came back this often from a rise of half the height and a third of the length will
 # probably do so again, as with restarts.
 _PRECEDENTS = 2
@@ -40,8 +40,6 @@ _WORSE, _FAR_WORSE, _EXPLODED = 2, 10, 1000
 _BEYOND_EARLIER, _BEYOND_WHAT_IS_LOST = 3, 10
 # It is over if the last third has no batch with this share of its height.
 _STILL_HIGH = 1 / 5
-# To be lost, a run that had learned must give back these shares of its level and its progress.
-_GRAVE_OF_LEVEL, _GRAVE_OF_PROGRESS = 1 / 2, 1 / 4
 
 Shape = Literal["slight", "unsure", "never_fell", "stages", "rare_batches", "relearning"]
 
@@ -63,10 +61,7 @@ def sort_out(losses: Losses, excursions: list[Excursion], ends_dead: bool) -> Ri
         if not _is_for_good(losses, excursion, spikes, ends_dead):
             spikes.append(excursion)
         elif not is_curriculum:
-            rise = Rise(losses, excursion)
-            if rise.lost <= 0 and not ends_dead:  # only the noise of the level made it a rise
-                continue
-            grade = _grade(rise, ends_dead)
+            grade = _grade(rise := Rise(losses, excursion), ends_dead)
             if _is_graver(grade, rises):
                 rises.append((rise, grade))
             if grade.severity == "error":
@@ -90,9 +85,8 @@ def _is_for_good(
     if excursion.end < len(losses):
         return False
     first, last = losses.values[[excursion.start, -1]] - excursion.level
-    is_high = last > max(_EXPLODING_HEIGHT * abs(excursion.level), 2 * first)
-    is_exploding = is_high and excursion.rows >= _EXPLODING_ROWS
-    is_lasting = excursion.rows >= min(_LASTING_ROWS, max(len(losses) / 3, _FEWEST_LASTING_ROWS))
+    is_exploding = last > max(_EXPLODING_HEIGHT * abs(excursion.level), 2 * first)
+    is_lasting = excursion.rows >= min(_LASTING_ROWS, len(losses) / 3)
     return ends_dead or ((is_lasting or is_exploding) and not _has_precedent(excursion, spikes))
 
 
@@ -140,9 +134,7 @@ def _grade(rise: Rise, ends_dead: bool) -> Grade:
     is_mild = (
         rise.times_the_start(rise.final) < limit and rise.times_the_start(highest) < _FAR_WORSE
     )
-    is_rate_suspect = rise.rate_change is not None and rise.is_climbing
-    is_quiet = is_mild and not (rise.is_unstable or is_rate_suspect)
-    return Grade("info" if is_quiet else "warning", "never_fell")
+    return Grade("info" if is_mild and not rise.is_unstable else "warning", "never_fell")
 
 
 def _innocent_grade(rise: Rise) -> Grade | None:
@@ -154,7 +146,7 @@ def _innocent_grade(rise: Rise) -> Grade | None:
         # A restart's cost is paid back as the rate decays, and some of it may not be yet.
         is_rate_steady = np.ptp(rise.losses.curve["lr"][-len(rise.after) // 2 :]) == 0
         return Grade("warning" if is_rate_steady else "info")
-    if change and change.is_jump and not (change.is_restart or keeps_progress):
+    if change and change.is_jump:
         return None
     if rise.is_outweighed_by_rare_batches:
         return Grade("info", "rare_batches")
@@ -164,10 +156,9 @@ def _innocent_grade(rise: Rise) -> Grade | None:
     if not rise.had_learned and rise.final < -rise.excursion.level:
         return Grade("info", "never_fell")  # as a bonus for entropy fades
     limit = _FAR_WORSE if rise.is_falling else WELL_ABOVE_THE_START
-    if rise.is_relearning and peak <= _EXPLODED and worse < limit:
-        is_quiet = keeps_progress and peak < _FAR_WORSE and rise.is_falling and not rise.is_unstable
-        if rise.had_learned or rise.jumps:
-            return Grade("info" if is_quiet and not change else "warning", "relearning")
+    if rise.had_learned and rise.is_relearning and peak <= _EXPLODED and worse < limit:
+        is_quiet = keeps_progress and peak < _FAR_WORSE and rise.is_falling and not change
+        return Grade("info" if is_quiet else "warning", "relearning")
     return None
 
 
@@ -177,24 +168,20 @@ def _is_being_lost(rise: Rise) -> bool:
         return True
     if rise.is_receding and not rise.is_unstable:
         return False
-    if not (rise.had_learned or (rise.had_settled and rise.is_unstable is not False)):
-        if rise.began_with_worse_batches:
-            return False
+    if not (rise.had_learned or rise.had_settled):
         # A policy's loss grows with its episodes, many times over, but its norm lags behind.
         return worse > _FAR_WORSE and (rise.is_unstable is not False or _has_overshot(rise))
-    if rise.lost < max(_GRAVE_OF_LEVEL * abs(level), _GRAVE_OF_PROGRESS * rise.progress):
-        return False
-    if rise.is_unstable or _has_overshot(rise) or (worse > _FAR_WORSE and not rise.jumps):
+    if rise.is_unstable or _has_overshot(rise):
         return True
     if rise.lost < rise.progress / 2:
         return False
-    if worse > _WORSE and rise.is_running_away:
+    if rise.is_running_away:
         return True
     if rise.rate_change:
         return rise.rate_change.is_jump or rise.is_climbing
     # With no norm to speak for the run, giving back most of what it had learned is enough.
     has_no_norm = rise.is_unstable is None
-    return has_no_norm and (worse > _WORSE or (level > 0 and (rise.jumps > 0 or rise.is_climbing)))
+    return has_no_norm and level > 0 and (rise.jumps > 0 or rise.is_climbing)
 
 
 def _has_overshot(rise: Rise) -> bool:

@@ -37,9 +37,9 @@ _FURTHER_FALL = 1 / 10
 _NEW_LEVEL = 1 / 3
 # A curve is noisy if neighbours differ by this share of the level, and it takes a few to tell.
 _NOISY, _FEW_ROWS = 0.15, 5
-# A spike on a smooth curve is a warning above these shares of the level and of the progress. One on
-# a noisy curve is not even a note below the third.
-_SMOOTH_OF_LEVEL, _SMOOTH_OF_PROGRESS, _NOISY_OF_PROGRESS = 1 / 2, 1 / 20, 1 / 4
+# A spike on a smooth curve is a warning above this share of the level. One on a noisy curve is not
+# even a note below this share of the progress.
+_SMOOTH_OF_LEVEL, _NOISY_OF_PROGRESS = 1 / 2, 1 / 4
 # It is beyond the noise at this many upper quartiles of the ratios between neighbours, or for a
 # loss that can be negative, at this many of their widest differences.
 _BEYOND_RATIOS, _BEYOND_GAPS, _WIDEST = 3, 4, 0.95
@@ -120,13 +120,13 @@ def is_over(factor: float, losses: Losses, spike: Excursion) -> bool:
 
 
 def _is_on_a_beat(row: float, rows: Floats) -> bool:
-    """Whether the row keeps to a period that most of the others do, give or take a row."""
+    """Whether the row keeps to a period that several of the others do, give or take a row."""
     if len(rows) <= _MIN_PERIODS:
         return False
     gaps = np.diff(rows)
     period = np.sort(gaps)[len(gaps) // 2]
     on_time = (abs(gaps - period) <= 1).sum()
-    if period < _SHORTEST_PERIOD or on_time < max(_MIN_PERIODS, len(gaps) / 2):
+    if period < _SHORTEST_PERIOD or on_time < _MIN_PERIODS:
         return False
     return bool(((rows - row + 1) % period <= 2).sum() > _MIN_PERIODS)
 
@@ -142,7 +142,7 @@ def _is_expected(losses: Losses, spike: Excursion, change: RateChange | None) ->
     rising_rows = losses.values[spike.start : spike.end].argmax()
     is_swell = spike.start < NOISE_ROWS and rising_rows >= _SWELL_ROWS
     is_policy = spike.level < 0 or losses.least_rise > 0
-    if not has_fallen and (is_policy or (is_swell and not is_over(_HUGE, losses, spike))):
+    if not has_fallen and (is_policy or is_swell):
         return True
     if spike.start >= FIRST_ROWS or len(later := losses.values[spike.end :]) < NOISE_ROWS / 2:
         return False
@@ -157,11 +157,10 @@ def _against_noise(losses: Losses, spike: Excursion, others: Floats) -> Severity
         if min(soon, now) > level + _NEW_LEVEL * height:
             return None  # one low batch ended it
     if len(others) <= _FEW_ROWS or np.median(gaps_between(others)) <= _NOISY * abs(level):
-        least = max(_SMOOTH_OF_LEVEL * abs(level), _SMOOTH_OF_PROGRESS * progress)
-        return "warning" if height > least else "info"
+        return "warning" if height > _SMOOTH_OF_LEVEL * abs(level) else "info"
     if not _is_beyond_noise(losses, spike, others):
         return None
-    if height > max(progress / 2 if spike.rows >= _SWELL_ROWS else progress, abs(level)):
+    if height > (progress / 2 if spike.rows >= _SWELL_ROWS else progress):
         return "warning"
     return "info" if height > _NOISY_OF_PROGRESS * progress else None
 
@@ -172,5 +171,5 @@ def _is_beyond_noise(losses: Losses, spike: Excursion, others: Floats) -> bool:
     # Near zero the noise multiplies the loss, and has a long tail.
     spread, level = upper_quartile(gaps_between(np.log(others))), spike.level
     if spike.start < FIRST_ROWS:  # a level from so few rows may be one lucky batch
-        level = max(level, float(np.median(losses.values[:LEVEL_ROWS])))
+        level = float(np.median(losses.values[:LEVEL_ROWS]))
     return bool(np.log(spike.peak / level) > _BEYOND_RATIOS * spread)

@@ -28,8 +28,6 @@ _RESTING_GAP = 1 / 200
 _EXPLOSION_HEIGHT, _EXPLOSION_PEAK = 10, 3
 # The rest after it is flat if four stages of at least this many rows agree within this share.
 _FLAT_ROWS, _FLAT = 100, 1 / 50
-# Below this share of the untrained loss, it is not the loss of a constant guess.
-_NEAR_ZERO = 1 / 1000
 # The share of tensors with no gradient at all that shows units to have died.
 _DEAD_TENSORS = 0.5
 
@@ -119,8 +117,7 @@ def _collapsed(losses: Losses, excursions: list[Excursion]) -> Standstill | None
         return None
     stages = [np.median(part) for part in np.array_split(tail, 4)]
     rest = float(np.median(tail))
-    # A loss that stays where it jumped to has a new task, and one near zero has fitted it.
-    if peak < _EXPLOSION_PEAK * rest or rest < max(_NEAR_ZERO * losses.first_level, -level):
+    if peak < _EXPLOSION_PEAK * rest:  # it stays where it jumped to, and so has a new task
         return None
     is_flat = np.ptp(stages) < _FLAT * abs(rest)
     # What comes back to a level that it had already settled at is not dead.

@@ -118,3 +118,19 @@ class RunView:
     @cached_property
     def rises_and_spikes(self) -> rise_grades.RisesAndSpikes:
         return rise_grades.sort_out(self.losses, self.excursions, self.standstill is not None)
+
+    @cached_property
+    def new_rises(self) -> rise_grades.RisesAndSpikes:
+        """Graded by themselves, and not as the sequel of one that began in a settled look."""
+        new = [each for each in self.excursions if self._onset(each) >= self.settled_before]
+        return rise_grades.sort_out(self.losses, new, self.standstill is not None)
+
+    @property
+    def open_onsets(self) -> list[int]:
+        """The steps at which the loss left a level, if its return is yet to be counted."""
+        first_open = self.losses.curve["step"].searchsorted(self.open_from)
+        unsettled = (each for each in self.excursions if each.start < first_open <= each.end)
+        return list(map(self._onset, unsettled))
+
+    def _onset(self, excursion: Excursion) -> int:
+        return self.losses.curve.step_at(excursion.start)

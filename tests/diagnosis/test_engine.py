@@ -233,3 +233,28 @@ def test_memory_stays_flat(monkeypatch):
     finally:
         tracemalloc.stop()
     assert max(held[8:]) < 1.2 * max(held[:8])
+
+
+@pytest.mark.usefixtures("small_window")
+def test_rise_that_gets_worse_is_still_one_finding_and_a_later_fault_is_another():
+    risen = fitted(ROWS) + ramp(ROWS, 500, 1500)
+    (first,) = findings_of(curve_of(risen))
+    assert first.severity == "warning"
+    (worse,) = findings_of(curve_of(risen * np.exp(9 * ramp(ROWS, 4000, ROWS))))
+    assert (worse.severity, worse.step) == ("error", first.step)
+    both = findings_of(curve_of(risen * np.exp(12 * ramp(ROWS, 12_001, 12_010))))
+    assert [(f.severity, f.step) for f in both] == [("warning", first.step), ("error", 12_002)]
+
+
+@pytest.mark.usefixtures("small_window")
+def test_edges_of_short_epochs_are_each_counted_once():
+    loss = fitted(ROWS) * np.where(STEPS % 50 == 0, 1.9, 1)
+    finding = only(findings_of(curve_of(loss, epoch=STEPS // 50 * 1.0)), "epoch_boundary")
+    assert f"({ROWS // 50 - 1} epochs seen)" in finding.message
+
+
+@pytest.mark.usefixtures("small_window")
+def test_long_spikes_that_recur_each_keep_their_own_step():
+    loss = fitted(ROWS) + 2 * (STEPS % 3400 >= 701) * (STEPS < 13_600)
+    steps = [f.step for f in findings_of(curve_of(loss))]
+    assert steps == [701, 4101, 7501, 10_901]

@@ -20,8 +20,8 @@ CHECK = Check(
 )
 
 
-# To rule out chance takes this many norms, with so many and such a share of them at the ceiling.
-_MIN_ROWS, _MIN_PINNED, _MIN_PINNED_SHARE = 15, 10, 1 / 20
+# To rule out chance takes this many norms, with so many of them at the ceiling.
+_MIN_ROWS, _MIN_PINNED = 15, 10
 # How far rounding leaves a clipped norm from the ceiling in float32, and in bfloat16.
 _ROUNDING, _COARSE_ROUNDING = 2e-4, 0.015
 # The highest norm is a number that someone typed if it is this close to one of three digits, or
@@ -71,7 +71,7 @@ def _find(curve: Curve) -> AlreadyClipped | None:
     )
     if abs(_one_digit(ceiling) / ceiling - 1) < _COARSELY_TYPED and is_near.mean() > 0.5:
         is_pinned, ceiling = is_near, _one_digit(ceiling)
-    if is_pinned.sum() < max(_MIN_PINNED, _MIN_PINNED_SHARE * len(rows)):
+    if is_pinned.sum() < _MIN_PINNED:
         return None
     is_sure = _is_clipping(curve, norms, is_pinned, ceiling)
     severity: Severity = "warning" if curve.is_guarded and is_sure else "info"

@@ -127,7 +127,8 @@ def detect(run: RunView, earlier: list[Divergence]) -> list[Divergence]:
         return now
     final = now[-1].final if now else float(np.median(run.losses.values[-NOISE_ROWS:]))
     standing = [each for each in earlier if final > each.halfway]
-    for rise in now:
+    new = [_measure(run, rise, grade) for rise, grade in run.new_rises.rises] if standing else []
+    for rise in (*new, *now):
         if not standing or gravity(rise) > gravity(standing[-1]):
             if standing and rise.level < standing[-1].halfway:
                 known = standing.pop()

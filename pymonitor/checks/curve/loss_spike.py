@@ -187,6 +187,9 @@ def _spikes(run: RunView, earlier: list[Evidence]) -> list[Evidence]:
     marks = [mark for each in of_type(EarlierSpikes, earlier) for mark in each.marks]
     # A spike is counted when it ends, which can be long after it began.
     unsettled = [spike for spike in every if _last_step(losses, spike) >= run.settled_before]
+    # Between thinned rows, even a gradual swell looks like a jump.
+    spans = losses.curve.spans()
+    unsettled = [spike for spike in unsettled if spans[spike.start] == 1]
     neighbours = spikes.Neighbours(losses, every, marks, unsettled)
     told = Counter(each.severity for each in singles.values())
     for spike, mark in zip(unsettled, neighbours.marks, strict=True):

@@ -6,7 +6,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from tests.checks.batch.regression import fit, pairs, shuffled
-from tests.checks.curve.curves import STEPS, findings_for, healthy, noise
+from tests.checks.curve.curves import (
+    STEPS,
+    findings_for,
+    healthy,
+    noise,
+)
 from tests.support import codes, only
 
 
@@ -32,3 +37,9 @@ def test_program_that_clips_its_own_gradients():
 
     findings = fit(shuffled(TensorDataset(*pairs())), 2, clip).findings()
     assert only(findings, "already_clipped").severity == "warning"
+
+
+def test_ceiling_is_seen_through_the_rounding_of_bfloat16():
+    norms = np.minimum(3 * np.exp(noise(0.5)), 1) * (1 + noise(0.003, seed=1))
+    finding = only(findings_for(healthy(), True, grad_norm=norms), "already_clipped")
+    assert (finding.severity, finding.evidence["ceiling"]) == ("warning", 1)

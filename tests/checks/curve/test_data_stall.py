@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 from tests.checks.batch.regression import fit, pairs
-from tests.checks.curve.curves import STEPS, findings_for, healthy
-from tests.support import codes
+from tests.checks.curve.curves import (
+    STEPS,
+    findings_for,
+    healthy,
+)
+from tests.support import codes, only
 
 
 @pytest.mark.parametrize(("wait", "expected"), [(0.001, []), (0.03, ["info"]), (0.06, ["warning"])])
@@ -21,3 +25,9 @@ def test_slow_loader():
             yield pairs()
 
     assert "data_stall" in codes(fit(slowly()).findings())
+
+
+def test_long_waits_at_the_start_of_each_epoch_ask_for_persistent_workers():
+    waits = 2.0 * (STEPS % 100 == 0)
+    findings = findings_for(healthy(), seconds=waits + 0.01, wait=waits, epoch=STEPS // 100)
+    assert "persistent_workers=True" in only(findings, "data_stall").message

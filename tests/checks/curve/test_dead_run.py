@@ -5,7 +5,16 @@ import pytest
 import torch
 from torch import nn, optim
 
-from tests.checks.curve.curves import STEPS, findings_for, healthy, jitter, noise, ramp
+from pymonitor.diagnosis.curve import Curve
+from pymonitor.diagnosis.engine import findings_of
+from tests.checks.curve.curves import (
+    STEPS,
+    findings_for,
+    healthy,
+    jitter,
+    noise,
+    ramp,
+)
 from tests.checks.curve.networks import network, train
 from tests.support import codes, only
 
@@ -85,3 +94,19 @@ def test_layers_that_sit_out_the_measured_steps_are_not_dead():
     inner = optim.Adam(model.parameters(), 1e-5)
     findings = train(model, inner, 110, lambda step: factor.fill_(step % 2))
     assert "dead_run" not in codes(findings)
+
+
+@pytest.mark.parametrize(
+    ("reason", "skips", "is_dead"),
+    [
+        ("nonfinite_grad", 9, False),
+        ("nonfinite_grad", 10, True),
+        ("overflow", 29, False),
+        ("overflow", 30, True),
+    ],
+)
+def test_loss_scaler_gets_longer_than_other_skips_to_find_its_scale(reason, skips, is_dead):
+    rows = [
+        {"step": s, "loss": 1 / (1 + s), "action": "skip", "reason": reason} for s in range(skips)
+    ]
+    assert ("dead_run" in codes(findings_of(Curve.of_steps(rows)))) == is_dead

@@ -148,3 +148,27 @@ def test_explosion_that_levels_off_far_above_the_start_is_lost(pace):
     )
     curve = Curve({"step": steps.astype(float), "loss": loss, "has_loss": np.ones(80)})
     assert only(findings_of(curve), "divergence").severity == "error"
+
+
+@pytest.mark.parametrize(("is_decaying", "severity"), [(True, "info"), (False, "warning")])
+def test_rise_at_a_restart_is_a_note_while_the_rate_decays_again(is_decaying, severity):
+    again = 0.1 * (1 - ramp(800, 3000)) if is_decaying else 0.1
+    rates = np.where(STEPS < 800, 0.1 * (1.01 - ramp(0, 800)), again)
+    finding = only(
+        findings_for(fitted(0.1) * jitter(0) + 0.5 * (STEPS > 800), lr=rates), "divergence"
+    )
+    assert (finding.severity, finding.evidence["lr_step"]) == (severity, 800)
+
+
+def test_loss_that_only_ever_rose_is_a_warning_unless_a_steady_norm_speaks_for_it():
+    loss = (1 + 4 * ramp(0, 1000)) * jitter(0)
+    assert only(findings_for(loss), "divergence").severity == "warning"
+    assert only(findings_for(loss, grad_norm=jitter(1)), "divergence").severity == "info"
+
+
+@pytest.mark.parametrize("rows", [1000, 4000])
+def test_fall_that_lasted_is_not_forgotten_in_a_longer_log(rows):
+    steps = np.arange(rows)
+    loss = 0.5 + 2 * np.exp(-steps / 20) + 1.5 * np.clip((steps - 300) / 600, 0, 1)
+    noisy = loss * np.random.default_rng(0).lognormal(0, 0.05, rows)
+    assert only(findings_for(noisy, grad_norm=loss), "divergence").severity == "warning"

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from pymonitor import MonitoredOptimizer, Policy, diagnose, track
+from pymonitor.checks.curve import loss_spike
 from tests.checks.curve.curves import (
     STEPS,
     each_seed,
@@ -145,3 +146,20 @@ def test_huge_batch_is_warned_of_at_its_second_coming_with_the_sample(tmp_path, 
 )
 def test_nothing_else_is_called_a_huge_batch_that_keeps_coming(steps):
     assert not recurring_in(scripted_findings(steps))
+
+
+@pytest.mark.parametrize(("rows_earlier", "is_blamed"), [(1, True), (10, False)])
+def test_rate_is_blamed_in_a_sparse_log_only_if_it_rose_just_before(rows_earlier, is_blamed):
+    loss, rates = healthy() + 6 * (STEPS == 500), np.where(500 - rows_earlier > STEPS, 0.01, 1)
+    finding = only(findings_for(loss, step=100 * STEPS, lr=rates), "loss_spike")
+    assert ("lr_step" in finding.evidence) == is_blamed
+
+
+def test_spikes_of_each_severity_are_limited_and_the_rest_are_counted(monkeypatch):
+    monkeypatch.setattr(loss_spike, "_MAX_SPIKES", 2)
+    findings = findings_for(healthy() + 6 * np.isin(STEPS, [300, 450, 700, 990]))
+    assert [(f.step, f.evidence.get("count")) for f in findings] == [
+        (300, None),
+        (450, None),
+        (700, 2),
+    ]

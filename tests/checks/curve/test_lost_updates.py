@@ -1,7 +1,15 @@
+import math
+
+import numpy as np
 import pytest
 import torch
 from torch import optim
 
+from tests.checks.curve.curves import (
+    STEPS,
+    guarded,
+    healthy,
+)
 from tests.checks.curve.networks import network, train
 from tests.support import codes
 
@@ -30,3 +38,17 @@ def test_lost_updates_are_found_in_one_of_several_optimizers():
     model = network(dtype=torch.bfloat16)
     inner = [optim.SGD(model[:2].parameters(), 1e-5), optim.Adam(model[2:].parameters(), 1e-5)]
     assert "lost_updates" in codes(train(model, inner, 3))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "first_share", "expected"),
+    [("bfloat16", 0.1, []), ("float32", 0.1, []), ("bfloat16", 0.9, ["warning"])],
+)
+def test_updates_that_shrink_as_the_run_converges_are_not_lost(dtype, first_share, expected):
+    is_early, is_checked = STEPS < 500, STEPS % 100 == 0
+    columns = {
+        "lost_share": np.where(is_checked, np.where(is_early, first_share, 0.9), math.nan),
+        "lost_at_lr": np.ones(1000),
+    }
+    findings = guarded(healthy(), lost_dtype=[dtype] * 1000, **columns)
+    assert [finding.severity for finding in findings] == expected

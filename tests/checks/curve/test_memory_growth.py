@@ -3,7 +3,11 @@ import pytest
 import torch
 from torch import nn
 
-from tests.checks.curve.curves import STEPS, findings_for, healthy
+from tests.checks.curve.curves import (
+    STEPS,
+    findings_for,
+    healthy,
+)
 from tests.support import Run, only
 
 
@@ -20,3 +24,9 @@ def test_retained_graphs():
         kept.append(run.model(torch.ones(600_000, 16)))
         run.settle(32).optimizer.flush()
     assert only(run.optimizer.findings(), "memory_growth").evidence["bytes"] > 100e6
+
+
+def test_devices_memory_is_named_and_a_little_growth_is_not():
+    assert findings_for(healthy(), device_memory=1e9 + 1e4 * STEPS) == []
+    finding = only(findings_for(healthy(), device_memory=1e9 + 1e6 * STEPS), "memory_growth")
+    assert finding.evidence["where"] == "device"

@@ -1,6 +1,12 @@
 import numpy as np
+import pytest
 
-from tests.checks.curve.curves import STEPS, findings_for, healthy, noise
+from tests.checks.curve.curves import (
+    STEPS,
+    findings_for,
+    healthy,
+    noise,
+)
 from tests.support import codes, only
 
 
@@ -18,3 +24,19 @@ def test_machine_that_gets_busy_raises_no_warning():
     waits[500] = 3
     findings = findings_for(healthy(), seconds=waits + 1e-3, wait=waits, epoch=0 * STEPS)
     assert codes(findings, at_least="warning") == []
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause", "severity"),
+    [
+        ({"hooks": STEPS}, "hook_leak", "warning"),
+        ({"wait": STEPS / 1e5}, "data_stall", "warning"),
+        ({"samples": 10 + STEPS}, "batch_size", "info"),
+        ({"memory": 1e9 + 1e6 * STEPS}, "memory_growth", "warning"),
+        ({}, None, "info"),
+    ],
+)
+def test_cause_is_named_from_what_else_grows(columns, cause, severity):
+    findings = findings_for(healthy(), seconds=0.007 + STEPS / 1e5, **columns)
+    finding = only(findings, "slowdown")
+    assert (finding.evidence["cause"], finding.severity) == (cause, severity)
