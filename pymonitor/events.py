@@ -21,6 +21,7 @@ Event = Literal[
     "catch_up",
     "flush",
     "close",
+    "on_drop",
 ]
 
 _Kind = TypeVar("_Kind", bound="Observer")
@@ -74,6 +75,9 @@ class Observer:
 
     def close(self) -> None:
         """Takes its hooks off the model. A later step may still come."""
+
+    def on_drop(self) -> None:
+        """The optimizer is being freed, perhaps on another thread. Its outputs close next."""
 
 
 class Observers:

@@ -212,7 +212,8 @@ class MonitoredOptimizer(DelegatingOptimizer):
             "optimizer": members if len(members := members_of(self._inner)) > 1 else self._inner,
             "model": Outline(model.parameters.named_now(), layers),
             "policy": guard.policy,
-            "folder": self._monitor.folder,
+            # `pymonitor run` may have given it one that the program knows nothing of.
+            "folder": self._monitor.settings.log_dir and self._monitor.folder,
             "name": self._monitor.settings.name,
             "group": portable_choice(guard.process_group, guard.ranks.group, model.module),
             "mute": self._monitor.settings.mute,

@@ -283,9 +283,16 @@ def add_load_hook(module: nn.Module, key: str, hook: UnlistedHook) -> None:
 
 def keep_with(optimizer: Optimizer, item: object) -> None:
     """Makes the optimizer keep this alive, where no copy, pickle or `vars` of it shows that."""
-    table = optimizer._optimizer_step_pre_hooks
-    vars(table)["kept"] = item
+    table, key = optimizer._optimizer_step_pre_hooks, id(optimizer)
+    vars(table).setdefault("kept", {})[key] = item
     _leave_out_of_copies(table)
+    # Another optimizer may have been given the same table.
+    weakref.finalize(optimizer, _stop_keeping, weakref.ref(table), key).atexit = False
+
+
+def _stop_keeping(reference: Callable[[], Any], key: int) -> None:
+    if (table := reference()) is not None:
+        table.kept.pop(key, None)
 
 
 def _leave_out_of_copies(table: Any) -> None:

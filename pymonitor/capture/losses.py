@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from pymonitor.backends.scalars import Scalar, capture_loss, is_loss
+from pymonitor.model import shards
 from pymonitor.model.parameters import Parameters
 from pymonitor.torch_internals import gradients_of_subclasses, version_of
 
@@ -64,9 +65,8 @@ class LossSum:
         return [None if g is None else (id(g), version_of(g)) for g in gradients]
 
     def before_backward(self) -> list[Stamp]:
-        if self._probe and _stamp(self._probe[0].grad) != self._probe[1]:
-            self.dropped += 1
-            self.clear()
+        if self._probe and _stamp(gradient := self._probe[0].grad) != self._probe[1]:
+            self._follow_change(None if gradient is None else shards.local(gradient))
         self.parameters.refresh()
         return self.stamps()
 
@@ -78,6 +78,16 @@ class LossSum:
                 self._probe, self._has_been_reached = (param, now), True
                 return True
         return False
+
+    def _follow_change(self, gradient: Tensor | None) -> None:
+        """The program has cleared the gradients, or only edited them, as by clipping."""
+        if gradient is None or gradient.is_sparse or (gradient.is_cpu and not gradient.any()):
+            self.dropped += 1
+            self.clear()
+        elif not gradient.is_cpu:  # only the device knows which
+            self.dropped += 1
+            if isinstance(self.total, Tensor):
+                self.total = self.total.where(gradient.any().to(self.total.device), 0)
 
 
 _Sum = TypeVar("_Sum", bound=LossSum)

@@ -187,14 +187,16 @@ def is_plain_loader(loader: Any) -> bool:
     return (
         isinstance(real, DataLoader)
         and type(real).__iter__ is DataLoader.__iter__
+        and data_loader.makes_torchs_iterator(real)
         and real.in_order
     )
 
 
 def number_dataset(loader: DataLoader[Any]) -> int:
-    """A list takes no weak reference, so it keeps its number while some loader of it lives."""
+    """A list takes no weak reference, and with one a tensor could not be swapped. Each of those
+    keeps its number while some loader of it lives."""
     known = _dataset_numbers
-    if type(dataset := loader.dataset).__weakrefoffset__:
+    if type(dataset := loader.dataset).__weakrefoffset__ and not isinstance(dataset, Tensor):
         return known.setdefault(dataset, next(_numbers))  # type: ignore[no-any-return]
     loaders = (owner for owner in list(known) if isinstance(owner, DataLoader))
     earlier = next((owner for owner in loaders if owner.dataset is dataset), None)

@@ -1,12 +1,16 @@
 """What we put in the place of the program's own objects and methods. It imports no torch."""
 
 import contextlib
-import copy
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import wrapt
+# Python looks these up on an object's type, so `__getattr__` cannot pass them on.
+_SPECIAL_METHODS = (
+    *("__len__", "__length_hint__", "__bool__", "__getitem__", "__contains__", "__reversed__"),
+    *("__enter__", "__exit__", "__repr__", "__setattr__", "__delattr__", "__reduce_ex__"),
+)
 
 
 class Replacements:
@@ -31,41 +35,57 @@ def reduce_to(value: object) -> tuple[Any, ...]:
     return operator.getitem, ((value,), 0)
 
 
-class _Proxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """A copy or a pickle of it is one of the plain object."""
+class _Proxy:
+    """It passes for its object, and a copy or a pickle of it is one of that.
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return reduce_to(self.__wrapped__)
+    wrapt's has every special method, and programs look for those to learn what they may do.
+    """
 
-    def __copy__(self) -> Any:
-        return copy.copy(self.__wrapped__)
+    __slots__ = ("_pymonitor_call", "_pymonitor_object")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.__wrapped__, memo)
+    def __new__(cls, wrapped: Any, call: Callable[..., Any]) -> Any:
+        names = tuple(name for name in _SPECIAL_METHODS if hasattr(type(wrapped), name))
+        proxy: Any = object.__new__(_with_methods(cls, names))  # type: ignore[arg-type]
+        object.__setattr__(proxy, "_pymonitor_object", wrapped)
+        object.__setattr__(proxy, "_pymonitor_call", call)
+        return proxy
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._pymonitor_object.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pymonitor_object, name)
 
 
 class FollowedLoader(_Proxy):
-    def __init__(self, loader: Any, begin_pass: Callable[[Any], Iterator[Any]]) -> None:
-        super().__init__(loader)
-        self._self_begin_pass = begin_pass  # wrapt keeps names like this on the proxy
+    """It is made from a loader, and a function that makes an iterator over that."""
+
+    __slots__ = ()
 
     def __iter__(self) -> Iterator[Any]:
-        return self._self_begin_pass(self.__wrapped__)
+        return self._pymonitor_call(self._pymonitor_object)  # type: ignore[no-any-return]
 
 
 class FollowedIterator(_Proxy):
-    """Programs ask a loader's iterator for its type, its length and its private attributes."""
+    """It is made from an iterator, and a function that fetches the next item of that."""
 
-    def __init__(self, iterator: Any, fetch: Callable[[], Any]) -> None:
-        super().__init__(iterator)
-        self._self_fetch = fetch
+    __slots__ = ()
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        return self._self_fetch()
+        return self._pymonitor_call()
 
 
 def unwrap(loader: Any) -> Any:
-    return loader.__wrapped__ if type(loader) is FollowedLoader else loader
+    return loader._pymonitor_object if issubclass(type(loader), FollowedLoader) else loader
+
+
+@functools.cache
+def _with_methods(base: type, names: tuple[str, ...]) -> type:
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda proxy, *args: getattr(proxy._pymonitor_object, name)(*args)
+
+    return type(base.__name__, (base,), {"__slots__": (), **{n: forward(n) for n in names}})

@@ -68,7 +68,7 @@ def follow_epoch(loader: Iterable[_Batch], optimizer: Optimizer, epoch: int) -> 
 
 def is_tracked(loader: object) -> bool:
     """Whether a loader, or an iterator over one, is already being followed."""
-    return isinstance(loader, _Tracked) or type(loader) is _TrackedIterator
+    return isinstance(loader, _Tracked) or issubclass(type(loader), _TrackedIterator)
 
 
 class _Tracked(Generic[_Batch]):
@@ -82,7 +82,8 @@ class _Tracked(Generic[_Batch]):
 
     def __iter__(self) -> Iterator[_Batch]:
         epoch = _Epoch(self._loader, self._monitors, self._options)
-        return _TrackedIterator(epoch.iterator, epoch.fetch)
+        iterator: Iterator[_Batch] = _TrackedIterator(epoch.iterator, epoch.fetch)
+        return iterator
 
     def __copy__(self) -> "_Tracked[_Batch]":
         return type(self)(copy.copy(self._loader), self._monitors, self._options)
@@ -116,6 +117,8 @@ class _SizedTracked(_Tracked[_Batch]):
 
 class _TrackedIterator(FollowedIterator):
     """Not a generator, so that a program can catch the loader's error and go on."""
+
+    __slots__ = ()
 
 
 class _Epoch:

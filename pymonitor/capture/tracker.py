@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -96,6 +97,7 @@ class BatchTracker(Observer):
         self._wait = 0.0
         self._current: StepBatches | None = None  # to the step that is under way
         self._queued: deque[tuple[Verdict, StepBatches]] = deque()
+        self._thread: int | None = None  # that of those steps
         self._undecided = _HeldBatches()
         self._copies: weakref.WeakSet[Contents] = weakref.WeakSet()
 
@@ -198,6 +200,7 @@ class BatchTracker(Observer):
             self._copy_and_let_go(step_batches, is_notable)
             return
         self._queued.append((verdict, step_batches))
+        self._thread = threading.get_ident()
         for batch in step_batches.batches:
             self._undecided.add(batch)
 
@@ -205,6 +208,10 @@ class BatchTracker(Observer):
         if self.tracer:
             self.tracer.pause(False)
         self.catch_up()
+
+    def on_drop(self) -> None:
+        if threading.get_ident() == self._thread:  # no other may read the program's batches
+            self.catch_up()
 
     def catch_up(self) -> None:
         """Concludes the steps whose verdict is known by now. Call it between steps."""

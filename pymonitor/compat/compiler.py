@@ -6,6 +6,7 @@ from typing import Any
 
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch._compile import _disable_dynamo
+from torch.jit._builtins import _register_builtin
 
 from pymonitor.torch_internals import INTERCEPTED, never_compiled
 
@@ -26,6 +27,11 @@ def intercepted(function: Callable[..., Any], handler: Callable[..., Any]) -> Ca
     replacement = _disable_dynamo(call, recursive=False)
     INTERCEPTED[replacement] = function
     return replacement
+
+
+def keep_scriptable(replacement: Callable[..., Any], operator: str) -> None:
+    """TorchScript knows some functions by their identity."""
+    _register_builtin(replacement, operator)
 
 
 def compiled_like(given: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:

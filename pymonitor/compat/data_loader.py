@@ -26,6 +26,10 @@ def iterate_through(
     return iterator
 
 
+def makes_torchs_iterator(loader: DataLoader[Any]) -> bool:
+    return type(loader)._get_iterator is DataLoader._get_iterator
+
+
 def real_loader(loader: Any) -> Any:
     """`DataLoader.__iter__`, which `pymonitor run` replaces, may be given a view of one."""
     while type(loader) is _View:
@@ -47,4 +51,4 @@ class _View(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self._self_collate
 
     def _get_iterator(self) -> Any:
-        return real_loader(self).__class__._get_iterator(self)
+        return DataLoader._get_iterator(self)  # type: ignore[arg-type]

@@ -51,6 +51,9 @@ class Monitor:
         for name in () if "all" in settings.mute else ("diagnosis", "loop"):
             self.plug_in(name)
 
+    def __del__(self) -> None:
+        self.observers.tell("on_drop")
+
     def plug_in(self, name: str) -> Any:
         """The observer of that name, which is loaded if need be."""
         if name not in self._plug_ins:
@@ -111,9 +114,10 @@ class Monitor:
 
     def prepare(self) -> None:
         """Makes ready for a step, once the ranks are known."""
-        if self.guard.ranks.group is not None:
-            self.plug_in("files")  # on every rank, since all share the identity of the first
+        files = None if self.guard.ranks.group is None else self.plug_in("files")
         self.open()
+        if files:  # on every rank, and not by the dispatcher, since they share the first's identity
+            files.claim()
         self.recorder.wait_if_ending()
 
     def findings(self, reread: bool) -> Any:

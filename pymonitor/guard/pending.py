@@ -34,6 +34,10 @@ class Pending:
         self.is_used = True
         self._native_policy = native_policy(self._policy, float(max_norm), self._enforces)
 
+    def only_watch(self) -> None:
+        """For a step that can no longer be held back."""
+        self.is_used, self._native_policy = True, native_policy(self._policy, enforces=False)
+
     def observe(self, loss: object, tokens: object) -> None:
         value = capture_loss(loss)
         if tokens is not None:

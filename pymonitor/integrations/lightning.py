@@ -107,15 +107,9 @@ class MonitorCallback(lightning.callback_class()):  # type: ignore[misc]
                     monitor._guard.pending.observe(losses.total, None)
                 losses.end_step()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *others: object, **more: object
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *others: object, **more: object) -> None:
         if self._data:
             self._data.end_batch()
-        # Lightning itself clears the gradients only before a backward pass, so any other change
-        # was a hook's edit.
-        for losses in self._losses if pl_module.automatic_optimization else ():
-            losses.accept_edits()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._remove_patches()

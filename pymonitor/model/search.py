@@ -1,6 +1,5 @@
 """Finds the model whose parameters an optimizer holds."""
 
-import contextlib
 import gc
 import itertools
 import weakref
@@ -10,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pymonitor.errors import raise_if_programs
 from pymonitor.model.naming import Model, ModelReference, find_ddp
 
 
@@ -46,11 +46,13 @@ def _outermost(wanted: set[int]) -> list[nn.Module]:
     """One search of the heap costs less than a hook, and also finds a copied or unpickled model."""
     reached, parents = [], dict[int, list[nn.Module]]()
     for module in _all_modules():
-        with contextlib.suppress(Exception):  # one that is half built
+        try:
             if not wanted.isdisjoint(map(id, module.parameters(recurse=False))):
                 reached.append(module)
             for child in module.children():
                 parents.setdefault(id(child), []).append(module)
+        except Exception as error:  # one that is half built
+            raise_if_programs(error)
     seen = set(map(id, reached))
     for module in reached:
         reached += [parent for parent in parents.get(id(module), ()) if id(parent) not in seen]

@@ -9,6 +9,7 @@ from typing import Any
 from pymonitor import _native
 from pymonitor.backends.measurement import StepInputs
 from pymonitor.distributed.collectives import job_rank
+from pymonitor.errors import suppress_ours
 from pymonitor.events import Observer
 from pymonitor.formats import run_folders
 from pymonitor.guard.monitor import Monitor
@@ -66,7 +67,7 @@ class RunFiles(Observer):
             if self.writes and folder.home:
                 wait_for_writers_leaving(folder.home)
                 self._find_identity(folder.home)
-                with contextlib.suppress(OSError):  # the outputs try again, and report it
+                with suppress_ours(OSError):  # the outputs try again, and report it
                     folder.claim()
         finally:  # the other ranks are waiting
             if not (self._has_begun or self._monitor.has_stepped):

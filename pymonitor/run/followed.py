@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from pymonitor.backends import devices
 from pymonitor.backends.measurement import StepInputs
 from pymonitor.backends.scalars import Scalar
 from pymonitor.backends.verdict import Verdict
@@ -96,7 +97,8 @@ class FollowedOptimizer(Observer):
     def unfinished_step(self) -> UnfinishedStep:
         """It keeps no parameter alive, and waits for no device."""
         pending = self.pending
-        has_gradients = pending.passes and not pending.has_scaler  # whose overflows are routine
+        # A scaler's overflows are routine, and a graph would repeat the kernels for ever.
+        has_gradients = pending.passes and not (pending.has_scaler or devices.is_any_capturing())
         return UnfinishedStep(
             number=self._next_step,
             has_had_backward=bool(pending.passes),

@@ -57,8 +57,12 @@ class Patches:
         def programs_threads() -> list[threading.Thread]:
             return [thread for thread in list_threads() if not is_ours(thread)]
 
+        @functools.wraps(threading.active_count)
+        def count_threads() -> int:
+            return len(programs_threads())
+
         self._replacements.set(threading, "enumerate", programs_threads)
-        self._replacements.set(threading, "active_count", lambda: len(programs_threads()))
+        self._replacements.set(threading, "active_count", count_threads)
 
     def _patch_torch(self, torch: Any) -> None:
         """These must be in place before a program can import them by name, or start a loader."""
@@ -74,11 +78,15 @@ class Patches:
 
         loader, utils, replace = torch.utils.data.DataLoader, torch.nn.utils, self._replacements.set
         replace(loader, "__iter__", unless_compiling(loader.__iter__, "iterate"))
-        for name in ("clip_grad_norm_", "clip_grads_with_norm_"):
-            replace(utils, name, unless_compiling(getattr(utils, name), "clip"))
-        replace(utils.clip_grad, "clip_grad_norm_", utils.clip_grad_norm_)
-        replace(torch, "save", unless_compiling(torch.save, "save"))
-        replace(torch.serialization, "save", torch.save)  # where pickle looks for it
+        for package, module, name, method in (
+            (utils, utils.clip_grad, "clip_grad_norm_", "clip"),
+            (utils, utils.clip_grad, "clip_grads_with_norm_", "clip"),
+            (torch, torch.serialization, "save", "save"),
+        ):
+            replacement = unless_compiling(getattr(package, name), method)
+            replace(package, name, replacement)
+            if module.__name__ == replacement.__module__:  # where pickle looks for it
+                replace(module, replacement.__name__, replacement)
         for name in ("__init__", "__setstate__"):
             replace(
                 torch.optim.Optimizer, name, self._noticing(getattr(torch.optim.Optimizer, name))
@@ -98,12 +106,15 @@ class Patches:
         """Only once there is an optimizer, since these import the compiler, as it does itself."""
         import torch
 
+        from pymonitor.compat.compiler import keep_scriptable
+
         for owner, name, method in (
             (torch.autograd, "backward", "backward"),
             (torch.amp.GradScaler, "step", "scaler_step"),
             (torch.amp.GradScaler, "unscale_", "unscale"),
         ):
             self._replacements.set(owner, name, self._intercepted(getattr(owner, name), method))
+        keep_scriptable(torch.autograd.backward, "aten::backward")
         if self._options.guards and torch.distributed.is_available():
             from pymonitor.run.stages import DIRECTIONS, counting
 
@@ -162,6 +173,9 @@ class _PickledAsOriginal:
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
         return self._replacement.__get__(instance, kind)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_to(self._original)

@@ -1,12 +1,15 @@
 """Gives each optimizer that steps its model, its ranks and its folder."""
 
 import gc
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
 from pymonitor.backends.base import Backend
@@ -15,6 +18,7 @@ from pymonitor.distributed.collectives import job_rank, world_size
 from pymonitor.guard.monitor import Monitor
 from pymonitor.guard.settings import Settings
 from pymonitor.guard.step import Guard
+from pymonitor.model import shards
 from pymonitor.model.naming import Model, named_modules, unwrapped
 from pymonitor.model.parameters import Parameters
 from pymonitor.model.running_stats import RunningStats
@@ -51,19 +55,34 @@ class Follower(Protocol):
     def attach(self, monitor: Monitor) -> None: ...
 
 
+class _ParameterMarks:
+    """Knows parameters again without a weak reference, with which torch would not swap them."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.ids = list(map(id, params))
+        dense = (part for part in map(shards.local, params) if part.layout == torch.strided)
+        # Once this has been freed, the ids may be those of other tensors.
+        self._storage = next((StorageWeakRef(part.untyped_storage()) for part in dense), None)
+
+    def are_of(self, params: list[Tensor]) -> bool:
+        is_alive = self._storage is not None and not self._storage.expired()
+        return is_alive and self.ids == list(map(id, params))
+
+
 @dataclass
 class _Run:
     """It keeps no model alive."""
 
     name: str | None
     kind: type[Optimizer]
-    params: list["weakref.ref[Tensor]"]
+    params: _ParameterMarks
     monitor: "weakref.ref[Monitor]"
     backend: Backend  # which holds the guard's history
     folder: RunFolder
     steps: int = 0
     first_step: int = 0
     epochs: int = 0
+    state_id: int | None = None  # of a parameter's state, if this rank writes the steps
 
 
 class Runs:
@@ -74,6 +93,7 @@ class Runs:
         self._count_optimizers = count_optimizers
         self.tracing: Tracing | None = None
         self._runs: dict[str | None, _Run] = {}
+        self._numbers = itertools.count()  # which threads can share
         self._prepared = self._begun = self.steps = 0
         self._wrappers: weakref.WeakSet[Monitor] = weakref.WeakSet()
 
@@ -139,6 +159,16 @@ class Runs:
         run, guard = self._runs[monitor.settings.name], monitor.guard
         run.backend, run.steps, run.first_step = guard.backend, guard.steps, guard.first_step
         run.epochs = monitor.plug_in("batches").epochs
+        if monitor.plug_in("files").writes and (state := guard.optimizer.state):
+            run.state_id = id(next(iter(state.values())))
+
+    def note_saving(self, saved: list[Any]) -> None:
+        """The program is about to save these optimizers, or these results of their `state_dict`."""
+        for run in list(self._runs.values()):
+            if run.monitor() is None and run.state_id is not None:
+                resuming.note_saving_of_freed(
+                    saved, run.state_id, run.folder, run.first_step + run.steps
+                )
 
     def after_step(self, follower: object) -> None:
         self.steps += 1
@@ -178,7 +208,7 @@ class Runs:
         """Settles which run this is, and the number of its first step."""
         guard, files = monitor.guard, monitor.plug_in("files")
         guard.follow_parameters()
-        monitor.prepare()
+        monitor.open()
         if is_resumed:
             default_folder = self.options.folder if self.options.is_named_by_clock else None
             guard.first_step = resuming.resume(guard, files, default_folder)
@@ -197,9 +227,8 @@ class Runs:
         self, monitor: Monitor, kind: type[Optimizer], params: list[Tensor], name: str | None = None
     ) -> None:
         name, folder = name or monitor.settings.name, monitor.plug_in("files").folder
-        references = list(map(weakref.ref, params))
         self._runs[name] = _Run(
-            name, kind, references, weakref.ref(monitor), monitor.guard.backend, folder
+            name, kind, _ParameterMarks(params), weakref.ref(monitor), monitor.guard.backend, folder
         )
 
     def _trace(self, model: Model | None) -> None:
@@ -207,13 +236,12 @@ class Runs:
             self.tracing.add(model)
 
     def _next_name(self) -> str | None:
-        return f"optimizer{len(self._runs)}" if self._runs else None
+        return f"optimizer{number}" if (number := next(self._numbers)) else None
 
     def _find_earlier(self, optimizer: Optimizer, parameters: Parameters) -> _Run | None:
         """A program that replaces its optimizer, as to change the rate, goes on with one run."""
-        params = list(map(id, parameters.tensors))
-        for run in self._runs.values():
-            if run.kind is optimizer.__class__ and [id(p()) for p in run.params] == params:
+        for run in list(self._runs.values()):
+            if run.kind is optimizer.__class__ and run.params.are_of(parameters.tensors):
                 if run.monitor():
                     gc.collect()  # it may be waiting in a cycle of the program's
                 if run.monitor() is None:

@@ -29,6 +29,7 @@ from pymonitor.run.followed import FollowedOptimizer
 from pymonitor.run.loaders import Loaders
 from pymonitor.run.runs import Runs
 from pymonitor.run.stages import Stages
+from pymonitor.torch_internals import version_of
 from pymonitor.updaters.inner import update_later
 
 # Threads that share an optimizer take turns. A step that lasts longer may be waiting for this one.
@@ -53,6 +54,7 @@ class WatchedOptimizer:
     def __init__(self, followed: FollowedOptimizer, runs: Runs) -> None:
         self.followed, self.optimizer, self._runs = followed, followed.optimizer, runs
         self.calls = 0
+        self.needs_no_closure = False  # to have its gradients, as far as its steps have shown
         self.is_loaded = bool(self.optimizer.state)  # as it is if it comes out of a pickle
         self.monitor: Monitor | None = None
         self.guards = runs.options.guards
@@ -84,14 +86,30 @@ class WatchedOptimizer:
         for warning in caught:
             self._runs.say(f"warns that {warning.message}")
 
-    def step(self, call: ProgramsCall | None, loaders: Loaders, overflowed: bool = False) -> bool:
-        """With no `call`, the update is the program's to go on with. True if it must not."""
+    def weight_versions(self) -> list[int]:
+        return list(map(version_of, self.followed.pending.parameters.tensors))
+
+    def step(
+        self,
+        call: ProgramsCall | None,
+        loaders: Loaders,
+        overflowed: bool = False,
+        is_too_late: bool = False,
+    ) -> bool:
+        """With no `call`, the update is the program's to go on with. True if it must not.
+
+        Args:
+            overflowed: Whether a loss scaler has skipped it.
+            is_too_late: Whether the weights have moved already, so that it can only be recorded.
+        """
         self.calls += 1
         try:
             if not self._turn.acquire(timeout=_SECONDS_FOR_A_TURN):
                 raise TimeoutError("its steps on several threads wait for one another")
             try:
                 if self.followed.is_active and (monitor := self._ready_monitor()):
+                    if is_too_late and self.guards:
+                        self._only_watch(monitor)
                     return self._record(monitor, call, loaders, overflowed)
             finally:
                 self.followed.pending.end_step()
@@ -105,6 +123,10 @@ class WatchedOptimizer:
         if call and not call.has_begun:
             call()
         return False
+
+    def _only_watch(self, monitor: Monitor) -> None:
+        monitor.guard.pending.only_watch()
+        self._say("cannot guard a step in which {} moves the weights without its closure's result.")
 
     def _give_up(self, error: Exception) -> None:
         self.followed.is_active = False

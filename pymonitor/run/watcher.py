@@ -6,7 +6,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ from pymonitor.run.watched import ProgramsCall, WatchedOptimizer
 from pymonitor.telemetry.writer import wait_for_closing_writers
 
 _Original = Callable[..., Any]
+_Item = TypeVar("_Item")
 
 
 class _ThreadState(threading.local):
@@ -117,7 +118,7 @@ class Watcher:
         if backward and by_pending:
             self._attempt(self._note_backward, backward, by_pending, tensors, grad_tensors)
 
-    def clip(self, original: _Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    def clip(self, original: _Original, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._thread.is_nested or not isinstance(parameters, Iterable):
             return original(parameters, *args, **kwargs)
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -126,17 +127,18 @@ class Watcher:
         clipped = self._attempt(
             lambda: [f.pending for f in self._active() if f.pending.before_clip(listed)]
         )
-        result = original(given, *args, **kwargs)
+        result = self._thread.call(True, original, given, *args, **kwargs)
         for pending in clipped or ():
             self._attempt(pending.after_clip)
         return result
 
     def save(self, original: _Original, obj: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._thread.is_nested and self._attempt(resuming.holds_optimizer, obj):
+        if not self._thread.is_nested and (saved := self._attempt(resuming.optimizers_in, obj)):
             active = self._active()
-            for watched in list(self._watched.values()):
+            for watched in _alive(self._watched):
                 if watched.monitor and watched.followed in active:
                     self._attempt(resuming.note_saving, watched.monitor)
+            self._attempt(self._runs.note_saving, saved)
         return original(obj, *args, **kwargs)
 
     def unscale(self, original: _Original, scaler: Any, optimizer: Any) -> None:
@@ -150,18 +152,20 @@ class Watcher:
         if self._thread.is_nested or not (followed := self._find(optimizer)):
             return original(scaler, optimizer, *args, **kwargs)
         followed.pending.has_scaler = scaler.is_enabled()
-        watched = next((w for w in self._watched.values() if w.followed is followed), None)
+        watched = next((w for w in _alive(self._watched) if w.followed is followed), None)
         calls = watched.calls if watched else 0
         result = original(scaler, optimizer, *args, **kwargs)
         if watched and watched.calls == calls and followed.pending.loss_scale is not None:
             self._take_step(watched, None, overflowed=True)
         return result
 
-    def step(self, original: _Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        watched = self._watched.get(id(optimizer))
+    def step(self, original: _Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        # One that has taken over another's attributes has not been noticed.
+        watched = self._watched.get(id(optimizer)) or self._attempt(self._watch, optimizer)
         if not (watched and watched.followed.is_active) or self._passes_through(watched):
             return original(optimizer, *args, **kwargs)
-        if not (args or kwargs) or not (found := closures.find(original, optimizer, args, kwargs)):
+        found = closures.find(original, optimizer, args, kwargs) if args or kwargs else None
+        if not found or (watched.needs_no_closure and watched.followed.pending.passes):
             return self._step_with(watched, lambda: original(optimizer, *args, **kwargs))
         closure, call_with = found
         evaluate = functools.partial(
@@ -170,14 +174,29 @@ class Watcher:
         if torch_internals.runs_closure_first(optimizer):
             step_with = functools.partial(self._step_with, watched)
             return closures.step_after(closure, evaluate, call_with, step_with)
-        return self._thread.call(
-            True,
-            closures.step_around,
-            closure,
-            evaluate,
-            call_with,
-            lambda: self._take_step(watched, None),
-        )
+        return self._step_around(watched, closure, evaluate, call_with)
+
+    def _step_around(
+        self,
+        watched: WatchedOptimizer,
+        closure: _Original,
+        evaluate: _Original,
+        call_with: _Original,
+    ) -> Any:
+        pending, calls = watched.followed.pending, watched.calls
+        passes, versions = pending.passes, watched.weight_versions()
+
+        def judge() -> bool:
+            is_too_late = watched.weight_versions() != versions
+            # Its gradients were there all along, so the next step can be judged in time.
+            watched.needs_no_closure = is_too_late and 0 < passes == pending.passes
+            return self._take_step(watched, None, is_too_late=is_too_late)
+
+        result = self._thread.call(True, closures.step_around, closure, evaluate, call_with, judge)
+        if watched.calls == calls:  # it has not called its closure
+            self._take_step(watched, None, is_too_late=True)
+            watched.needs_no_closure = True
+        return result
 
     def _evaluate(
         self, followed: FollowedOptimizer, closure: _Original, /, *args: Any, **kwargs: Any
@@ -191,12 +210,10 @@ class Watcher:
         self._take_step(watched, call := ProgramsCall(update))
         return call.result
 
-    def _take_step(
-        self, watched: WatchedOptimizer, call: ProgramsCall | None, overflowed: bool = False
-    ) -> bool:
+    def _take_step(self, watched: WatchedOptimizer, call: ProgramsCall | None, **how: bool) -> bool:
         thread, self.has_seen_training = self._thread, True
         self._unfinished.clear()
-        return thread.call(True, watched.step, call, thread.loaders, overflowed)  # type: ignore[no-any-return]
+        return thread.call(True, watched.step, call, thread.loaders, **how)  # type: ignore[no-any-return]
 
     def _passes_through(self, watched: WatchedOptimizer) -> bool:
         if torch_internals.is_in_backward():
@@ -254,10 +271,11 @@ class Watcher:
         self._followed[id(optimizer)] = followed
         return followed
 
-    def _watch(self, optimizer: Optimizer) -> None:
+    def _watch(self, optimizer: Optimizer) -> WatchedOptimizer:
         watched = WatchedOptimizer(self._follow(optimizer, weakref.proxy(optimizer)), self._runs)
         self._watched[id(optimizer)] = watched
         torch_internals.keep_with(optimizer, watched)
+        return watched
 
     def _join_wrapper(self, wrapper: MonitoredOptimizer) -> None:
         groups = set(map(id, wrapper.param_groups))
@@ -305,7 +323,7 @@ class Watcher:
 
     def _active(self) -> list[FollowedOptimizer]:
         thread = threading.get_ident()
-        return [f for f in self._followed.values() if f.is_active and f.thread in (None, thread)]
+        return [f for f in _alive(self._followed) if f.is_active and f.thread in (None, thread)]
 
     def _attempt(self, function: _Original, *args: Any) -> Any:
         try:
@@ -314,6 +332,11 @@ class Watcher:
             raise_if_programs(error)
             self._say(f"missed a part of a step ({error!r:.200}). Training goes on.")
             return None
+
+
+def _alive(items: weakref.WeakValueDictionary[int, _Item]) -> list[_Item]:
+    """It takes them in one call, since another thread may be making an optimizer."""
+    return [item for reference in items.valuerefs() if (item := reference()) is not None]
 
 
 class _Started:

@@ -184,3 +184,11 @@ def test_shallow_copy_is_still_tracked():
     run = Run()
     for _ in copy.copy(quiet([torch.ones(3)], run)):
         assert "pymonitor/data_wait_seconds" in run.step().scalars()
+
+
+@pytest.mark.parametrize("make", [list, iter, lambda items: (n for n in items), DataLoader])
+def test_iterator_has_the_methods_of_the_loaders_and_can_be_teed(make):
+    plain, tracked = iter(make([1, 2])), iter(quiet(make([1, 2]), Run()))
+    for name in ("__len__", "__getitem__", "__copy__", "close"):
+        assert hasattr(tracked, name) == hasattr(plain, name)
+    assert [list(map(int, branch)) for branch in itertools.tee(tracked)] == [[1, 2]] * 2

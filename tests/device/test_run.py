@@ -193,3 +193,27 @@ def test_program_that_reads_its_rate_from_state_dict_does_not_wait(card, tmp_pat
     run = watch(lambda: Program(card, FUSED_ADAMW, bad=None).train(step), tmp_path)
     assert "missed a part" not in run.said
     assert run.column("step") == list(range(10))
+
+
+def test_batch_of_the_last_step_is_named_though_the_optimizer_is_gone(card, tmp_path):
+    def program():
+        last = Program(card)
+        last.data = torch.utils.data.Subset(last.data, range(BAD_SAMPLE + 1))
+        last.train(plain)
+        card.catch_up()
+
+    finding = only(watch(program, tmp_path).findings(), "bad_samples")
+    assert finding.evidence["indices"] == [BAD_SAMPLE]
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_device_tells_clearing_in_place_from_an_edit_with_no_read(card, tmp_path, clears):
+    def twice(program, x):
+        program.model(x).backward()
+        for param in program.model.parameters():
+            param.grad.mul_(0 if clears else 0.5)
+        plain(program, x)
+
+    once = watch(lambda: Program(card, bad=None).train(plain), tmp_path / "once")
+    run = watch(lambda: Program(card, bad=None).train(twice), tmp_path / "twice")
+    assert run.column("loss")[0] == once.column("loss")[0] * (1 if clears else 2)

@@ -314,3 +314,19 @@ def test_trace_names_the_line_under_the_programs_own_wrapper(tmp_path):
     run = watch_unchanged(program, tmp_path, traces=True)
     line = program.__code__.co_firstlineno + 5
     assert run.said.count(f"sqrt made NaN at {__file__}:{line}") == 1
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_gradients_that_are_edited_between_passes_keep_their_losses(tmp_path, replaces):
+    def program():
+        (model, optimizer), losses = start(lambda: nn.Linear(4, 1)), []
+        for batch in make_loader(sampler=range(8)):
+            (loss := loss_on(model, batch)).backward()
+            losses.append(loss.item())
+            for param in model.parameters():
+                param.grad = (param.grad.clone() if replaces else param.grad).clamp_(-1, 1)
+        optimizer.step()
+        return losses
+
+    run = watch_unchanged(program, tmp_path)
+    assert run.column("loss") == [sum(run.result)]

@@ -124,3 +124,20 @@ def test_replaced_optimizer_waits_for_the_earlier_ones_writer(tmp_path, monkeypa
     watch(program, tmp_path)
     assert [line["step"] for line in read_steps(tmp_path)] == [0, 1]
     assert [path.parent for path in tmp_path.rglob("steps.jsonl")] == [tmp_path]
+
+
+def test_state_that_is_saved_after_its_optimizer_has_gone_continues_its_run(tmp_path):
+    def fit():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            model(torch.ones(4)).backward()
+            optimizer.step()
+        return model.state_dict(), optimizer.state_dict()
+
+    def program():
+        torch.save(saved := fit(), io.BytesIO())
+        return saved
+
+    saved = watch(program, tmp_path).result
+    assert watch(lambda: train(range(3, 5), saved), tmp_path).column("step") == list(range(5))

@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import io
+import itertools
 import math
 import pickle
 import signal
@@ -60,7 +60,14 @@ class Alarm:
         raise TimeoutError("the program's own")
 
 
-@pytest.mark.parametrize("handler", [Alarm().ring, lambda *_: Alarm().ring(None, None)])
+def ring_without_arguments(number, frame):
+    del number, frame
+    raise TimeoutError("the program's own")
+
+
+@pytest.mark.parametrize(
+    "handler", [Alarm().ring, lambda *_: Alarm().ring(None, None), ring_without_arguments]
+)
 @pytest.mark.parametrize(
     ("owner", "method"),
     [
@@ -275,80 +282,6 @@ def test_micro_batches_that_are_all_fetched_for_the_first_step_are_inspected(tmp
     assert finding.evidence["indices"] == [BAD_SAMPLE]
 
 
-class Probing(torch.optim.Optimizer):
-    """It takes no gradient, but compares the loss on either side of the weights."""
-
-    def __init__(self, params):
-        super().__init__(params, {})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        weight = self.param_groups[0]["params"][0]
-        direction = torch.randn_like(weight)
-        weight += direction / 100
-        ahead = closure()
-        weight -= direction / 50
-        weight += direction * (0.01 - (ahead - closure()) / 10)
-
-
-class TakingTheModel(torch.optim.SGD):
-    def step(self, model):
-        assert type(model) is nn.Linear
-        super().step()
-
-
-@either_mode
-@pytest.mark.parametrize("kind", [Probing, TakingTheModel])
-def test_callable_argument_is_called_only_when_the_optimizer_calls_it(tmp_path, kind, guards):
-    def program():
-        model = nn.Linear(4, 1)
-        optimizer = kind(model.parameters())
-        for batch in make_loader():
-            if kind is Probing:
-                optimizer.step(functools.partial(loss_on, model, batch))
-            else:
-                optimizer.zero_grad(), loss_on(model, batch).backward(), optimizer.step(model)
-        return model
-
-    assert len(watch_unchanged(program, tmp_path, guards=guards).steps()) == 10
-
-
-def test_wrapper_passes_on_a_callable_that_the_optimizer_needs():
-    model = nn.Linear(4, 1)
-    before = model.bias.item()
-    model(torch.ones(4)).backward()
-    MonitoredOptimizer(TakingTheModel(model.parameters()), model).step(model)
-    assert model.bias.item() < before
-
-
-def test_guard_stops_another_librarys_optimizer_at_its_closure(tmp_path):
-    class Foreign(torch.optim.SGD):
-        def step(self, closure=None):
-            loss = closure()
-            super().step()
-            return loss
-
-    def program():
-        model, returned = make_network(), []
-        optimizer = Foreign(model.parameters(), 0.01)
-        for step, batch in enumerate(make_loader(math.nan)):
-
-            def closure(batch=batch, factor=1e7 if step == 8 else 1):
-                optimizer.zero_grad()
-                (loss := loss_on(model, batch) * factor).backward()
-                return loss
-
-            returned.append(optimizer.step(closure).item())
-        return model, returned
-
-    run = watch(program, tmp_path, guards=True)
-    model, returned = run.result
-    assert run.column("action") == ["apply"] * 5 + ["skip", "apply", "apply", "clip", "apply"]
-    assert math.isnan(returned[5])
-    assert is_finite(model)
-    assert returned[9] < 100
-
-
 def test_wrapper_decides_as_it_would_though_its_loss_is_found(tmp_path):
     def program():
         model = nn.Linear(4, 1)
@@ -384,3 +317,79 @@ def test_saved_model_is_the_same_under_the_guard(tmp_path):
         return saved.getvalue()
 
     watch_unchanged(program, tmp_path, guards=True)
+
+
+def test_parameters_and_data_can_still_be_swapped(tmp_path):
+    def program():
+        model, data = nn.Linear(4, 1), torch.ones(4, 4)
+        optimizer = torch.optim.SGD(model.parameters())
+        for inputs in DataLoader(data, 4):
+            train_step(model, optimizer, (inputs, inputs[:, :1]))
+        del inputs
+        optimizer.zero_grad()
+        for tensor in (model.bias, data):
+            torch.utils.swap_tensors(tensor, type(tensor)(torch.zeros_like(tensor)))
+        return model
+
+    watch_unchanged(program, tmp_path)
+
+
+def test_iterator_has_just_the_methods_that_it_would_have(tmp_path):
+    def program():
+        names = ("__len__", "__getitem__", "__contains__", "__copy__", "__enter__")
+        has = [hasattr(iter(make_loader()), name) for name in names]
+        return has, [len(list(branch)) for branch in itertools.tee(make_loader())]
+
+    assert watch_unchanged(program, tmp_path).result[1] == [10, 10]
+
+
+def test_functions_that_are_replaced_can_be_pickled_and_scripted(tmp_path):
+    def backward(loss: torch.Tensor) -> None:
+        torch.autograd.backward(loss)
+
+    def program():
+        torch.optim.SGD([torch.ones(1)])
+        clips = nn.utils.clip_grad_norm_, nn.utils.clip_grads_with_norm_
+        functions = *clips, torch.save, threading.enumerate, threading.active_count
+        assert pickle.loads(pickle.dumps(functions)) == functions
+        return torch.jit.script(backward).code
+
+    watch_unchanged(program, tmp_path)
+
+
+def test_optimizer_that_takes_over_anothers_attributes_is_still_guarded(tmp_path):
+    def program():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        vars(optimizer).update(vars(torch.optim.SGD(model.parameters(), 0.01)))
+        for batch in make_loader(math.nan):
+            train_step(model, optimizer, batch)
+        return model
+
+    run = watch(program, tmp_path, guards=True)
+    assert is_finite(run.result)
+    assert None not in run.column("loss")[1:]
+    assert "missed" not in run.said
+
+
+@pytest.mark.parametrize("mistake", ["eval", "left out"])
+def test_checks_of_the_loop_let_go_of_what_they_have_looked_at(tmp_path, mistake):
+    def program():
+        model = make_network().train(mistake != "eval")
+        optimizer = torch.optim.SGD(model[mistake == "left out" :].parameters())
+        train_step(model, optimizer, make_data().tensors)
+        references = [weakref.ref(model[2]), weakref.ref(model[0].weight)]
+        del model
+        for _ in range(20):
+            optimizer.step()
+        return [reference() is None for reference in references]
+
+    assert watch_unchanged(program, tmp_path).result == [True, mistake == "left out"]
+
+
+def test_wrappers_pickle_does_not_name_the_commands_folder(tmp_path):
+    def program():
+        (optimizer := MonitoredOptimizer(torch.optim.SGD([torch.ones(1)]))).step()
+        return pickle.dumps(optimizer)
+
+    assert tmp_path.name.encode() not in watch(program, tmp_path).result

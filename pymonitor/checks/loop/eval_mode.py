@@ -32,14 +32,20 @@ def watch(loop: Loop) -> LoopCheck:
         if is_training(loop.module):
             was_training, is_judged = True, False
         elif not is_judged:
-            step, layers = loop.step, _affected_layers(loop)
-            if layers and (yield from _trains_in_eval(loop, next(iter(layers.values())))):
-                is_mistake = was_training or (yield from _has_no_statistics(layers))
-                loop.reports.report(_finding(step, layers, is_mistake))
-                if is_mistake:
-                    return
+            if (yield from _look(loop, was_training)):
+                return
             is_judged = bool(loop.trained()) and not is_training(loop.module)
         yield loop.until_next_look
+
+
+def _look(loop: Loop, was_training: bool) -> Generator[int, None, bool]:
+    """True if it has found the mistake. The layers are let go when it ends."""
+    step, layers = loop.step, _affected_layers(loop)
+    if not (layers and (yield from _trains_in_eval(loop, next(iter(layers.values()))))):
+        return False
+    is_mistake = was_training or (yield from _has_no_statistics(layers))
+    loop.reports.report(_finding(step, layers, is_mistake))
+    return is_mistake
 
 
 def _affected_layers(loop: Loop) -> dict[str, nn.Module]:

@@ -48,21 +48,30 @@ def watch(loop: Loop) -> LoopCheck:
     if loop.module is None:
         return
     tries: Counter[int] = Counter()
-    unregistered = _unregistered(loop)
-    while True:
-        step = loop.step
-        if candidates := [p for p in _outside(loop, unregistered) if tries[id(p)] < _TRIES]:
-            tries.update(map(id, candidates))
-            moved, idle = yield from _follow(loop, candidates)
-            tries.update(dict.fromkeys(map(id, moved + idle), _TRIES))
-            idle = idle and _not_set_aside(loop, idle)
-            if (
-                idle
-                and not _trains_something_else(loop, idle, bool(moved))
-                and (idle := _in_no_optimizer(idle))
-            ):
-                break
+    has_unregistered = bool(_unregistered(loop))
+    while not (yield from _look(loop, tries, _unregistered(loop) if has_unregistered else {})):
         yield loop.until_next_look
+
+
+def _look(
+    loop: Loop, tries: Counter[int], unregistered: dict[str, Tensor]
+) -> Generator[int, None, bool]:
+    """True if it has found the mistake. The parameters are let go when it ends."""
+    step = loop.step
+    if not (candidates := [p for p in _outside(loop, unregistered) if tries[id(p)] < _TRIES]):
+        return False
+    tries.update(map(id, candidates))
+    moved, idle = yield from _follow(loop, candidates)
+    tries.update(dict.fromkeys(map(id, moved + idle), _TRIES))
+    idle = idle and _not_set_aside(loop, idle)
+    if not idle or _trains_something_else(loop, idle, bool(moved)):
+        return False
+    if idle := _in_no_optimizer(idle):
+        _report(loop, step, idle, unregistered)
+    return bool(idle)
+
+
+def _report(loop: Loop, step: int, idle: list[Tensor], unregistered: dict[str, Tensor]) -> None:
     named = {id(param): name for name, param in unregistered.items()} | loop.names_by_id()
     names = [named.get(id(param), "a parameter that has been removed") for param in idle]
     message = (
