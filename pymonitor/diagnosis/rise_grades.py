@@ -19,8 +19,8 @@ from pymonitor.diagnosis.rise import SLIGHT_OF_LEVEL, SLIGHT_OF_PROGRESS, WELL_A
 from pymonitor.records import SEVERITIES, Severity
 
 # A shorter rise at the end of a log may yet turn out to be a spike. In a short log, a third of it
-# will do.
-_LASTING_ROWS = 20
+# will do, but not the few rows that noise alone can raise.
+_LASTING_ROWS, _FEWEST_LASTING_ROWS = 20, 5
 # Nor need it last if the loss is this many times its level high, and has doubled since it rose.
 _EXPLODING_HEIGHT = 10
 # A run that came back this often from a rise of half the height and a third of the length will
@@ -86,7 +86,7 @@ def _is_for_good(
         return False
     first, last = losses.values[[excursion.start, -1]] - excursion.level
     is_exploding = last > max(_EXPLODING_HEIGHT * abs(excursion.level), 2 * first)
-    is_lasting = excursion.rows >= min(_LASTING_ROWS, len(losses) / 3)
+    is_lasting = excursion.rows >= min(_LASTING_ROWS, max(len(losses) / 3, _FEWEST_LASTING_ROWS))
     return ends_dead or ((is_lasting or is_exploding) and not _has_precedent(excursion, spikes))
 
 

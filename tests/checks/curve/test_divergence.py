@@ -172,3 +172,7 @@ def test_fall_that_lasted_is_not_forgotten_in_a_longer_log(rows):
     loss = 0.5 + 2 * np.exp(-steps / 20) + 1.5 * np.clip((steps - 300) / 600, 0, 1)
     noisy = loss * np.random.default_rng(0).lognormal(0, 0.05, rows)
     assert only(findings_for(noisy, grad_norm=loss), "divergence").severity == "warning"
+
+
+def test_last_few_rows_of_a_very_short_log_are_no_divergence():
+    assert "divergence" not in codes(findings_for(np.array([2.5, 2.6, 2.4] * 2 + [9.3, 9.1] * 2)))
