@@ -75,7 +75,7 @@ inline bool has_stalled_at_start(const LossHistory& history, double rate) {
 struct DeadUnitTrigger {
   // Times both the untrained loss and the fading peak.
   static constexpr double kBlowUp = 2;
-  // Momentum carries on killing units for about this long. No snapshot is taken meanwhile.
+  // Time for the blow-up to pass, and its damage to show. No snapshot is taken meanwhile.
   static constexpr int64_t kStepsAfterBlowUp = 20;
   // Steps for which further blow-ups are ignored, since rare batches make many.
   static constexpr int64_t kPause = 256;

@@ -2,8 +2,8 @@
 //
 // Note [The rewind's thresholds]
 // They were set on the shaping runs of benchmarks/rewind, and none is derived. The comment on each
-// says what it tells apart. A branch belongs here only if a shaping run ends worse without it, if
-// it can only prevent a rewind, or if it is for an input that those runs lack, such as a resume.
+// says what it tells apart. A new branch must move the result of such a run, or come with a test
+// of an input that those runs lack.
 #pragma once
 
 #include "core/recent_losses.h"

@@ -63,7 +63,7 @@ constexpr double kCutAtStart = 10;
 constexpr double kCutInSteepWarmUp = 25;
 // Of the rate at the run's best. That was already on the way up.
 constexpr double kCutAfterClimb = 2;
-// Six of these in a row make up for a rate that is a thousand times too high.
+// Five of these in a row make up for a rate that is a thousand times too high.
 constexpr double kCutOnRelapse = 4;
 
 // What led to the alarm, as far as it bears on the plan.

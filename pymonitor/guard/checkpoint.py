@@ -73,7 +73,7 @@ class Saved(NamedTuple):
     state: Tensor
     dropped: int
     epochs: int
-    rewind_history: bytes | None = None  # a RewindHistory, if on_divergence has needed one
+    rewind_history: bytes | None = None  # a RewindState, if on_divergence has needed one
     group_shares: Sequence[float] = ()  # of the highest learning rate, if a rewind spares some
     identity: str | None = None  # see RunFolder
 
