@@ -224,6 +224,19 @@ def test_corrupt_first_batch_is_limited_and_does_not_become_the_usual(max_norm):
     assert applied_norm(run.step(1e8, 1e9)) < 1.1
 
 
+def test_high_first_norm_does_not_hide_a_later_spike():
+    run = Run()
+    run.step(500, 1.0)
+    play(run, 1, 5)
+    assert run.step(20, 25.0).reason == "grad_spike"
+
+
+def test_spikes_are_recorded_again_soon_after_a_lasting_change():
+    run = settled()
+    play(run, 100, LONGEST_BURST + 16)
+    assert run.step(2000, 25.0).reason == "grad_spike"
+
+
 def test_large_units_cost_ten_steps_and_none_under_sgd_with_a_rate_to_match():
     assert [r.action for r in play(Run(), 1e8, 30, 1e9)] == ["clip"] * 10 + ["apply"] * 20
     assert actions(play(Run(functools.partial(SGD, lr=1e-10)), 1e8, 30, 1e9)) == {"apply"}

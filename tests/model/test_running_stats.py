@@ -120,6 +120,13 @@ def test_burst_is_taken_back_after_as_many_ordinary_batches(length, scale, momen
     assert run.model[1].running_var.max() < 2
 
 
+def test_burst_stays_while_it_may_still_be_a_lasting_change():
+    run = NormRun()
+    for seed in range(8):
+        run.step(make_batch(seed, scale=100 if seed < 6 else 1))
+    assert run.model[1].running_var.max() > 100
+
+
 def recalibrate(model, step):
     torch.optim.swa_utils.update_bn([make_batch(seed, scale=1e4) for seed in range(5)], model)
 

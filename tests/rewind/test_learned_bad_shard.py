@@ -29,6 +29,7 @@ def test_a_shard_that_the_model_has_learned_is_taken_back_within_a_few_steps():
 def test_a_task_that_comes_back_is_forgotten_only_once():
     run = with_shard(with_shard(Training(), 300, 390), 800, 890)
     assert run.until(920).rewinds == 1
+    assert [finding.evidence["cause"] for finding in run.found()].count("detour") == 1
 
 
 def test_a_long_stretch_is_part_of_the_data():
