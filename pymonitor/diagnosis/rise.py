@@ -20,6 +20,8 @@ _LEAST_FALL = 1 / 10
 # A GAN's or a policy's first dip is over within this many rows, or in a short log, this share of
 # it. The rows are the limit so that a longer log does not make an old fall look brief.
 _LASTING_ROWS, _LASTING_SHARE = 200, 1 / 5
+# A fall to under this share of the first loss is learning, however soon the loss rises again.
+_DEEP_FALL = 1 / 3
 # A loss is steady if its noise is under this share of its level, and it takes these rows to tell.
 _STEADY_NOISE, _STEADY_ROWS = 1 / 5, 50
 
@@ -101,7 +103,8 @@ class Rise:
     def had_learned(self) -> bool:
         """A GAN's or a policy's loss may dip at first, but has no lasting fall to give back."""
         least = max(_LEAST_FALL * abs(self.losses.first_level), self.excursion.noise)
-        return self.progress > least and (self.jumps > 0 or self.begins_late)
+        is_deep = 0 <= self.excursion.level < _DEEP_FALL * self.losses.first_level
+        return self.progress > least and (self.jumps > 0 or is_deep or self.begins_late)
 
     @property
     def had_settled(self) -> bool:

@@ -176,3 +176,11 @@ def test_fall_that_lasted_is_not_forgotten_in_a_longer_log(rows):
 
 def test_last_few_rows_of_a_very_short_log_are_no_divergence():
     assert "divergence" not in codes(findings_for(np.array([2.5, 2.6, 2.4] * 2 + [9.3, 9.1] * 2)))
+
+
+@pytest.mark.parametrize("rows", [400, 1000, 8000, 40_000])
+def test_early_rise_after_a_deep_fall_is_one_finding_however_long_the_log(rows):
+    steps = np.arange(rows)
+    level = 0.5 + 2 * np.exp(-steps / 15) + 1.4 * np.clip((steps - 100) / 250, 0, 1)
+    loss = level * np.exp(np.random.default_rng(0).normal(0, 0.05, rows))
+    assert only(findings_for(loss), "divergence").severity != "info"
