@@ -221,18 +221,20 @@ class LiveDiagnosis:
         if records and self._feed and not self._has_begun:
             self._take_over(self._feed, records[0])
         for run in unbroken_runs(records) if records else ():
-            facts = {}
-            for record in run if self.step_batches else ():
-                if record._facts and (step := self._batches_numbered(record._facts.batches_id)):
-                    with np.errstate(all="ignore"):
-                        if seen := self._inspect(record, step):
-                            facts[record.step] = seen
-                            self._store.add_facts(
-                                facts_file.FactsLine(record.step, record.time, seen)
-                            )
+            with np.errstate(all="ignore"):
+                facts = self._inspect_all(run) if self.step_batches else {}
             if self._feed:
                 self._feed.add(run, facts)
                 self._is_stale, self._is_closed = True, False
+
+    def _inspect_all(self, records: Sequence[StepRecord]) -> dict[int, facts_file.Facts]:
+        facts = {}
+        for record in records:
+            step = record._facts and self._batches_numbered(record._facts.batches_id)
+            if step and (seen := self._inspect(record, step)):
+                facts[record.step] = seen
+                self._store.add_facts(facts_file.FactsLine(record.step, record.time, seen))
+        return facts
 
     def _take_over(self, feed: "RecordFeed", first: StepRecord) -> None:
         """If the run was resumed. Only the first rank reads its steps, since they can be many."""

@@ -48,6 +48,13 @@ class RunFolder:
         self._size_left: int | None = None  # when it let go of the steps file
         self._lock, self._warnings = threading.RLock(), WarnOnce()
 
+    @classmethod
+    def found_at(cls, path: Path) -> "RunFolder":
+        """Of another process's run."""
+        folder = cls(run_folders.identity_of(path))
+        folder.home = folder.path = path
+        return folder
+
     def is_at(self, home: Path) -> bool:
         return self.home is not None and os.path.realpath(self.home) == os.path.realpath(home)
 

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -73,15 +72,23 @@ class Messages:
             self._describe({folder: self._subjects[folder] for folder in folders})
         return bool(folders)
 
-    def report_children(self, folder: Path) -> bool:
-        """A pool ends its workers before they can report. Returns whether any has recorded."""
-        homes = []
+    def note_reported(self, notes: Path) -> None:
+        """In a child, for the first process."""
+        paths = [folder.locate() or folder.path for folder in self._stats]
+        with contextlib.suppress(OSError), notes.open("ab") as file:
+            file.write(b"".join(os.fsencode(path) + b"\0" for path in paths if path))
+
+    def report_children(self, folder: Path, notes: Path) -> bool:
+        """A pool ends its workers before they can report. Returns whether any child has trained."""
+        homes, reported = [], []
         with contextlib.suppress(OSError):
             files = sorted(folder.rglob("steps.jsonl"))
             homes = [file.parent for file in files if file.stat().st_mtime >= self._began]
-        for home in homes:
-            command = f"pymonitor report {shlex.quote(str(home))}"
-            self.say(f"a child process has trained. `{command}` gives its report.")
+            reported = notes.read_bytes().split(b"\0")
+        if unreported := [home for home in homes if os.fsencode(home) not in reported]:
+            from pymonitor.outputs.run_folder import RunFolder
+
+            self._describe({RunFolder.found_at(home): "a child process" for home in unreported})
         return bool(homes)
 
     def _describe(self, subjects: dict["RunFolder", str]) -> None:

@@ -3,6 +3,7 @@
 Nothing here imports torch or NumPy, since a program may first set the variables that they read.
 """
 
+import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,11 @@ if TYPE_CHECKING:
 
 
 class Session:
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, first_pid: int | None = None) -> None:
+        self.options, self._first_pid = options, first_pid or os.getpid()
         self._messages = Messages(self._report_in_child)
-        self._first_pid = os.getpid()
+        # Where the children list the runs that they have reported themselves.
+        self._notes = options.folder / f".reported-{self._first_pid}"
         self._watcher: Watcher | None = None
         self._could_watch = True
         self._ending: BaseException | None = None
@@ -46,7 +48,7 @@ class Session:
         self._messages.restore_logging()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _watch_spawned_child, (self.options,)
+        return _watch_spawned_child, (self.options, self._first_pid)
 
     def _find_watcher(self) -> "Watcher | None":
         if self._watcher is None:
@@ -70,17 +72,23 @@ class Session:
 
     def _report(self) -> None:
         messages = self._messages
-        if messages.report(self._ending) or (self._watcher and self._watcher.has_seen_training):
+        has_trained = messages.report(self._ending)
+        if self._first_pid != os.getpid():
+            messages.note_reported(self._notes)
             return
-        would_know = self._could_watch and self._first_pid == os.getpid()
-        if would_know and not messages.report_children(self.options.folder):
+        has_trained = has_trained or bool(self._watcher and self._watcher.has_seen_training)
+        if self._could_watch and not (
+            has_trained or messages.report_children(self.options.folder, self._notes)
+        ):
             text = "saw no step of a torch.optim.Optimizer, so there is nothing to report."
             hint = " If another command does the training, put `pymonitor run` before that."
             messages.say(text if self._ending else text + hint)
+        with contextlib.suppress(OSError):
+            self._notes.unlink()
 
 
-def _watch_spawned_child(options: Options) -> None:
+def _watch_spawned_child(options: Options, first_pid: int) -> None:
     """It may be a rank, or only a loader's worker, which has nothing to report."""
-    session = Session(options)
-    session._first_pid = session._messages.reporting_pid = 0
+    session = Session(options, first_pid)
+    session._messages.reporting_pid = 0
     session.begin()

@@ -236,7 +236,7 @@ def test_ranks_share_one_run_and_one_report(tmp_path, launcher, options):
 @pytest.mark.slow
 def test_rank_that_leaves_out_a_step_does_not_hang_the_job(tmp_path):
     source = RANK.replace("optimizer.step()", "batch[0].isnan().any() or optimizer.step()")
-    impatient = "from pymonitor.run import attendance; attendance.PATIENCE_SECONDS[False] = 2"
+    impatient = "from pymonitor.run import barrier; barrier.PATIENCE_SECONDS[False] = 2"
     write(tmp_path / "train.py", f"    {impatient}{source}")
     watched = python(tmp_path, *TORCHRUN, *RUN, "train.py")
     assert watched.returncode == 0, watched.stderr
@@ -301,3 +301,21 @@ def test_pipeline_stages_skip_together_and_other_ranks_alone(tmp_path, kind):
     for folder in ("log", "log/rank-1"):
         skipped = [step for step in read_steps(tmp_path / folder) if step["action"] == "skip"]
         assert [step["reason"] for step in skipped] == ["nonfinite_loss", "nonfinite_grad"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_run_of_a_pools_worker_is_reported_once(tmp_path, method):
+    source = f"""
+        import multiprocessing
+        from tests.run.programs import nan_data
+        def work(_):
+            nan_data(epochs=3)
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                pool.map(work, [0])
+    """
+    write(tmp_path / "train.py", source)
+    said = python(tmp_path, *RUN, "train.py").stderr
+    assert said.count("The report for") == said.count("The run has failed") == 1
+    assert not list(tmp_path.rglob(".reported*"))
