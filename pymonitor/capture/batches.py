@@ -1,5 +1,6 @@
 """The batches behind a step, as `track` hands them to diagnosis."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -53,6 +54,10 @@ class Batch:
     # As they were before collating, if that may reorder them. Like `contents`, the program's own.
     samples: list[Any] | None = None
 
+    def duplicate(self) -> "Batch":
+        """`copy.copy` takes ten times as long, and `pymonitor run` needs one on every step."""
+        return Batch(*_fields_of(self))
+
     def let_go(self) -> None:
         self.contents = self.samples = None
 
@@ -66,6 +71,9 @@ class Batch:
         """Now, since a program may reshuffle a subset's indices for its next epoch."""
         if self.source and isinstance(dataset := self.source.dataset, Subset | ConcatDataset):
             self.underlying = {index: _underlying(dataset, index) for index in indices_of(self)}
+
+
+_fields_of = operator.attrgetter(*Batch.__slots__)
 
 
 @dataclass(slots=True)

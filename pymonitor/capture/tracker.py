@@ -1,6 +1,5 @@
 """The plug-in that gathers a step's batches, and keeps those of a bad step for diagnosis."""
 
-import copy
 import math
 import threading
 import weakref
@@ -111,7 +110,10 @@ class BatchTracker(Observer):
         is_shared: Whether another tracker may be given it too.
         is_part: Whether it is a further loader's share of the micro-batch that was added last.
         """
-        batch, contents = copy.copy(fetched.batch) if is_shared else fetched.batch, fetched.contents
+        batch, contents = (
+            fetched.batch.duplicate() if is_shared else fetched.batch,
+            fetched.contents,
+        )
         if is_part:
             self.before_fetch()  # which knows only of the latest
         elif (shapes := contents.shapes) != self._shapes:
