@@ -300,7 +300,8 @@ class Findings(list[Finding]):
         cards = [finding._repr_html_() for finding in by_severity(self)]
         rest = cards[_SHOWN_IN_A_NOTEBOOK:]
         more = f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"
-        return "".join(cards[:_SHOWN_IN_A_NOTEBOOK]) + more * bool(rest) or "<p>No findings.</p>"
+        shown = "".join(cards[:_SHOWN_IN_A_NOTEBOOK]) + (more if rest else "")
+        return shown or "<p>No findings.</p>"
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str] | None:
         if (cards := self._repr_html_()) is None:

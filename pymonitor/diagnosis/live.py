@@ -36,12 +36,12 @@ class LiveDiagnosis:
     name = "the diagnosis"
     batch_size = 4096
 
-    def __init__(self, label: str | None, listener: FindingFilter) -> None:
+    def __init__(self, label: str | None, finding_filter: FindingFilter) -> None:
         # Indices outlast their batches here. Bounded, in case the records never come.
         self.step_batches: deque[StepBatches] = deque(maxlen=8192)
         self._speaker = "pymonitor" if label is None else f"pymonitor ({label})"
         self._lock = threading.Lock()
-        self._listener = listener
+        self._filter = finding_filter
         self._news: deque[tuple[Finding, bool]] = deque()  # and whether each stands
         self._folder: RunFolder | None = None
         self._job_rank, self._incidents = 0, Incidents(0)
@@ -49,7 +49,7 @@ class LiveDiagnosis:
         self._begin_run()
 
     def _begin_run(self) -> None:
-        self._store = FindingStore(self._speaker, self._listener)
+        self._store = FindingStore(self._speaker, self._filter)
         self._waiting: list[StepRecord] = []
         self._reported: list[Finding] = []
         self._observed: list[Finding] = []
@@ -59,13 +59,13 @@ class LiveDiagnosis:
         self._due = time.monotonic() + _MIN_REST_SECONDS
         self._feed: RecordFeed | None = None
         self._inspector: Inspector | None = None
-        if not self._listener.is_off:
+        if not self._filter.is_off:
             # Here and not on the output's thread, since a fork during an import can hang the child.
             from pymonitor.diagnosis import feed
 
-            self._feed = feed.RecordFeed(self._listener.muted)
+            self._feed = feed.RecordFeed(self._filter.muted)
             inspector = registry.module_of("batch", "inspector")
-            self._inspector = inspector.Inspector(self._listener.muted)
+            self._inspector = inspector.Inspector(self._filter.muted)
 
     def settle_in(self, folder: RunFolder | None, is_leader: bool, job_rank: int) -> None:
         self._folder, self._job_rank = folder, job_rank
@@ -116,7 +116,7 @@ class LiveDiagnosis:
             is_due = time.monotonic() > self._due or bool(self._feed and self._feed.has_settled)
             if self._is_stale and (is_urgent or is_due):
                 self._publish(records[-1].step)
-        self._listener.tell()
+        self._filter.tell()
 
     def write_leftovers(self, step: int, metrics: Mapping[str, float]) -> None:
         """Metrics are not diagnosed."""
@@ -130,7 +130,7 @@ class LiveDiagnosis:
                 self._conclude()
                 self._store.log_counts()
         finally:
-            self._listener.tell()
+            self._filter.tell()
 
     def findings(self, may_reread: bool) -> list[Finding]:
         if may_reread:
@@ -143,7 +143,7 @@ class LiveDiagnosis:
             except Exception as error:
                 say(f"pymonitor could not bring its findings up to date ({error!r}).")
             findings = Findings(self._findings)
-        self._listener.tell_on_another_thread(_PATIENCE_SECONDS)
+        self._filter.tell_on_another_thread(_PATIENCE_SECONDS)
         return findings
 
     def _reread(self) -> None:

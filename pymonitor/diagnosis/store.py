@@ -20,8 +20,8 @@ _MAX_UNSAVED_FACTS = 50_000
 
 
 class FindingStore:
-    def __init__(self, speaker: str, listener: FindingFilter) -> None:
-        self.speaker, self._listener = speaker, listener
+    def __init__(self, speaker: str, finding_filter: FindingFilter) -> None:
+        self.speaker, self._filter = speaker, finding_filter
         self.folder: RunFolder | None = None
         self.rank = 0  # in the file's name, for a rank that does not lead
         self.is_leader = True
@@ -51,7 +51,7 @@ class FindingStore:
             key = _identity(finding), finding.step
             if key in merged or key[0] not in known or _check(finding).adds_after_resume:
                 merged[key] = finding
-        return [finding for finding in merged.values() if finding.code not in self._listener.muted]
+        return [finding for finding in merged.values() if finding.code not in self._filter.muted]
 
     def add_facts(self, line: facts_file.FactsLine) -> None:
         if self.folder and self.is_leader:
@@ -66,7 +66,7 @@ class FindingStore:
             for finding in findings:
                 wait = _check(finding).hindsight_steps if _is_event(finding) else 0
                 if (not wait or finding.step + wait < last_step) and self._is_news(finding, counts):
-                    self._listener.add(finding)
+                    self._filter.add(finding)
                     # Every rank has the same curve and the same loop, but its own batches.
                     if self.is_leader or ("batch" in _check(finding).reads and finding in observed):
                         self._log(finding)
