@@ -86,7 +86,7 @@ class FollowedOptimizer(Observer):
             self._hand_over_batches(tracker)
         tracker.tracer = tracker.tracer or self._runs.tracer()
 
-    def after_step(self, step: StepInputs, verdict: Verdict | None) -> None:
+    def after_step(self, step: StepInputs, verdict: Verdict) -> None:
         self.pending.end_step()
         self._get_loaders().after_step()
         self._runs.after_step(self)

@@ -17,16 +17,14 @@ from pymonitor.compat import accelerate, lightning
 _TRAINERS = ("accelerate.", "lightning.", "pytorch_lightning.")
 
 
-def trim(batches: list[Fetched], keeps_only_the_last: bool = False) -> None:
+def trim(batches: list[Fetched]) -> None:
     """Lets go of the earlier contents, as far as they are too many to hold."""
     del batches[:-MAX_BATCHES_A_STEP]
     size = arrays = 0
     for index in reversed(range(len(batches))):
         contents = batches[index].contents
         size, arrays = size + contents.bytes, arrays + len(contents.arrays)
-        if index < len(batches) - 1 and (
-            keeps_only_the_last or size > MAX_BYTES or arrays > MAX_ARRAYS
-        ):
+        if index < len(batches) - 1 and (size > MAX_BYTES or arrays > MAX_ARRAYS):
             if not contents.arrays:
                 break
             batches[index] = _with_contents(batches[index], None)
