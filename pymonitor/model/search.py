@@ -61,7 +61,7 @@ def _outermost(wanted: set[int]) -> list[nn.Module]:
 
 
 def _all_modules() -> list[nn.Module]:
-    kinds, heap = set(map(id, _family(nn.Module))), list[Any]()
+    kinds, heap = set(map(id, with_subclasses(nn.Module))), list[Any]()
     # These run in turn, in one call that runs no Python, since another thread fails if we hold a
     # tuple that it is building. The heap holds its own list, which would keep everything alive.
     fill = map(heap.extend, itertools.starmap(gc.get_objects, [()]))
@@ -70,10 +70,10 @@ def _all_modules() -> list[nn.Module]:
     return list(itertools.chain(filter(None, fill), select, filter(None, empty)))
 
 
-def _family(kind: type[nn.Module]) -> Iterator[type[nn.Module]]:
+def with_subclasses(kind: type[object]) -> Iterator[type[object]]:
     yield kind
     for subclass in kind.__subclasses__():
-        yield from _family(subclass)
+        yield from with_subclasses(subclass)
 
 
 def _names_of(modules: list[nn.Module]) -> Iterator[str]:

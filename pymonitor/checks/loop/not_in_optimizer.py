@@ -4,7 +4,7 @@ import gc
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from pymonitor.checks.loop.helpers.view import (
 )
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.registry import Check
+from pymonitor.model.search import with_subclasses
 from pymonitor.model.shards import local
 
 CHECK = Check(
@@ -171,7 +172,7 @@ def _trains_something_else(loop: Loop, idle: list[Tensor], have_others_moved: bo
 
 def _in_no_optimizer(params: list[Tensor]) -> list[Tensor]:
     """Another optimizer may start late or step seldom. Searching the heap for it is slow."""
-    kinds = set(_with_subclasses(Optimizer))
+    kinds = set(with_subclasses(Optimizer))
     held = {
         id(param)
         for optimizer in gc.get_referrers(*kinds)
@@ -180,9 +181,3 @@ def _in_no_optimizer(params: list[Tensor]) -> list[Tensor]:
         for param in group.get("params", ())
     }
     return [param for param in params if id(param) not in held]
-
-
-def _with_subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _with_subclasses(subclass)
