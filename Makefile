@@ -4,14 +4,16 @@ WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
+FINETUNING := $(CURDIR)/build/finetuning
 USER_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
+PRINT_SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo bench bench-load compare test test-full test-mutants test-gpu gpu-wheels
-.PHONY: wheel test-wheel test-horovod test-compat lint format clean
+.PHONY: wheel test-wheel test-finetuning test-horovod test-compat lint format clean
 
 demo: build
 	$(BIN)/pymonitor demo
@@ -32,6 +34,9 @@ test: build
 
 test-full: build $(VENV)/trainers
 	$(BIN)/pytest $(WORKERS) -m slow
+
+test-finetuning: build $(FINETUNING)/installed
+	PATH="$(FINETUNING)/bin:$$PATH" $(FINETUNING)/bin/python -m pytest tests/finetuning $(ARGS)
 
 test-mutants: build
 	$(BIN)/python -m tests.mutants
@@ -84,6 +89,15 @@ $(VENV)/installed: requirements-dev.txt requirements-test.txt pyproject.toml
 
 $(VENV)/trainers: requirements-trainers.txt | $(VENV)/installed
 	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+# Transformers imports DeepSpeed and PEFT wherever it finds them, so they get a venv of their own.
+# That one also sees .venv, and so needs no second torch and no second build.
+$(FINETUNING)/installed: requirements-finetuning.txt $(VENV)/trainers
+	$(BIN)/python -m venv --clear $(FINETUNING)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(PRINT_SITE)')')" \
+		> "$$($(FINETUNING)/bin/python -c '$(PRINT_SITE)')/base.pth"
+	$(FINETUNING)/bin/pip install --quiet -r $<
 	touch $@
 
 # After the first install, a change to the C++ rebuilds only what it touches.

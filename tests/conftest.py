@@ -3,10 +3,13 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+TESTS = Path(__file__).parent
 
 settings.register_profile(
     "seeded",
@@ -48,15 +51,20 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """tests/device needs a card: `--gpu`, or the emulation that tests/simt starts."""
-    if collection_path.name == "device" and collection_path.parent.name == "tests":
+    """tests/device needs a card: `--gpu`, or the emulation that tests/simt starts.
+
+    tests/finetuning needs packages of its own, and is collected only when it is named.
+    """
+    if collection_path == TESTS / "device":
         return not (config.getoption("--gpu") or config.getoption("--extension"))
-    return None
+    return True if collection_path == TESTS / "finetuning" else None
 
 
 def pytest_itemcollected(item):
     if "device" in getattr(item, "fixturenames", ()):
         item.add_marker("on_device")
+    if item.path.is_relative_to(TESTS / "finetuning"):
+        item.add_marker("finetuning")
 
 
 def pytest_collection_modifyitems(items):
