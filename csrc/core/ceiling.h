@@ -1,13 +1,16 @@
 // The everyday ceiling of max_norm="auto", for runs whose large gradients are all unwanted.
+// It follows the usual norm, since a fixed ceiling suits only one scale of loss.
 #pragma once
 
 #include "core/baseline.h"
 
 namespace pymonitor::rule {
 
+// The first batch may be the corrupt one, so the ceiling starts here and grows fourfold a step.
 constexpr double kFirstCeiling = 10;
 
 // Keeps SGD's steps small beside the weights, until the run has shown that it can do without.
+// An explosion within ten steps leaves no history to go by.
 PM_HOST_DEVICE double early_sgd_ceiling(Baseline& usual, const Measurement& now) {
   if (usual.first_weight_norm == 0) usual.first_weight_norm = usual.weight_norm;
   const bool is_warming_up = now.highest_reach > usual.peak_rate || usual.steps < kWarmUpSteps;

@@ -1,4 +1,7 @@
-// The rule that judges a step. docs/guard.md gives the reason for each part.
+// The rule that judges a step. One that is not finite is skipped, since clipping would spread a
+// NaN, and zeroed gradients would still move Adam and momentum. A finite one is limited only on
+// evidence of damage, so that most healthy runs stay bit-identical: see outliers.h and
+// instability.h. ceiling.h is for those who ask for more.
 #pragma once
 
 #include "core/ceiling.h"

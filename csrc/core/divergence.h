@@ -1,4 +1,4 @@
-// When the history of the loss says that a run may have diverged. docs/rewind.md has the outline.
+// When the history of the loss says that a run may have diverged.
 // See Note [The rewind's thresholds].
 #pragma once
 

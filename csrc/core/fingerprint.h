@@ -1,4 +1,4 @@
-// What a step records so that two runs can be compared. docs/diff.md says how they are.
+// What a step records so that two runs can be compared. pymonitor/diff compares them.
 //
 // Note [Signed sum]
 // A norm cannot see a flipped sign or a permutation, and a plain sum is 0 for the gradient of any

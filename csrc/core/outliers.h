@@ -1,5 +1,16 @@
 // Batches beyond all that the run has accepted. They come alone, in a burst, or densely among sound
-// ones. docs/guard.md gives an example of each.
+// ones. The peak is the largest norm, and the largest loss, that the run has accepted.
+//
+// - Alone, as a norm of 5,000 among norms of 2. Adam would keep its square in the second moment,
+//   and barely move for thousands of steps.
+// - In a burst, as 25 batches in a row with their targets in cents. One that lasts is a change of
+//   data, and is then accepted.
+// - Densely, as when one target in a hundred reads 999. These are held down for as long as they
+//   come, unless they are the task: the other batches teach nothing, or whole batches come from a
+//   second source.
+//
+// A corrupt batch that comes now and then has the same loss and gradient as a rare, sound one. No
+// rule is right for both, so it gets more room each time, and diagnosis warns of it.
 #pragma once
 
 #include "core/instability.h"
@@ -15,9 +26,12 @@ constexpr double kOddLoss = 3;
 constexpr double kOddNormBesideIt = 1.5;
 constexpr double kOddNorm = 8;  // whatever the loss
 constexpr double kVast = 250;   // the loss over its peak, times the norm over its own
+// Times the peak. No merely hard batch goes so far, so such a one is held each time that it comes.
 constexpr double kAbsurdLoss = 1e4;
 constexpr double kAbsurdSgdNorm = 10;
 constexpr int64_t kFirstSteps = 2;
+// A first norm or loss above this is clipped. Adam's first updates hardly depend on the gradient's
+// scale, so a run in large units loses almost nothing.
 constexpr double kAbsurdAtFirst = 1e3;
 
 // A bad shard of 50 batches, and the few steps that the model then needs to recover.

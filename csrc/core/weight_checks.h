@@ -1,5 +1,5 @@
-// The occasional look at the weights, before and after an update. docs/layers.md says what it
-// finds.
+// The occasional look at the weights, before and after an update. It gives their norms, the
+// updates' sizes, the updates that round to nothing, and the drift between ranks.
 #pragma once
 
 #include "core/portability.h"
