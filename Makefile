@@ -41,7 +41,7 @@ test-finetuning: build $(FINETUNING)/installed
 test-mutants: build
 	$(BIN)/python -m tests.mutants
 
-# In the Python that has your CUDA torch, not in .venv. See docs/gpu.md.
+# In the Python that has your CUDA torch, not in .venv. See CONTRIBUTING.md.
 test-gpu: export PATH := $(USER_PATH)
 test-gpu:
 	$(PYTHON) -m tests.gpu $(PART) $(ARGS)

@@ -66,7 +66,7 @@ EMPTY: FrozenDict[Any] = FrozenDict()
 
 
 class BatchFacts(NamedTuple):
-    """What `track` learned about a step. docs/formats.md describes the fields."""
+    """What `track` learned about a step. docs/reference.md describes the fields."""
 
     epoch: int
     batches: int
@@ -77,7 +77,7 @@ class BatchFacts(NamedTuple):
 
 
 class Vitals(NamedTuple):
-    """An occasional look at the process. docs/formats.md describes the fields."""
+    """An occasional look at the process. docs/reference.md describes the fields."""
 
     hooks: int
     hooked: str | None = None
@@ -87,7 +87,7 @@ class Vitals(NamedTuple):
 
 
 class Drift(NamedTuple):
-    """How the replicas' weights compare. docs/formats.md describes the fields."""
+    """How the replicas' weights compare. docs/reference.md describes the fields."""
 
     drifted: int
     compared: int
@@ -96,7 +96,7 @@ class Drift(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """How much of an update was rounded away. docs/formats.md describes the fields."""
+    """How much of an update was rounded away. docs/reference.md describes the fields."""
 
     lost_share: float
     lost_dtype: str
@@ -106,7 +106,7 @@ class Rounding(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """How a recent batch's loss compares with a blind guess's. See docs/formats.md."""
+    """How a recent batch's loss compares with a blind guess's. See docs/reference.md."""
 
     guess_loss: float
     model_loss: float
@@ -114,7 +114,7 @@ class Guess(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """What a sample of two recent gradients showed. docs/formats.md describes the fields."""
+    """What a sample of two recent gradients showed. docs/reference.md describes the fields."""
 
     agreement: float
     zero_gradients: float
@@ -122,7 +122,7 @@ class Agreement(NamedTuple):
 
 @dataclass(slots=True)
 class StepFacts:
-    """What was seen around a step, for diagnosis. docs/formats.md describes the fields."""
+    """What was seen around a step, for diagnosis. docs/reference.md describes the fields."""
 
     tracked: BatchFacts | None = None
     vitals: Vitals | None = None

@@ -6,37 +6,38 @@ import re
 import shlex
 
 import pytest
-import torch
 
+import pymonitor
 from pymonitor.cli import main
 from tests.builds import ROOT, run
+from tests.manual import PAGES, blocks_of, has_in_order, train_py
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def what_a_reader_already_has():
-    data = torch.utils.data.TensorDataset(torch.randn(64, 4), torch.randn(64, 1))
-    loader, criterion = torch.utils.data.DataLoader(data, 4), torch.nn.MSELoss()
-    return {
-        "torch": torch,
-        "model": torch.nn.Linear(4, 1),
-        "loader": loader,
-        "criterion": criterion,
-    }
+    """The model, the loader and the criterion of the manual's `train.py`."""
+    exec(train_py().partition("\noptimizer =")[0], names := {})
+    return names
+
+
+def without_figures(text):
+    return re.sub(r"\d[\d.,e+]*", "#", text)
 
 
 def wording_of(output):
-    """Each finding, without its figures or whatever depends on the machine's speed."""
-    findings = re.split(r"(?:^| )(?:info|warning|error): ", " ".join(output.split()))
-    return {re.sub(r"\d[\d.,e+]*", "#", f) for f in findings if not f.startswith("slowdown")}
+    """Each finding, without its figures."""
+    return set(
+        re.split(r"(?:^| )(?:info|warning|error): ", without_figures(" ".join(output.split())))
+    )
 
 
-def run_command(words):
+def run_command(line):
+    words = shlex.split(line, comments=True)
     if words[0] == "make":
         run(["make", "--dry-run", *words[1:]])
     elif words[0] == "pymonitor":
-        assert main(words[1:]) == 0
+        assert main(words[1:]) == int(line.partition("# exits with ")[2] or 0)
     else:
         assert words[:2] == ["pip", "install"]  # tests/install runs it
 
@@ -45,17 +46,36 @@ def run_command(words):
 def test_snippets_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, printed = what_a_reader_already_has(), None
-    for language, source in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+    for language, source in blocks_of(page):
         if language == "python":
             with contextlib.redirect_stdout(printed := io.StringIO()):
                 exec(source, names)
         elif language == "sh":
             with contextlib.redirect_stdout(printed := io.StringIO()):
                 for line in source.splitlines():
-                    run_command(shlex.split(line, comments=True))
-        elif printed and language != "console":  # tests/cli/test_run.py runs those
+                    run_command(line)
+        elif language == "text" and printed and "...\n" in source:
+            assert has_in_order(without_figures(printed.getvalue()), without_figures(source))
+        elif language == "text" and printed:
             # A busy machine can add findings about time.
             assert wording_of(printed.getvalue()) >= wording_of(source)
+            if len(source.splitlines()) == 1:
+                assert printed.getvalue() == source
+
+
+def test_reference_has_every_public_name():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in pymonitor.__all__ if f"`{name}" not in reference] == []
+
+
+@pytest.mark.parametrize("command", ["run", "report", "diff", "demo", "bench"])
+def test_reference_has_every_option(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
+    reference = (ROOT / "docs/reference.md").read_text()
+    (entry,) = re.findall(rf"^- `pymonitor {command} .*(?:\n  .*)*", reference, re.M)
+    assert options == set(re.findall(r"--[a-z-]+", entry))
 
 
 @each_page

@@ -1,4 +1,4 @@
-"""The shape of the package, as pyproject.toml and docs/architecture.md give it."""
+"""The shape of the package, as pyproject.toml and CONTRIBUTING.md give it."""
 
 from importlib import metadata
 

@@ -1,4 +1,4 @@
-"""Counts false alarms on healthy runs and misses on lost ones, for docs/diagnosis.md."""
+"""Counts false alarms on healthy runs and misses on lost ones, for benchmarks/README.md."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""Counts how often `pymonitor diff` names the right step and kind, for docs/diff.md."""
+"""Counts how often `pymonitor diff` names the right step and kind, for benchmarks/README.md."""
 
 import argparse
 import logging

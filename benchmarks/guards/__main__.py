@@ -1,4 +1,4 @@
-"""Prints the comparison in docs/comparison.md. Run it with `make compare`."""
+"""Prints the comparison in benchmarks/README.md. Run it with `make compare`."""
 
 import argparse
 import logging

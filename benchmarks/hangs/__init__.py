@@ -1,1 +1,1 @@
-"""Hangs, pauses and slow ranks on gloo ranks on loopback. docs/hangs.md has the figures."""
+"""Hangs, pauses and slow ranks on gloo ranks on loopback. benchmarks/README.md has the figures."""

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/hangs.md. Name "hangs", "pauses" or "slow" to run only that part."""
+"""Prints what is said of each case. Name "hangs", "pauses" or "slow" to run only that part."""
 
 import itertools
 import signal

@@ -1,4 +1,4 @@
-"""Prints the tables in docs/layers.md."""
+"""Counts how often the right layer is named, and times the looks at the weights."""
 
 import argparse
 import logging

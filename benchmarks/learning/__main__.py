@@ -1,4 +1,4 @@
-"""Counts how often `not_learning` names the right cause, for docs/learning.md."""
+"""Counts how often `not_learning` names the right cause, for benchmarks/README.md."""
 
 import argparse
 import itertools

@@ -74,7 +74,7 @@ def language_model():
     return body, tokens, following, F.cross_entropy
 
 
-# The thresholds were chosen on the first three. docs/learning.md has the first try on the others.
+# The thresholds were chosen on the first three. benchmarks/README.md has the others' first try.
 MODELS = {
     "shaping": (mlp, cnn, transformer),
     "held out": (regression, recurrent, language_model),

@@ -1,4 +1,4 @@
-"""Prints the load figures of docs/benchmarks.md. Name some parts to run only those."""
+"""Measures long runs, large models and large logs. Name some parts to run only those."""
 
 import logging
 import sys

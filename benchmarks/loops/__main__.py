@@ -1,4 +1,4 @@
-"""Prints the figures of docs/loop.md.
+"""Counts the mistakes that the checks of the loop catch, and their false alarms.
 
 Name "all" or "cost" to run only that part, a code such as "eval_mode" for that check's programs, or
 "round-0" to "round-3" for the programs that were written for one round of testing.

@@ -56,7 +56,7 @@ class Program(NamedTuple):
             the checks were made. It is 0 if it was written along with them. The checks were changed
             after each round, so only a program's first run was held out.
         is_slow: Whether it takes seconds.
-        known_failure: Why the checks get it wrong, if they do. docs/loop.md names each as a limit.
+        known_failure: Why the checks get it wrong, if they do. benchmarks/README.md names each.
     """
 
     name: str

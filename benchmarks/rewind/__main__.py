@@ -1,4 +1,4 @@
-"""Prints the figures of docs/rewind.md."""
+"""Prints the rewind's figures, for benchmarks/README.md."""
 
 import argparse
 import logging

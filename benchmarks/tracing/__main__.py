@@ -1,4 +1,4 @@
-"""Prints the figures of docs/tracing.md. Name "cases" or "cost" to run only that part."""
+"""Compares tracing with `detect_anomaly`. Name "cases" or "cost" to run only that part."""
 
 import re
 import sys

@@ -36,7 +36,7 @@ def total_of(tensors: NDArray[Any]) -> NDArray[np.float32]:
 
 @dataclass(slots=True)
 class StepFingerprint:
-    """docs/formats.md describes the fields. Steps share `model` and `settings` until they change.
+    """docs/reference.md describes the fields. Steps share `model` and `settings` until they change.
 
     Attributes:
         sample: A parameter's number, and the names of its tensors with which `state` begins.

@@ -1,4 +1,4 @@
-"""The plug-in that gives each step its fingerprint. docs/diff.md says what that is for."""
+"""The plug-in that gives each step its fingerprint, by which `pymonitor diff` compares runs."""
 
 import math
 import operator

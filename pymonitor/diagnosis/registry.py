@@ -6,7 +6,7 @@ from the source and not imported, because a report must word the findings of the
 batches without torch. The file itself is imported only by whoever runs it, so a muted one never is.
 
 Its two programs, `examples/findings/<code>/faulty.py` and `corrected.py`, are its test and its
-section of docs/findings.md.
+example in docs/findings.md.
 """
 
 import ast

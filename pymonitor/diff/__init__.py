@@ -1,4 +1,4 @@
-"""Says where two runs part. docs/diff.md describes how. It imports no torch."""
+"""Says where two runs part. See Note [Rounding grows]. It imports no torch."""
 
 import contextlib
 from dataclasses import dataclass, field

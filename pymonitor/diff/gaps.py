@@ -11,7 +11,10 @@ from pymonitor.formats.fingerprints import WEIGHTS
 
 
 class Tolerance(NamedTuple):
-    """The largest gaps that rounding makes in one step, from equal weights. See docs/diff.md."""
+    """The largest gaps that rounding makes in one step, from equal weights.
+
+    They were set on small models on a CPU. A deep model on a GPU may round more.
+    """
 
     norm: float
     # Wider, since it shows in full what a norm averages out, such as one ReLU that tips over.

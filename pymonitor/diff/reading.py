@@ -59,7 +59,7 @@ class Batch(NamedTuple):
 
 
 class Step(NamedTuple):
-    """docs/formats.md describes the fields."""
+    """docs/reference.md describes the fields."""
 
     number: int
     model: Model

@@ -1,6 +1,6 @@
 """endings.jsonl, which says when each attempt at a run began and how it ended.
 
-docs/formats.md describes it.
+docs/reference.md describes it.
 """
 
 import contextlib

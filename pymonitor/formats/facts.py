@@ -1,4 +1,4 @@
-"""facts.jsonl, which holds what a step's batches and trace showed. docs/formats.md describes it."""
+"""facts.jsonl, which holds what a step's batches and trace showed. See docs/reference.md."""
 
 import contextlib
 import json

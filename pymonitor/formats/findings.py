@@ -1,4 +1,4 @@
-"""findings.json in a run's folder. docs/formats.md describes it."""
+"""findings.json in a run's folder. docs/reference.md describes it."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The lines of fingerprints.jsonl, by which two runs are compared. See docs/formats.md."""
+"""The lines of fingerprints.jsonl, by which two runs are compared. See docs/reference.md."""
 
 import binascii
 import functools

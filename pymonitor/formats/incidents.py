@@ -1,4 +1,4 @@
-"""Saves bad batches, and loads them again. docs/formats.md describes the file."""
+"""Saves bad batches, and loads them again. docs/reference.md describes the file."""
 
 import collections
 import os

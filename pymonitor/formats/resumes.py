@@ -1,4 +1,4 @@
-"""What a program had at a save, and how a resume compares. docs/resuming.md describes both."""
+"""What a program had at a save, and how a resume compares. docs/reference.md describes both."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Which runs a `log_dir` holds, and which is the newest. docs/formats.md describes the layout."""
+"""Which runs a `log_dir` holds, and which is the newest. docs/reference.md describes the layout."""
 
 import contextlib
 import hashlib

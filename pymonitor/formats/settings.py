@@ -1,4 +1,4 @@
-"""settings.json, which holds what a run was started with. docs/formats.md describes it."""
+"""settings.json, which holds what a run was started with. docs/reference.md describes it."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The lines of steps.jsonl. docs/formats.md describes them."""
+"""The lines of steps.jsonl. docs/reference.md describes them."""
 
 import contextlib
 import json

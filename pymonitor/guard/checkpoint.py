@@ -1,4 +1,4 @@
-"""The guard's state as one string in `param_groups[0]`. docs/formats.md describes it.
+"""The guard's state as one string in `param_groups[0]`. docs/reference.md describes it.
 
 That is the only place and type that survives `weights_only=True`, a bare optimizer and every mode
 of torch.distributed.checkpoint.

@@ -1,4 +1,4 @@
-"""Decides when a step looks at the weights, and what at. docs/layers.md says what that gives."""
+"""Decides when a step looks at the weights, and what at."""
 
 import functools
 import inspect

@@ -1,7 +1,8 @@
 """`pymonitor run` beside `python`, each in a process of its own."""
 
+import json
 import os
-import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 from pymonitor import diagnose
 from pymonitor.cli import main
+from tests import manual
 from tests.run.programs import BAD_SAMPLE
 from tests.support import ROOT, only, read_steps
 
@@ -143,17 +145,26 @@ def test_run_with_workers_that_is_cut_short_ends_with_the_report(tmp_path, metho
 
 
 @pytest.mark.slow
-def test_manuals_example_prints_what_is_shown(tmp_path):
-    page = (ROOT / "docs/run.md").read_text()
-    source, shown = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)[:2]
-    command, *parts = shown.split("...\n")
-    write(tmp_path / "train.py", source)
-    watched = python(tmp_path, "-m", *command.split()[1:])
-    assert (watched.returncode, watched.stdout) == (0, "final loss nan\n")
-    readme = (ROOT / "README.md").read_text()
-    (excerpt,) = re.findall(r"^```console\n(.*?)^```", readme, re.M | re.S)
-    for part in parts + excerpt.split("...\n")[1:]:
-        assert " ".join(part.split()) in " ".join(watched.stderr.split())
+@pytest.mark.parametrize(
+    "session",
+    [
+        pytest.param(text, id=page.name)
+        for page in manual.PAGES
+        for language, text in manual.blocks_of(page)
+        if language == "console"
+    ],
+)
+def test_manuals_session_prints_what_is_shown(tmp_path, session):
+    command, _, shown = session.partition("\n")
+    write(tmp_path / "train.py", manual.train_py())
+    watched = python(tmp_path, "-m", *shlex.split(command)[1:])
+    assert watched.returncode == 0
+    assert manual.has_in_order(watched.stdout + watched.stderr, shown)
+    if "--guard" not in command:
+        assert watched.stdout == "final loss nan\n"
+    if "--notify" in command:
+        last = json.loads((tmp_path / "notices.jsonl").read_text().splitlines()[-1])
+        assert (last["event"], last["status"]) == ("ending", "failed")
 
 
 @pytest.mark.slow

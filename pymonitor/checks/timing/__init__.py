@@ -1,4 +1,4 @@
-"""Checks of where each rank spends its time, one a file. docs/hangs.md describes them.
+"""Checks of where each rank spends its time, one a file.
 
 They conclude on threads of their own, which make no call to a device and no collective.
 """
