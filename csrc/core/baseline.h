@@ -119,6 +119,7 @@ PM_HOST_DEVICE void follow(Baseline& usual, const Measurement& now, double log_n
   Level& norms = usual.log_norm;
   const double width = usual_width(norms);
   const bool is_high = log_norm - norms.mean > width;
+  // Such a norm is left out, or the ceiling would follow a diverging run upwards.
   const bool is_diverging = is_high && !now.is_sgd && norms.count >= kWarmUpSteps && now.has_loss &&
                             now.loss > usual.loss.mean;
   if (has_lasted(usual.high_norms, is_high, kLastingHighNorms)) {

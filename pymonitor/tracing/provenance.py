@@ -1,6 +1,7 @@
 """Follows a non-finite value back from the loss or a gradient to where it began.
 
 The first non-finite value of a step is often an innocent mask. Only one that arrives counts.
+A tensor that holds both harmless and harmful ones may be put down to the source of the harmless.
 """
 
 from typing import NamedTuple

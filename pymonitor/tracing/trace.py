@@ -1,4 +1,8 @@
-"""`trace_nonfinite`."""
+"""`trace_nonfinite`.
+
+A kernel that is not a torch operator is noticed only when its result is first read, so the finding
+names the line that allocated that result.
+"""
 
 import contextlib
 import itertools
