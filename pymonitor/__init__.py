@@ -27,6 +27,7 @@ _MODULES = {
     "replay": "tracing.replay",
     "trace_nonfinite": "tracing.trace",
     "track": "capture.track",
+    "watch": "run.block",
 }
 __all__ = list(_MODULES)
 
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from pymonitor.records import Finding as Finding
     from pymonitor.records import StepRecord as StepRecord
     from pymonitor.report.diagnose import diagnose as diagnose
+    from pymonitor.run.block import watch as watch
     from pymonitor.tracing.replay import replay as replay
     from pymonitor.tracing.trace import trace_nonfinite as trace_nonfinite
 

@@ -179,6 +179,10 @@ class MonitoredOptimizer(DelegatingOptimizer):
         """
         return self._monitor.close(timeout)
 
+    def _repr_html_(self) -> str | None:
+        """For notebooks: the report so far. Waits for the device."""
+        return self._monitor.as_html()
+
     def __enter__(self) -> "MonitoredOptimizer":
         return self
 

@@ -7,6 +7,8 @@ from typing import Literal, get_args
 
 OnSpike = Literal["clip", "skip", "log"]
 OnDivergence = Literal["log", "raise", "rewind"]
+# MonitoredOptimizer, `pymonitor run` or `watch`. Advice names only what that one can set.
+WayIn = Literal["wrapper", "command", "block"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +48,17 @@ class Policy:
         )
 
 
-def how_to_set(name: str, value: str | float, under_command: bool) -> str:
+def how_to_set(name: str, value: str | float, way_in: WayIn) -> str:
     """What the user would type to give a policy's field that value."""
     text = value if isinstance(value, str) else f"{value:g}"
-    if under_command:
+    if way_in == "command":
         return f"`--guard {as_flag(name)} {text}`"
-    return f'Policy({name}="{text}")' if isinstance(value, str) else f"Policy({name}={text})"
+    policy = f'Policy({name}="{text}")' if isinstance(value, str) else f"Policy({name}={text})"
+    return policy if way_in == "wrapper" else f"MonitoredOptimizer(optimizer, policy={policy})"
+
+
+def how_to_turn_on(switch: Literal["guard", "trace"], way_in: WayIn) -> str:
+    return f"watch({switch}=True)" if way_in == "block" else as_flag(switch)
 
 
 def as_flag(name: str) -> str:

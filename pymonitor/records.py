@@ -5,10 +5,11 @@ import html
 import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args
 
+from pymonitor.policy import WayIn
 from pymonitor.sharing import shareable
 
 # In the order of Action and Reason in csrc/core/verdict.h.
@@ -120,6 +121,14 @@ class Agreement(NamedTuple):
     zero_gradients: float
 
 
+WAY_IN_FIELDS: dict[WayIn, str] = {"block": "in_block", "command": "under_command"}
+
+
+def way_in_of(fields: Container[str]) -> WayIn:
+    """From the names of a step's fields."""
+    return next((way_in for way_in, name in WAY_IN_FIELDS.items() if name in fields), "wrapper")
+
+
 @dataclass(slots=True)
 class StepFacts:
     """What was seen around a step, for diagnosis. docs/reference.md describes the fields."""
@@ -139,7 +148,7 @@ class StepFacts:
     takes_turn: bool = False  # the loss before this one was another optimizer's
     resume: dict[str, Any] | None = None  # the fields of a `Resume`
     scale_invariant: bool = False  # said of the optimizer on the steps that have `vitals`
-    under_command: bool = False  # likewise: there is `pymonitor run`, and no wrapper
+    way_in: WayIn = "wrapper"  # likewise
     fingerprint: Any = field(default=None, compare=False)  # a `StepFingerprint`, for its own file
 
     def as_fields(self) -> dict[str, Any]:
@@ -153,8 +162,8 @@ class StepFacts:
             fields["takes_turn"] = True
         if self.scale_invariant:
             fields["scale_invariant"] = True
-        if self.under_command:
-            fields["under_command"] = True
+        if self.way_in != "wrapper":
+            fields[WAY_IN_FIELDS[self.way_in]] = True
         if self.rewind:
             fields["rewind"] = self.rewind
         if self.resume:
@@ -194,7 +203,7 @@ class StepFacts:
             agreement=part(Agreement),
             takes_turn="takes_turn" in fields,
             scale_invariant="scale_invariant" in fields,
-            under_command="under_command" in fields,
+            way_in=way_in_of(fields),
         )
 
 

@@ -1,5 +1,6 @@
 """Tells the user's own files from those of libraries, torch and pymonitor."""
 
+import contextlib
 import enum
 import functools
 import site
@@ -35,4 +36,12 @@ def owner_of(file: str) -> Owner:
 def users_line(stack: Iterable[tuple[str, int]]) -> tuple[str, int]:
     """Of files and lines, the innermost first. A program that is installed counts as a library."""
     real = (place for place in stack if not place[0].startswith(("<string", "<eval_with_key")))
-    return min(real, key=lambda place: owner_of(place[0]), default=("", 0))
+    file, line = min(real, key=lambda place: owner_of(place[0]), default=("", 0))
+    return name_of(file), line
+
+
+def name_of(file: str) -> str:
+    """A notebook's cell is named as in a traceback, since its file does not exist."""
+    with contextlib.suppress(KeyError, AttributeError, TypeError):  # there is no such cell
+        return " ".join(sys.modules["IPython"].get_ipython().compile.format_code_name(file))
+    return file

@@ -11,23 +11,39 @@ _SPECIAL_METHODS = (
     *("__len__", "__length_hint__", "__bool__", "__getitem__", "__contains__", "__reversed__"),
     *("__enter__", "__exit__", "__repr__", "__setattr__", "__delattr__", "__reduce_ex__"),
 )
+_ABSENT = object()
 
 
 class Replacements:
-    """Attributes of others that we have set. `mock.patch` would import `asyncio` into a program."""
+    """Attributes of others that we have set. `mock.patch` would import `asyncio` into a program.
+
+    Attributes:
+        swapped: What the program saw in each place before, and what it sees now.
+    """
 
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
+        self.swapped: list[tuple[object, object]] = []
 
     def set(self, owner: Any, name: str, replacement: object) -> None:
-        if name in vars(owner):
-            self._undoing.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undoing.callback(delattr, owner, name)
+        before, own = getattr(owner, name, None), vars(owner).get(name, _ABSENT)
+        self._undoing.callback(_restore, owner, name, own, replacement)
         setattr(owner, name, replacement)
+        self.swapped.append((before, getattr(owner, name)))
 
     def undo(self) -> None:
+        self.swapped = []
         self._undoing.close()
+
+
+def _restore(owner: Any, name: str, original: object, replacement: object) -> None:
+    """A library that has since patched the same place keeps its patch, which calls ours."""
+    if vars(owner).get(name) is not replacement:
+        return
+    if original is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, original)
 
 
 def reduce_to(value: object) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from pymonitor.cli.options import add_device, at_least
 from pymonitor.diagnosis.names import Keys
 from pymonitor.formats.own_files import own_path
 from pymonitor.report.diagnose import make_report
+from pymonitor.report.shared import INSTALL_EXTRA, can_draw_pages
 
 _LEARNING_RATE = 6e-3
 _BIT_FLIP_SHARE = 0.72  # of the way through the run
@@ -56,12 +57,12 @@ def run(options: argparse.Namespace) -> int:
         f"\nThe report, as `pymonitor report {shlex.quote(str(log_dir / 'guarded'))}` gives it:\n"
     )
     report.print_text(guarded_run)
-    if report.can_write_pages():
+    if can_draw_pages():
         page = own_path(log_dir / "report.html", report.PAGE_SIGNATURE)
         report.write_page(guarded_run, "The demo's guarded run", page)
         print(f"\nThe same with charts:\n  {page.absolute().as_uri()}")
     else:
-        print(f"\nFor a page with charts, {report.INSTALL_EXTRA}.")
+        print(f"\nFor a page with charts, {INSTALL_EXTRA}.")
     print(f"Both runs' curves:\n  tensorboard --logdir {shlex.quote(str(log_dir))}")
     return 0
 

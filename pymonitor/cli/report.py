@@ -1,7 +1,6 @@
 """`pymonitor report`."""
 
 import argparse
-import importlib.util
 import shutil
 import sys
 from pathlib import Path
@@ -12,9 +11,9 @@ from pymonitor.logs.folders import logs_in
 from pymonitor.records import SEVERITIES
 from pymonitor.report import comparison, text
 from pymonitor.report.diagnose import Report, choose_keys, make_report
+from pymonitor.report.shared import INSTALL_EXTRA, can_draw_pages
 from pymonitor.report.verdict import judge
 
-INSTALL_EXTRA = "install the report extra, with pip install '.[report]' in pymonitor's folder"
 PAGE_SIGNATURE = b"<title>pymonitor: "
 
 
@@ -44,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.html and not can_write_pages():
+    if options.html and not can_draw_pages():
         raise ValueError(f"--html needs jinja2 and pillow: {INSTALL_EXTRA}")
     if options.html and not _may_replace(options.html):
         raise ValueError(
@@ -87,10 +86,6 @@ def print_text(report: Report) -> None:
 
 def _width() -> int:
     return min(shutil.get_terminal_size((100, 24)).columns, 100)
-
-
-def can_write_pages() -> bool:
-    return all(map(importlib.util.find_spec, ("jinja2", "PIL")))
 
 
 def write_page(report: Report, title: str, path: Path) -> None:

@@ -4,13 +4,12 @@ import argparse
 import os
 import shlex
 import shutil
-import time
 from pathlib import Path
 from typing import get_args
 
 from pymonitor.policy import OnDivergence, OnSpike, Policy, as_flag
 from pymonitor.records import CODES
-from pymonitor.run.options import POLICY_FIELDS, Options
+from pymonitor.run.options import POLICY_FIELDS, Options, new_folder, usable_folder
 from pymonitor.run.program import run_program
 from pymonitor.run.session import Session
 
@@ -76,12 +75,9 @@ def run(options: argparse.Namespace) -> int:
     if given and not options.guard:
         options.refuse(f"{as_flag(next(iter(given)))} changes the training, so it needs --guard")
     name = target if options.is_module else Path(target).absolute().stem
-    # A sweep starts several in the same second.
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    folder = options.log_dir or Path("pymonitor-runs", f"{name}-{stamp}")
     session = Session(
         Options(
-            folder.absolute(),
+            options.log_dir or new_folder(name),
             options.guard,
             options.trace,
             is_named_by_clock=not options.log_dir,
@@ -119,11 +115,7 @@ def _command(text: str) -> tuple[str, ...]:
 
 
 def _usable_folder(text: str) -> Path:
-    """Now, and not after an hour of loading data. It is made only when there is a step."""
-    if not text or "://" in text:
-        raise argparse.ArgumentTypeError(f"must be a local folder, not {text!r}")
-    folder = Path(text).expanduser().absolute()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise argparse.ArgumentTypeError(f"{nearest} is not a folder that can be written to")
-    return folder
+    try:
+        return usable_folder(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from pymonitor.diagnosis.names import is_held_out_loss
 from pymonitor.formats.resumes import Resume, from_fields
 from pymonitor.formats.steps import NORM_INTERVAL
-from pymonitor.records import ACTIONS, REASONS
+from pymonitor.policy import WayIn
+from pymonitor.records import ACTIONS, REASONS, WAY_IN_FIELDS, way_in_of
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -24,7 +25,7 @@ _NUMBERS = (
     *("drifted", "compared", "drift", "shared_input"),
     *("lost_share", "lost_at_lr", "below_initial_lr"),
     *("guess_loss", "model_loss", "loss_factor", "agreement", "zero_gradients"),
-    *("takes_turn", "scale_invariant", "under_command"),
+    *("takes_turn", "scale_invariant", *WAY_IN_FIELDS.values()),
 )
 LayerField = Literal["param_norms", "weight_norms", "update_ratios"]
 _DETAILS = frozenset(
@@ -109,6 +110,12 @@ class Curve:
     def is_watched(self) -> bool:
         """Whether `pymonitor run` wrote the log without `--guard`."""
         return "scaler_skipped" in self.columns
+
+    @property
+    def way_in(self) -> WayIn:
+        """Only some steps record it, so that a few rows may give "wrapper" for any."""
+        way_in = way_in_of(self.columns)
+        return "command" if way_in == "wrapper" and self.is_watched else way_in
 
     def epoch_starts(self) -> Rows:
         """An epoch that is logged as a fraction ends where that reaches a whole number."""

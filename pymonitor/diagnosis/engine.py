@@ -23,6 +23,7 @@ from pymonitor.diagnosis.finding import found, in_order
 from pymonitor.diagnosis.history import History
 from pymonitor.diagnosis.view import RunView
 from pymonitor.formats.resumes import Resume
+from pymonitor.policy import WayIn
 from pymonitor.records import Finding
 
 # Each costs a look, and a program may load its optimizer's state on every few steps.
@@ -53,7 +54,7 @@ class Engine:
         self._attempt_began = -math.inf
         self._latest: _ByCode | None = None
         self._last_metrics: Mapping[str, Any] = {}
-        self._under_command = False
+        self._way_in: WayIn = "wrapper"
         self.times_settled = 0
         self.resumes: list[resumes.ResumeMark] = []  # those that were abandoned too
 
@@ -62,7 +63,8 @@ class Engine:
         if goes_back := bool(len(part)) and part.step_at(0) <= self._history.last_step:
             self._restart_from(part.step_at(0))
         self._note_resumes(part, goes_back)
-        self._under_command |= part.is_watched or "under_command" in part.columns
+        if self._way_in == "wrapper" or part.way_in == "block":
+            self._way_in = part.way_in
         while len(part):
             if not self._history.room:
                 self._settle()
@@ -91,7 +93,7 @@ class Engine:
     ) -> list[Finding]:
         """`observed` is the findings that the steps cannot give. Those that are muted stay out."""
         observed = [finding for finding in observed if finding.code not in muted]
-        worded = functools.partial(_worded, observed, muted, self._under_command)
+        worded = functools.partial(_worded, observed, muted, self._way_in)
         findings = list(worded(self._look()))
         known = {finding.step for finding in findings}
         for restart, evidence in self._attempts:
@@ -104,6 +106,10 @@ class Engine:
         }
         findings = [finding for finding in findings if (finding.code, finding.step) not in events]
         return in_order(stopped.account_for([*findings, *observed], self._history.last_step))
+
+    def curve(self) -> Curve:
+        """The steps that it remembers, which are thinned in a long run."""
+        return self._view_to_the_end().curve if self._history.last_step > -math.inf else Curve()
 
     def _note_resumes(self, part: Curve, goes_back: bool) -> None:
         """An earlier release recorded nothing of a resume, but its steps may go back."""
@@ -174,12 +180,12 @@ def _before(step: float, evidence: _ByCode) -> _ByCode:
 def _worded(
     observed: list[Finding],
     muted: Collection[str],
-    under_command: bool,
+    way_in: WayIn,
     evidence: _ByCode,
     restart: int | None = None,
 ) -> Iterator[Finding]:
     wanted = [(code, each) for code in evidence if code not in muted for each in evidence[code]]
-    context = Context([each for _, each in wanted], observed, under_command)
+    context = Context([each for _, each in wanted], observed, way_in)
     causes = [each for each in context.evidence if type(each).explain is not Evidence.explain]
     for code, each in wanted:
         said = each.describe(context)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pymonitor.diagnosis.curve import Curve, Rows
-from pymonitor.policy import how_to_set
+from pymonitor.policy import WayIn, how_to_set
 from pymonitor.records import SEVERITIES, Finding, Severity
 
 # A finding lists no more steps than this, however often its trouble came.
@@ -56,10 +56,10 @@ class Context:
 
     evidence: Sequence[Evidence]  # by the precedence of their checks
     observed: Sequence[Finding]  # what the batches, the loop and the rewind showed
-    under_command: bool
+    way_in: WayIn
 
     def how_to_set(self, name: str, value: str | float) -> str:
-        return how_to_set(name, value, self.under_command)
+        return how_to_set(name, value, self.way_in)
 
     @cached_property
     def gravest_about_the_loss(self) -> Evidence | None:

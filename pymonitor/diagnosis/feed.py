@@ -1,11 +1,13 @@
 """Gives the engine a live run's records, as the very rows that its folder will hold."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from pymonitor.diagnosis import stored_steps
 from pymonitor.diagnosis.curve import Curve
 from pymonitor.diagnosis.engine import Engine
+from pymonitor.diagnosis.guard_counts import GuardCounts
 from pymonitor.formats.facts import Facts
 from pymonitor.formats.steps import step_fields
 from pymonitor.messages import say
@@ -20,7 +22,7 @@ class RecordFeed:
         self._engine = Engine(muted)
         self._records: list[StepRecord] = []
         self._facts: dict[int, Facts] = {}
-        self._times_settled = 0
+        self._times_settled, self._counts = 0, GuardCounts()
 
     @property
     def has_settled(self) -> bool:
@@ -57,6 +59,10 @@ class RecordFeed:
         self._times_settled = self._engine.times_settled
         return self._engine.findings(observed)
 
+    def history(self) -> tuple[Curve, GuardCounts]:
+        self._flush()
+        return self._engine.curve(), copy.deepcopy(self._counts)
+
     def _flush(self) -> None:
         records, facts, self._records, self._facts = self._records, self._facts, [], {}
         if records:
@@ -64,3 +70,4 @@ class RecordFeed:
             for step, known in facts.items():
                 part.details[step] = part.details.get(step, {}) | known
             self._engine.add(part)
+            self._counts.add(part)

@@ -23,7 +23,9 @@ from pymonitor.records import Finding, Findings, StepRecord, is_notable, unbroke
 
 if TYPE_CHECKING:
     from pymonitor.checks.batch.inspector import Inspector
+    from pymonitor.diagnosis.curve import Curve
     from pymonitor.diagnosis.feed import RecordFeed
+    from pymonitor.diagnosis.guard_counts import GuardCounts
 
 # A look takes the GIL, so it rests this many times as long as it last took.
 _REST_FACTOR = 200
@@ -181,6 +183,12 @@ class LiveDiagnosis:
             findings = Findings(self._findings)
         self._filter.tell_on_another_thread(_PATIENCE_SECONDS)
         return findings
+
+    def history(self) -> tuple["Curve", "GuardCounts"]:
+        """What a run with no folder has to show of its steps."""
+        assert self._feed is not None
+        with self._lock:
+            return self._feed.history()
 
     def _reread(self) -> None:
         """The user's code runs outside the lock."""

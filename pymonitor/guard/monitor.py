@@ -4,7 +4,7 @@ import importlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pymonitor.backends.measurement import Measurement
 from pymonitor.backends.scalars import Scalar
@@ -28,8 +28,10 @@ _PLUG_INS = {
     "loop": "pymonitor.checks.loop:LoopChecks",
     "timing": "pymonitor.checks.timing:TimingChecks",
 }
+_WITH_A_FOLDER = "files", "fingerprints"
 # It steers, so it is no observer, but a guard around the guard.
 _REWIND = "pymonitor.rewind.guard:RewindingGuard"
+_AS_HTML = "pymonitor.report.notebook:wrapper_as_html"
 
 
 class Monitor:
@@ -70,8 +72,14 @@ class Monitor:
 
     def use_folder(self, folder: Path) -> None:
         self.folder = folder
-        for name in ("files", "fingerprints"):
+        for name in _WITH_A_FOLDER:
             self.plug_in(name)
+
+    def leave_folder(self) -> None:
+        """Undoes `use_folder`, once it is closed."""
+        self.folder = None
+        for name in _WITH_A_FOLDER:
+            self.observers.remove(self._plug_ins.pop(name))
 
     def add_output(self, name: str) -> None:
         """Like `plug_in`, for one with outputs, which a writer that is running cannot take."""
@@ -138,6 +146,9 @@ class Monitor:
         """`None` if nothing is diagnosed."""
         diagnosis: Any = self._plug_ins.get("diagnosis")
         return diagnosis and diagnosis.findings(reread)
+
+    def as_html(self) -> str | None:
+        return cast("str | None", self._make(_AS_HTML))
 
     def take_over_folder(self) -> None:
         if "files" in self._plug_ins:

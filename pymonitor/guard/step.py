@@ -27,7 +27,7 @@ from pymonitor.model import shards
 from pymonitor.model.optimizer_list import members_of
 from pymonitor.model.rates import read_rates
 from pymonitor.model.table import MeasuredModel, TensorTable
-from pymonitor.policy import Policy, how_to_set
+from pymonitor.policy import Policy, WayIn, how_to_set
 from pymonitor.updaters.choice import Updater, choose_updater
 from pymonitor.updaters.host import HostUpdater, UnguardedUpdater
 from pymonitor.updaters.inner import InnerOptimizer, Update, update_later
@@ -45,15 +45,12 @@ class Guard:
         group: GroupChoice,
         *,
         enforces: bool = True,
-        is_inside_step: bool = False,
+        way_in: WayIn = "wrapper",
     ) -> None:
-        """Args:
-        enforces: If false, each step is judged and recorded, but left as it is.
-        is_inside_step: Whether it is called from the optimizer's own `step`, and not a wrapper's.
-        """
+        """If `enforces` is false, each step is judged and recorded, but left as it is."""
         self.optimizer, self.policy, self.process_group = optimizer, policy, group
-        self.model, self.enforces = model, enforces
-        self.inner = InnerOptimizer(optimizer, is_inside_step)
+        self.model, self.enforces, self.way_in = model, enforces, way_in
+        self.inner = InnerOptimizer(optimizer, is_inside_step=way_in != "wrapper")
         self.weight_checks = WeightChecks(optimizer, model.parameters)
         self.pending = Pending(policy, enforces)
         self.steps = 0  # as the host counts them, which leaves out replays of a graph
@@ -118,7 +115,7 @@ class Guard:
         return self.process_group == "local" or job_rank(self.optimizer) == 0
 
     def how_to_set(self, name: str, value: str) -> str:
-        return how_to_set(name, value, under_command=self.inner.is_inside_step)
+        return how_to_set(name, value, self.way_in)
 
     def load_state(self, state: torch.Tensor) -> None:
         self.backend.write_state(state)
@@ -187,7 +184,7 @@ class Guard:
         inputs.facts.takes_turn = takes_turn(self.optimizer, inputs.loss)
         if inputs.facts.vitals:
             inputs.facts.scale_invariant = is_scale_invariant(self.optimizer)
-            inputs.facts.under_command = self.inner.is_inside_step
+            inputs.facts.way_in = self.way_in
         if self._needs_sgd_rates:
             add_sgd_rates(self.optimizer, inputs)
         has_graph = inputs.is_captured or self.backend.is_captured  # whose replays we cannot count

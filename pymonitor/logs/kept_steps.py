@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from pymonitor.diagnosis.curve import Curve, Flags, Floats
-from pymonitor.logs.verdicts import GuardCounts, with_verdicts
+from pymonitor.diagnosis.guard_counts import GuardCounts
+from pymonitor.logs.verdicts import with_verdicts
 
 # A run of up to this many steps is kept whole.
 WHOLE_ROWS = 65_536

@@ -51,8 +51,7 @@ class Attempt:
         self._requests: SimpleQueue[int | None] = SimpleQueue()
         self._memory: list[tuple[int, int, int]] = []
         self._steps_when_followed = -1  # when the latest attempt began, unless that is this one
-        for earlier in _latest:
-            earlier._steps_when_followed = earlier.steps
+        mark_earlier_as_idle()
         _latest[:] = [*(each for each in _latest if each._is_open), self]
         with suppress_ours(RuntimeError):  # no memory for a thread, which is why it is ending
             threads.start("heartbeat", self._run)
@@ -122,6 +121,12 @@ class Attempt:
                     continue
                 if device_bytes is not None:
                     self._memory.append((self.steps, host_memory.limited_bytes(), device_bytes))
+
+
+def mark_earlier_as_idle() -> None:
+    """A failure from here on is not that of an earlier attempt, unless that steps again."""
+    for earlier in _latest:
+        earlier._steps_when_followed = earlier.steps
 
 
 def fail_latest(error: BaseException, since: float = 0) -> None:

@@ -15,17 +15,19 @@ from pymonitor.diagnosis.curve import Curve, Flags
 from pymonitor.diagnosis.ending import Ending
 from pymonitor.diagnosis.engine import Engine
 from pymonitor.diagnosis.finding import in_order
+from pymonitor.diagnosis.guard_counts import GuardCounts
 from pymonitor.diagnosis.losses import with_names
 from pymonitor.diagnosis.names import Keys
 from pymonitor.diagnosis.resumes import ResumeMark
 from pymonitor.formats import facts as facts_file
 from pymonitor.formats import findings as findings_file
 from pymonitor.logs.assembly import concatenate
+from pymonitor.logs.columns import Series
 from pymonitor.logs.fits import SUMMARY
 from pymonitor.logs.kept_steps import KeptSteps
 from pymonitor.logs.numbering import lowest_after
 from pymonitor.logs.table import Fit, Log
-from pymonitor.logs.verdicts import GuardCounts, with_verdicts
+from pymonitor.logs.verdicts import with_verdicts
 from pymonitor.records import Finding
 from pymonitor.report import other_columns, reading
 
@@ -86,6 +88,22 @@ def make_report(path: Path, keys: Keys) -> Report:
     kept = KeptSteps(engine.add)
     log = logs.read(path.expanduser(), keys, kept)
     return _of_own_run(log, log.folder, engine, kept) if log.folder else _of_other_log(log)
+
+
+def report_from_memory(curve: Curve, counts: GuardCounts, findings: list[Finding]) -> Report:
+    """For a run with no folder. Of its metrics, diagnosis remembers only the held-out losses."""
+    by_name: dict[str, list[tuple[int, float]]] = {}
+    for row in np.flatnonzero(curve.has_detail("evaluations")):
+        for name, step, loss in curve.details_at(row)["evaluations"]:
+            by_name.setdefault(name, []).append((step, loss))
+    metrics = [Series(name, *np.array(points).T) for name, points in by_name.items()]
+    rated = curve.take(curve.has("lr"))
+    rates = [Series("lr", rated["step"], rated["lr"])] if len(rated) else []
+    fits = [Fit(curve, rates=rates, metrics=metrics)]
+    points = int(curve.spans()[curve.has("loss")].sum())
+    return Report(
+        Log(curve, "a run with no log_dir", fits), curve, findings, fits, [], points, counts
+    )
 
 
 def _of_own_run(log: Log, folder: Path, engine: Engine, kept: KeptSteps) -> Report:

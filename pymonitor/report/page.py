@@ -3,25 +3,19 @@
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 
 import jinja2
 import numpy as np
 
-from pymonitor.diagnosis.names import is_standard
-from pymonitor.logs.columns import Series
-from pymonitor.logs.table import Fit
-from pymonitor.records import as_shared, by_severity
+from pymonitor.records import by_severity
 from pymonitor.report import charts, comparison, layer_maps, lines, parting, ranking, text
 from pymonitor.report.diagnose import Report
+from pymonitor.report.shared import shared_report
 from pymonitor.report.verdict import judge
-
-# In console output, a name that comes less often may be a part of a command or of a sample.
-_RECURRING = 3
 
 
 def render(runs: Mapping[str, Report]) -> str:
-    runs = {name: _as_shared(report) for name, report in runs.items()}
+    runs = {name: shared_report(report) for name, report in runs.items()}
     parted = parting.find(runs)
     with np.errstate(all="ignore"):
         return _template().render(
@@ -42,23 +36,6 @@ def render(runs: Mapping[str, Report]) -> str:
                 for name, report in runs.items()
             ],
         )
-
-
-def _as_shared(report: Report) -> Report:
-    """All that the page is made from, its verdict included. See Note [What is shared]."""
-
-    def named(columns: list[Series]) -> list[Series]:
-        if not report.log.is_console:
-            return columns
-        return [s for s in columns if len(s.values) >= _RECURRING or is_standard(s.name)]
-
-    fits = [
-        Fit(fit.curve, fit.name, fit.loss_name, rates=named(fit.rates), metrics=named(fit.metrics))
-        for fit in report.fits
-    ]
-    log = replace(report.log, fits=fits, doubts=[], other_losses=[])
-    findings, muted = (list(map(as_shared, each)) for each in (report.findings, report.muted))
-    return replace(report, log=log, findings=findings, fits=fits, muted=muted)
 
 
 @functools.cache

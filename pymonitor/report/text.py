@@ -15,6 +15,7 @@ from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.names import is_score
 from pymonitor.diff import Difference
 from pymonitor.logs.table import listed
+from pymonitor.policy import how_to_turn_on
 from pymonitor.records import Finding, by_severity
 from pymonitor.report import comparison, parting, progress, ranking, timing
 from pymonitor.report.all_clear import RunVerdict
@@ -62,7 +63,8 @@ def describe_guard(report: Report) -> str:
 
     if curve.is_watched and (spoiled := _first_spoiling_step(curve)) is not None:
         # The later steps would have had other weights, so their verdicts say nothing.
-        return f"Nothing was guarded. With --guard, step {spoiled} would have been skipped."
+        guarding = how_to_turn_on("guard", curve.way_in)
+        return f"Nothing was guarded. With {guarding}, step {spoiled} would have been skipped."
     subject = "The guard" if curve.is_guarded else "On these points the default guard would have"
     skipped = tell(counts.skipped, counts.first_skips, "first")
     clipped = tell(counts.clipped, [step for _, step in counts.hardest_clips], "hardest")

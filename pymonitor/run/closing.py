@@ -2,7 +2,9 @@
 
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from pymonitor.diagnosis.names import Keys
 from pymonitor.formats.run_folders import newest_runs
@@ -10,7 +12,7 @@ from pymonitor.formats.steps import FILE_NAME
 from pymonitor.outputs.run_folder import RunFolder
 from pymonitor.records import SEVERITIES
 from pymonitor.report import text
-from pymonitor.report.diagnose import make_report
+from pymonitor.report.diagnose import Report, make_report
 from pymonitor.report.verdict import judge
 from pymonitor.run.other_ranks import gather_findings
 
@@ -18,25 +20,34 @@ from pymonitor.run.other_ranks import gather_findings
 _MAX_RUNS_IN_FULL = 3
 
 
-def describe_runs(subjects: Mapping[RunFolder, str], began: float) -> str:
-    """The worst run comes last, since the end is what a terminal shows."""
-    width = min(shutil.get_terminal_size((100, 24)).columns, 100)
-    brief, full = [], []
+class RunReport(NamedTuple):
+    subject: str
+    folder: Path
+    report: Report
+
+
+def make_reports(
+    subjects: Mapping[RunFolder, str], began: float, say: Callable[[str], None]
+) -> Iterator[RunReport]:
     # Wrappers that resumed one another have one run.
     for run, subject in {
         (run.home, run.identity): (run, subject) for run, subject in subjects.items()
     }.values():
-        folder = run.locate() or run.path
-        if folder is None:
-            continue
-        try:
-            gather_findings(folder, began)
-            report = make_report(folder / FILE_NAME, Keys())
-        except (OSError, ValueError) as error:  # such as a folder that the program has removed
-            brief.append(f"pymonitor run: could not make the report of {folder} ({error}).")
-            continue
+        if folder := run.locate() or run.path:
+            try:
+                gather_findings(folder, began)
+                yield RunReport(subject, folder, make_report(folder / FILE_NAME, Keys()))
+            except (OSError, ValueError) as error:  # such as a folder that the program has removed
+                say(f"could not make the report of {folder} ({error}).")
+
+
+def describe_runs(runs: Sequence[RunReport]) -> str:
+    """The worst run comes last, since the end is what a terminal shows."""
+    width = min(shutil.get_terminal_size((100, 24)).columns, 100)
+    brief, full = [], []
+    for subject, folder, report in runs:
         worst = max((SEVERITIES.index(f.severity) for f in report.findings), default=0)
-        if worst or len(subjects) <= _MAX_RUNS_IN_FULL:
+        if worst or len(runs) <= _MAX_RUNS_IN_FULL:
             path = folder if newest_runs(folder) == [folder] else folder / FILE_NAME
             command = f"pymonitor report {shlex.quote(str(path))}"
             heading = f"The report for {subject}, as `{command}` gives it:"

@@ -1,5 +1,6 @@
 """Gives an optimizer's steps the losses and the batches that were seen going into them."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -67,6 +68,14 @@ class FollowedOptimizer(Observer):
         self._get_loaders().validation.add_monitor(self._monitor)
         if diagnosis := monitor.observers.find(Diagnosis):
             self._diagnosis = diagnosis.live
+
+    def detach(self) -> None:
+        self.is_active = False
+        with contextlib.suppress(ReferenceError):  # it has been dropped
+            if self._monitor and self in self._monitor.observers:
+                self._monitor.observers.remove(self)
+                if (tracker := self._monitor.plug_in("batches")).tracer is self._runs.tracer():
+                    tracker.tracer = None
 
     @property
     def is_about_to_begin(self) -> bool:

@@ -1,11 +1,13 @@
-"""The options of `pymonitor run`."""
+"""The options of `pymonitor run` and of `watch`."""
 
+import os
 import shlex
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pymonitor.policy import Policy, as_flag
+from pymonitor.policy import Policy, WayIn, as_flag
 
 POLICY_FIELDS = ("max_norm", "on_spike", "on_divergence")  # those that findings advise
 
@@ -18,6 +20,7 @@ class Options(NamedTuple):
     policy: Policy = Policy()
     mute: tuple[str, ...] = ()
     notify: tuple[str, ...] = ()  # a command's words
+    way_in: WayIn = "command"
 
     def watch_command(self, command: Sequence[str]) -> list[str]:
         """`command` is a Python interpreter, then a script or `-m` and a module."""
@@ -29,3 +32,20 @@ class Options(NamedTuple):
         flags += [f"--mute={code}" for code in self.mute]
         flags += [f"--notify={shlex.join(self.notify)}"] * bool(self.notify)
         return [python, "-m", "pymonitor", "run", f"--log-dir={self.folder}", *flags, *program]
+
+
+def new_folder(name: str) -> Path:
+    # A sweep starts several in the same second.
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    return Path("pymonitor-runs", f"{name}-{stamp}").absolute()
+
+
+def usable_folder(text: str) -> Path:
+    """Now, and not after an hour of loading data. It is made only when there is a step."""
+    if not text or "://" in text:
+        raise ValueError(f"must be a local folder, not {text!r}")
+    folder = Path(text).expanduser().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ValueError(f"{nearest} is not a folder that can be written to")
+    return folder

@@ -28,7 +28,7 @@ class Patches:
         """A spawned child unpickles the `Session` before it imports the program."""
         self._options, self._find_watcher, self._session = options, find_watcher, session
         self._replacements = Replacements()
-        self._is_applied = self._has_met_an_optimizer = False
+        self._is_applied = self._has_met_an_optimizer = self._has_earlier = False
 
     def apply(self) -> None:
         self._is_applied = True
@@ -47,8 +47,21 @@ class Patches:
         for module, patch in patches:
             wrapt.register_post_import_hook(functools.partial(self._if_applied, patch), module)
 
+    def apply_to_earlier(self) -> None:
+        """For a program that has already made its optimizers, or imported functions by name."""
+        from pymonitor.run import earlier
+
+        self._has_earlier = True
+        for optimizer in earlier.optimizers():
+            _notice(self, optimizer, is_earlier=True)
+        earlier.rebind(self._replacements.swapped)
+
     def undo(self) -> None:
         self._is_applied = self._has_met_an_optimizer = False
+        if self._has_earlier:
+            from pymonitor.run import earlier
+
+            earlier.rebind((now, before) for before, now in self._replacements.swapped)
         self._replacements.undo()
 
     def _if_applied(self, patch: Callable[[Any], None], module: Any) -> None:
@@ -225,11 +238,11 @@ class _PickledAsOriginal:
         return reduce_to(self._original)
 
 
-def _notice(patches: Patches, optimizer: Any) -> None:
+def _notice(patches: Patches, optimizer: Any, is_earlier: bool = False) -> None:
     if not (patches._is_applied and (watcher := patches._find_watcher())):
         return
     if not patches._has_met_an_optimizer:
         patches._has_met_an_optimizer = True
         patches._patch_training()
-    if watcher.notice(optimizer):
+    if watcher.notice(optimizer, is_earlier):
         patches._patch_step(type(optimizer))

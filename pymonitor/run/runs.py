@@ -100,7 +100,8 @@ class Runs:
         self._runs: dict[str | None, _Run] = {}
         self._numbers = itertools.count()  # which threads can share
         self._prepared = self._begun = self.steps = 0
-        self._wrappers: weakref.WeakSet[Monitor] = weakref.WeakSet()
+        # Each with whether its folder is ours.
+        self._wrappers = weakref.WeakKeyDictionary[Monitor, bool]()
 
     def prepare(self, parameters: Parameters) -> InitialModelState:
         self._prepared += 1
@@ -155,16 +156,16 @@ class Runs:
 
     def join_wrapper(self, monitor: Monitor) -> None:
         """A wrapper that the program made keeps its settings, and gets a folder if it has none."""
+        self._wrappers.setdefault(monitor, monitor.folder is None)
         if monitor.folder is None:
             name = self._next_name()
             monitor.use_folder(self.options.folder / (name or ""))
             monitor.recorder.reopen_on_next_step()
             self._add_run(monitor, Optimizer, [], name)
-        self._wrappers.add(monitor)
         self._trace(monitor.guard.model.module)
         if job_rank(monitor.guard.optimizer) == 0:
             folder = monitor.plug_in("files").folder
-            self._messages.report_at_exit(folder, monitor.recorder.stats, _describe(monitor.guard))
+            self._messages.report_at_exit(folder, _describe(monitor.guard))
 
     def record_crash(self, error: BaseException, facts: FactsOfCrash) -> None:
         """Of a run that has taken no step, and so has no folder yet."""
@@ -183,7 +184,7 @@ class Runs:
             attempt.finish()
         finally:
             folder.release()
-        self._messages.report_at_exit(folder, "a crash", "the program")
+        self._messages.report_at_exit(folder, "the program")
 
     def note_step(self, monitor: Monitor) -> None:
         """Keeps what an optimizer that replaces this one needs to go on with its run."""
@@ -209,10 +210,23 @@ class Runs:
     def tracer(self) -> Tracer | None:
         return self.tracing.tracer if self.tracing and self.tracing.is_this_threads else None
 
+    def flush(self) -> None:
+        for monitor in self._monitors():
+            monitor.recorder.finish_writing()
+
     def close(self) -> None:
-        for monitor in {*self._wrappers, *(run.monitor() for run in self._runs.values())}:
-            if monitor:
-                monitor.close(DEFAULT_TIMEOUT, may_raise=False)
+        for monitor in self._monitors():
+            monitor.close(DEFAULT_TIMEOUT, may_raise=False)
+
+    def release(self) -> None:
+        """After `close`, for a program that goes on without us."""
+        self.tracing = None
+        for monitor, has_our_folder in list(self._wrappers.items()):
+            if has_our_folder:
+                monitor.leave_folder()
+
+    def _monitors(self) -> set[Monitor]:
+        return {*self._wrappers, *filter(None, (run.monitor() for run in self._runs.values()))}
 
     def _make_guard(
         self, optimizer: Optimizer, parameters: Parameters, guards: bool, initial: InitialModelState
@@ -236,7 +250,9 @@ class Runs:
         if is_pipeline and policy.on_divergence != "log":
             self.say("leaves out --on-divergence, since each stage of a pipeline would act alone.")
             policy = replace(policy, on_divergence="log")
-        guard = Guard(optimizer, measured, policy, group, enforces=guards, is_inside_step=True)
+        guard = Guard(
+            optimizer, measured, policy, group, enforces=guards, way_in=self.options.way_in
+        )
         return guard, Stages(parameters.device) if is_pipeline else None
 
     def _open(self, monitor: Monitor, start: resuming.Start | None) -> None:
@@ -251,11 +267,11 @@ class Runs:
         monitor.recorder.ring.first_step = guard.first_step
         if files.writes:
             subject = _describe(guard)
-            self._messages.report_at_exit(files.folder, monitor.recorder.stats, subject)
+            self._messages.report_at_exit(files.folder, subject)
             if files.folder.path:
                 self._messages.announce(subject, files.folder.path, guard.enforces)
             if start and start.is_loaded and not guard.first_step and guard.optimizer.state:
-                self.say(f"cannot tell at which step {subject} was saved, so it counts from 0.")
+                self.say(f"cannot tell how many steps {subject} has taken, so it counts from 0.")
 
     def _add_run(
         self, monitor: Monitor, kind: type[Optimizer], params: list[Tensor], name: str | None = None

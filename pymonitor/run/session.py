@@ -1,4 +1,4 @@
-"""One process under `pymonitor run`, from before the program's first line to the report.
+"""One process under `pymonitor run`, or one block of `watch`, from its start to the report.
 
 Nothing here imports torch or NumPy, since a program may first set the variables that they read.
 """
@@ -6,7 +6,7 @@ Nothing here imports torch or NumPy, since a program may first set the variables
 import contextlib
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pymonitor.errors import raise_if_programs
 from pymonitor.run.messages import Messages
@@ -14,13 +14,16 @@ from pymonitor.run.options import Options
 from pymonitor.run.patches import Patches
 
 if TYPE_CHECKING:
+    from pymonitor.run.closing import RunReport
     from pymonitor.run.watcher import Watcher
 
 
 class Session:
+    current: ClassVar["Session | None"] = None  # a process has one at a time
+
     def __init__(self, options: Options, first_pid: int | None = None) -> None:
         self.options, self._first_pid = options, first_pid or os.getpid()
-        self._messages = Messages(self._report_in_child, options.notify)
+        self.messages = Messages(self._report_in_child, options)
         # Where the children list the runs that they have reported themselves.
         self._notes = options.folder / f".reported-{self._first_pid}"
         self._watcher: Watcher | None = None
@@ -29,7 +32,33 @@ class Session:
         self._patches = Patches(options, self._find_watcher, session=self)
 
     def begin(self) -> None:
+        Session.current = self
         self._patches.apply()
+
+    def begin_block(self) -> None:
+        """In the middle of a program, which goes on after `end_block`."""
+        from pymonitor.outputs.attempt import mark_earlier_as_idle
+
+        mark_earlier_as_idle()
+        self.begin()
+        self._patches.apply_to_earlier()
+
+    def end_block(self) -> None:
+        try:
+            self.look_back()
+        finally:
+            try:
+                self.end()
+            finally:
+                watcher, self._watcher, self._ending = self._watcher, None, None
+                if watcher:
+                    watcher.release()
+
+    def make_reports(self) -> list["RunReport"]:
+        """On the steps so far."""
+        if self._watcher:
+            self._watcher.flush()
+        return self.messages.make_reports()
 
     def note_ending(self, error: BaseException) -> None:
         """`error` is what has ended the program."""
@@ -43,17 +72,18 @@ class Session:
 
     def look_back(self) -> None:
         """It must come before the exit handler that closes every recorder."""
-        if self._watcher and self._messages.reporting_pid == os.getpid():
+        if self._watcher and self.messages.reporting_pid == os.getpid():
             self._watcher.look_at_unfinished_step(self._ending)
 
     def end(self) -> None:
+        Session.current = None
         self._patches.undo()
         if self._watcher:
             self._watcher.close()
-        if self._messages.reporting_pid == os.getpid():
+        if self.messages.reporting_pid == os.getpid():
             self._report()
-        self._messages.end_notifications()
-        self._messages.restore_logging()
+        self.messages.end_notifications()
+        self.messages.restore_logging()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _watch_spawned_child, (self.options, self._first_pid)
@@ -63,12 +93,12 @@ class Session:
             try:
                 from pymonitor.run.watcher import Watcher
 
-                self._watcher = Watcher(self.options, self._messages)
+                self._watcher = Watcher(self.options, self.messages)
             except Exception as error:  # such as a module of the program's that hides one we need
                 raise_if_programs(error)
                 self._patches.undo()
                 self._could_watch = False
-                self._messages.say(f"cannot watch this program ({error!r}).")
+                self.messages.say(f"cannot watch this program ({error!r}).")
         return self._watcher
 
     def _report_in_child(self) -> None:
@@ -79,18 +109,17 @@ class Session:
         Finalize(None, self.end, exitpriority=-1)
 
     def _report(self) -> None:
-        messages = self._messages
+        messages = self.messages
         has_trained = messages.report()
         if self._first_pid != os.getpid():
             messages.note_reported(self._notes)
             return
         has_trained = has_trained or bool(self._watcher and self._watcher.has_seen_training)
-        if self._could_watch and not (
-            has_trained or messages.report_children(self.options.folder, self._notes)
-        ):
+        if self._could_watch and not (has_trained or messages.report_children(self._notes)):
             text = "saw no step of a torch.optim.Optimizer, so there is nothing to report."
-            hint = " If another command does the training, put `pymonitor run` before that."
-            messages.say_nothing_trained(text if self._ending else text + hint)
+            if not self._ending and self.options.way_in == "command":
+                text += " If another command does the training, put `pymonitor run` before that."
+            messages.say_nothing_trained(text)
         with contextlib.suppress(OSError):
             self._notes.unlink()
 
@@ -98,5 +127,5 @@ class Session:
 def _watch_spawned_child(options: Options, first_pid: int) -> None:
     """It may be a rank, or only a loader's worker, which has nothing to report."""
     session = Session(options, first_pid)
-    session._messages.reporting_pid = 0
+    session.messages.reporting_pid = 0
     session.begin()

@@ -11,6 +11,7 @@ from pymonitor.checks.batch.inspector import Inspector
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.live import LiveDiagnosis
 from pymonitor.formats.facts import traced
+from pymonitor.policy import WayIn, how_to_turn_on
 from pymonitor.records import EMPTY, Finding, Severity, StepRecord
 from pymonitor.run.pending import GradientStats
 
@@ -27,9 +28,17 @@ class UnfinishedStep(NamedTuple):
     diagnosis: LiveDiagnosis | None  # if it has taken a step before
     is_leader: bool
 
+    def has_older_nonfinite(self) -> bool:
+        earlier = self.diagnosis.findings(may_reread=False) if self.diagnosis else []
+        return any(finding.code == "nonfinite" for finding in earlier)
+
 
 def explain_unfinished(
-    step: UnfinishedStep, unused: list[Fetched], trace: Finding | None, has_failed: bool
+    step: UnfinishedStep,
+    unused: list[Fetched],
+    trace: Finding | None,
+    has_failed: bool,
+    way_in: WayIn,
 ) -> Finding | None:
     """`unused` is what no backward pass has followed. It makes no call to another rank."""
     evidence: dict[str, Any] = {}
@@ -48,7 +57,7 @@ def explain_unfinished(
         evidence |= traced(trace.evidence)
         message += f" {trace.message}"
     elif "input" not in evidence:
-        message += " To get the line, run again with --trace."
+        message += f" To get the line, run again with {how_to_turn_on('trace', way_in)}."
     severity: Severity = "error" if has_failed else "warning"
     return found("nonfinite", severity, step.number, message, **evidence, unfinished=True)
 

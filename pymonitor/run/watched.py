@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from pymonitor.backends import devices
 from pymonitor.backends.measurement import Measurement
@@ -31,7 +32,7 @@ from pymonitor.run.followed import FollowedOptimizer
 from pymonitor.run.loaders import Loaders
 from pymonitor.run.runs import Runs
 from pymonitor.run.stages import Stages
-from pymonitor.torch_internals import version_of
+from pymonitor.torch_internals import keep_with, version_of
 from pymonitor.updaters.inner import update_later
 
 # Threads that share an optimizer take turns. A step that lasts longer may be waiting for this one.
@@ -65,7 +66,8 @@ class WatchedOptimizer:
         self._barrier: StepBarrier | None = None
         self._stages: Stages | None = None
         self._turn = threading.Lock()
-        self._is_loss_accounted_for = self._has_save_hook = False
+        self._is_loss_accounted_for = False
+        self._save_hook: RemovableHandle | None = None
         # Pyro makes its optimizers after the first backward pass, which was therefore not seen.
         self._is_made_late = followed.pending.has_gradients()
         timing.expect_steps(runs.options.folder, runs.options.mute)
@@ -89,6 +91,16 @@ class WatchedOptimizer:
                     self._say("cannot guard {}, which takes several gradients for one step.")
         for warning in caught:
             self._runs.say(f"warns that {warning.message}")
+
+    def release(self) -> None:
+        """Leaves the optimizer as it would be had it never been watched."""
+        self._initial.statistics.remove_hooks()
+        if (optimizer := self.followed.reference()) is not None:
+            keep_with(optimizer, None)  # type: ignore[arg-type]
+            if self._save_hook:
+                self._save_hook.remove()
+            if self.monitor:
+                self.monitor.guard.inner.unfuse_counters()
 
     def weight_versions(self) -> list[int]:
         return list(map(version_of, self.followed.pending.parameters.tensors))
@@ -186,9 +198,11 @@ class WatchedOptimizer:
             attributes.update(left)
         self._say_if_no_loader(loaders, guard.is_leader)
         self._runs.note_step(monitor)
-        if guard.inner.has_fused_counters and not self._has_save_hook:
-            self._has_save_hook, restore = True, guard.inner.as_if_never_fused
-            self.optimizer.register_state_dict_post_hook(lambda _, saved: restore(saved))
+        if guard.inner.has_fused_counters and not self._save_hook:
+            restore = guard.inner.as_if_never_fused
+            self._save_hook = self.optimizer.register_state_dict_post_hook(
+                lambda _, saved: restore(saved)
+            )
         if self._barrier is None and guard.ranks.group is not None:
             self._barrier = StepBarrier.of(guard.ranks, self.guards)
         return call is None and self.guards and verdict.read().skips

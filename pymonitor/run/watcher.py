@@ -20,6 +20,7 @@ from pymonitor.capture.losses import BackwardPass, loss_of
 from pymonitor.capture.passes import Pass, is_plain_loader
 from pymonitor.capture.proxies import FollowedIterator
 from pymonitor.capture.resuming import AtLoad
+from pymonitor.checks import timing
 from pymonitor.compat import accelerate, compiler, data_loader
 from pymonitor.diagnosis.ending import is_out_of_memory
 from pymonitor.errors import raise_if_programs
@@ -70,12 +71,19 @@ class Watcher:
         # Of optimizers that have been freed since the latest step, as when `main` has returned.
         self._unfinished: list[UnfinishedStep] = []
         self._unfinished_since = 0
-        self.has_seen_training = self._is_closed = False
+        self._has_seen_step = self._is_closed = False
 
-    def notice(self, optimizer: Optimizer) -> bool:
-        """An optimizer has been made or loaded. True if its steps are to be intercepted."""
+    @property
+    def has_seen_training(self) -> bool:
+        return self._has_seen_step or self._runs.steps > 0
+
+    def notice(self, optimizer: Optimizer, is_earlier: bool = False) -> bool:
+        """An optimizer has been made or loaded. True if its steps are to be intercepted.
+
+        `is_earlier` is for one that was there before we were, and may never step again.
+        """
         if isinstance(optimizer, MonitoredOptimizer):
-            self._attempt(self._join_wrapper, optimizer)
+            self._attempt(self._follow_wrapper, optimizer, is_earlier)
             return False
         if watched := self._watched.get(id(optimizer)):
             if watched.monitor:
@@ -113,10 +121,24 @@ class Watcher:
             batches = [each.batch for each in self._thread.loaders.unused() or pending]
             self._runs.record_crash(failure, lambda _: in_hand.describe(failure, batches, 0))
 
+    def flush(self) -> None:
+        self._attempt(self._runs.flush)
+
     def close(self) -> None:
         self._is_closed = True
         self._attempt(self._runs.close)
         wait_for_closing_writers()
+
+    def release(self) -> None:
+        """After `close`, for a program that goes on without us."""
+        for watched in _alive(self._watched):
+            self._attempt(watched.release)
+        for followed in _alive(self._followed):
+            self._attempt(followed.detach)
+            if isinstance(wrapper := followed.reference(), MonitoredOptimizer):
+                vars(wrapper._monitor).pop("step", None)
+        self._attempt(self._runs.release)
+        timing.expect_no_steps()
 
     def iterate(self, original: _Original, loader: DataLoader[Any]) -> Any:
         thread = self._thread
@@ -257,13 +279,13 @@ class Watcher:
         return call.result
 
     def _take_step(self, watched: WatchedOptimizer, call: ProgramsCall | None, **how: bool) -> bool:
-        thread, self.has_seen_training = self._thread, True
+        thread, self._has_seen_step = self._thread, True
         self._unfinished.clear()
         return thread.call(True, watched.step, call, thread.loaders, **how)  # type: ignore[no-any-return]
 
     def _passes_through(self, watched: WatchedOptimizer) -> bool:
         if torch_internals.is_in_backward():
-            self.has_seen_training = True
+            self._has_seen_step = True
             self._say("can neither watch nor guard an optimizer that steps inside backward().")
             return True
         if self._thread.is_inside or torch_internals.is_initializing_state(watched.optimizer):
@@ -325,13 +347,28 @@ class Watcher:
         torch_internals.keep_with(optimizer, watched)
         return watched
 
-    def _join_wrapper(self, wrapper: MonitoredOptimizer) -> None:
+    def _follow_wrapper(self, wrapper: MonitoredOptimizer, is_earlier: bool) -> None:
+        followed, monitor = self._follow(wrapper, wrapper._inner), weakref.proxy(wrapper._monitor)
+
+        def join_and_step(*arguments: Any) -> Any:
+            del monitor.step
+            self._attempt(self._join_wrapper, followed)
+            return monitor.step(*arguments)
+
+        if is_earlier:
+            monitor.step = join_and_step
+        else:
+            self._join_wrapper(followed)
+
+    def _join_wrapper(self, own: FollowedOptimizer) -> None:
+        wrapper: Any = own.reference()
         groups = set(map(id, wrapper.param_groups))
         for followed in self._active():
             followed.is_active = groups.isdisjoint(map(id, followed.optimizer.param_groups))
+        own.is_active = True
         self._say("found the program's own MonitoredOptimizer, and leaves its steps to that.")
         self._runs.join_wrapper(wrapper._monitor)
-        self._follow(wrapper, wrapper._inner).attach(wrapper._monitor)
+        own.attach(wrapper._monitor)
 
     def _note_drop(self, followed: FollowedOptimizer) -> None:
         if self._is_closed:
@@ -350,11 +387,13 @@ class Watcher:
         self._runs.close()
         wait_for_closing_writers()
         trace = tracer.conclude() if (tracer := self._runs.tracer()) else None
+        known = [step.diagnosis for step in steps if step.has_older_nonfinite()]
         for step in sorted(steps, key=lambda step: not step.has_had_backward):
-            earlier = step.diagnosis.findings(may_reread=False) if step.diagnosis else []
-            if any(finding.code == "nonfinite" for finding in earlier):
-                continue  # the cause is older
-            if finding := explain_unfinished(step, unused, trace, has_failed):
+            # One that has never stepped may only lie unused beside the one that trains.
+            if step.diagnosis in known or (known and not step.diagnosis):
+                continue
+            way_in = self._runs.options.way_in
+            if finding := explain_unfinished(step, unused, trace, has_failed, way_in):
                 if step.diagnosis and step.is_leader:
                     step.diagnosis.report(finding)
                     step.diagnosis.findings(may_reread=False)  # which saves and logs it

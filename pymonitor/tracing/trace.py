@@ -24,6 +24,7 @@ from pymonitor.tracing import wording
 from pymonitor.tracing.graph import INPUT, Graph
 from pymonitor.tracing.provenance import Cause, find_cause
 from pymonitor.tracing.sites import Site, SourceLine
+from pymonitor.user_code import name_of
 
 
 def trace_nonfinite(model: nn.Module | None = None) -> "_Trace":
@@ -135,7 +136,7 @@ class Tracer:
             0,
             " ".join(sentences),
             op=cause.value.reader if is_input else operation.name,
-            file=line and line.file,
+            file=line and name_of(line.file),
             line=line and line.number,
             module=self._module_name(operation.site.module),
             phase=phase,
@@ -168,4 +169,4 @@ class Tracer:
 
 def _quoted(line: SourceLine) -> str:
     source = linecache.getline(line.file, line.number).strip()[:120]
-    return f"{line.file}:{line.number}" + (f" (`{source}`)" if source else "")
+    return f"{name_of(line.file)}:{line.number}" + (f" (`{source}`)" if source else "")

@@ -107,7 +107,7 @@ def test_failures_are_one_line_and_overwrite_nothing(tmp_path, capsys, monkeypat
     assert "No such file" in fails(tmp_path / "missing")
     assert "not replaced" in fails(path, "--html", path)
     assert path.read_text() == CSV
-    monkeypatch.setattr(report, "can_write_pages", lambda: False)
+    monkeypatch.setattr(report, "can_draw_pages", lambda: False)
     assert "report extra" in fails(path, "--html", tmp_path / "page.html")
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from pymonitor.cli import bench_cases, bench_overhead, bench_timing, main, report
+from pymonitor.cli import bench_cases, bench_overhead, bench_timing, demo, main
 from tests.support import read_steps
 
 pytestmark = pytest.mark.emulator_only
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.emulator_only
 
 @pytest.mark.slow
 def test_demo(card, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(report, "can_write_pages", lambda: False)
+    monkeypatch.setattr(demo, "can_draw_pages", lambda: False)
     assert main(["demo", "--device", "cuda", "--steps", "40", "--log-dir", str(tmp_path)]) == 0
     losses = dict(re.findall(r"^  (plain|guarded) +(\S+)$", capsys.readouterr().out, re.M))
     assert losses["plain"] == "nan"

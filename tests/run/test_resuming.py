@@ -80,8 +80,8 @@ def test_resume_with_no_log_dir_finds_its_step_in_the_earlier_folder(tmp_path):
     resume = functools.partial(train, range(10, 13), saved, make)
     run = watch(resume, tmp_path / "c", is_named_by_clock=True)
     assert run.column("step") == [10, 11, 12]
-    assert "cannot tell at which step" not in run.said
-    assert "was saved, so it counts from 0" in watch(resume, tmp_path / "d").said
+    assert "cannot tell how many steps" not in run.said
+    assert "has taken, so it counts from 0" in watch(resume, tmp_path / "d").said
 
 
 def test_scheduled_measurements_are_known_after_a_resume(tmp_path):

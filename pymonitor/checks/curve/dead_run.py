@@ -98,8 +98,10 @@ class NotReached(DeadRun):
         return words(
             "None of the optimizer's parameters has had a gradient from here to the end "
             f"({counted(self.rows, 'row')}).",
-            "So the loss does not come from them. If the model was built again, copied or replaced "
-            "after the optimizer was made, make the optimizer again. Otherwise check that "
+            "The optimizer was left on an old model, as the not_in_optimizer finding says."
+            if any(finding.evidence.get("kind") == "old_model" for finding in context.observed)
+            else "So the loss does not come from them. If the model was built again, copied or "
+            "replaced after the optimizer was made, make the optimizer again. Otherwise check that "
             "backward() is called, with no zero_grad() between it and step().",
             kind="frozen",
             rows=self.rows,

@@ -18,13 +18,14 @@ from pymonitor.diagnosis.registry import Check, Summary
 from pymonitor.diagnosis.standstill import Standstill
 from pymonitor.diagnosis.view import RunView
 from pymonitor.formats.facts import traced
+from pymonitor.policy import WayIn, how_to_turn_on
 from pymonitor.records import Finding, Severity, describe_ranks
 
 CHECK = Check(
     code="nonfinite",
     reads=("curve", "loop"),
     headline="the loss was not finite at step {step}",
-    advice="Find where it is made, with `pymonitor run --trace`",
+    advice="Find where it is made, with `pymonitor run --trace` or watch(trace=True)",
     role="failure",
     precedence=240,
     once_per=("origin",),
@@ -59,8 +60,8 @@ class Nonfinite(Evidence):
         skipped = ", which the guard skipped" if self.is_guarded else ""
         return words(
             f"{self._what()}{where}. It happened on {counted(self.count, 'step')}{skipped}.",
-            *self._advice(),
-            *self._about_the_batch(),
+            *self._advice(context.way_in),
+            *self._about_the_batch(context.way_in),
             origin=self.origin,
             count=self.count,
             steps=self.steps,
@@ -93,7 +94,7 @@ class Nonfinite(Evidence):
         has_other_cause = "empty_input" in self.details or (trace and "dtype" not in trace)
         return "rate_too_high" if sign and sign != "rise" and not has_other_cause else None
 
-    def _advice(self) -> Iterator[str | Words]:
+    def _advice(self, way_in: WayIn) -> Iterator[str | Words]:
         if trace := self.details.get("trace"):
             yield Words(trace["message"], traced(trace))
         if self.origin == "input":
@@ -108,7 +109,7 @@ class Nonfinite(Evidence):
             elif not (trace or "empty_input" in self.details):
                 yield from self._suspects()
             if not trace:
-                yield self._how_to_trace()
+                yield self._how_to_trace(way_in)
 
     def _about_the_rate(self, lead_up: LeadUp) -> Words:
         sign, step, before, after, rate_before, rate = lead_up
@@ -165,13 +166,15 @@ class Nonfinite(Evidence):
         causes = "a division by zero, the log or root of a bad value, or a masked batch"
         yield f"{look} for {causes}{'' if are_clean else ', and check the inputs'}."
 
-    def _how_to_trace(self) -> str:
+    def _how_to_trace(self, way_in: WayIn) -> str:
+        if way_in != "wrapper":
+            return f"To get the line, run again with {how_to_turn_on('trace', way_in)}."
         # A trainer calls track() itself, so only the command works for every program.
         how = "run the program with `pymonitor run --trace`"
         how += ", or in a loop of your own pass trace=True to track()" if self.is_guarded else ""
-        return f"To get the line, {'run again with --trace' if self.is_watched else how}."
+        return f"To get the line, {how}."
 
-    def _about_the_batch(self) -> Iterator[str]:
+    def _about_the_batch(self, way_in: WayIn) -> Iterator[str]:
         details = self.details
         if self._cause:
             return
@@ -184,7 +187,7 @@ class Nonfinite(Evidence):
                 f"After the loop had changed it in place, {details['edited_input']} was not finite "
                 "or was extreme, through either that change or the data."
             )
-            if not self.is_watched:
+            if way_in == "wrapper":
                 yield "findings(reread=True) names a sample if it was the data."
         if details.get("batch_is_gone"):
             yield "The batch was no longer held, so its inputs were not checked."

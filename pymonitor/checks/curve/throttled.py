@@ -100,7 +100,7 @@ class Throttled(Evidence):
                 norm=norm,
                 logging=context.how_to_set("on_spike", "log"),
                 adaptive=context.how_to_set("max_norm", "auto"),
-                max_norm=as_flag("max_norm") if context.under_command else "max_norm",
+                max_norm=as_flag("max_norm") if context.way_in == "command" else "max_norm",
             ),
             count=touched,
             reason=self.reason,

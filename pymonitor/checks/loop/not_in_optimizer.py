@@ -1,10 +1,15 @@
-"""A parameter of the model gets gradients, and nothing updates it."""
+"""A parameter of the model gets gradients, and nothing updates it.
+
+All of them do if the optimizer was left on an old model.
+"""
 
 import gc
 import itertools
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Generator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +31,16 @@ from pymonitor.checks.loop.helpers.view import (
 )
 from pymonitor.diagnosis.finding import found
 from pymonitor.diagnosis.registry import Check
-from pymonitor.model.search import with_subclasses
+from pymonitor.model.naming import clean_name, unwrapped
+from pymonitor.model.search import find_model, instances_of, with_subclasses
 from pymonitor.model.shards import local
+from pymonitor.torch_internals import version_of
 
 CHECK = Check(
     code="not_in_optimizer",
     reads=("loop",),
     headline="some parameters are in no optimizer",
-    advice="Add them, or freeze them",
+    advice="Give them to the optimizer, or freeze them",
     role="cause",
     precedence=50,
 )
@@ -46,12 +53,69 @@ _LONGEST_LIST = 256  # a longer one holds data, and would be slow to search
 
 
 def watch(loop: Loop) -> LoopCheck:
-    if loop.module is None:
-        return
     tries: Counter[int] = Counter()
-    has_unregistered = bool(_unregistered(loop))
-    while not (yield from _look(loop, tries, _unregistered(loop) if has_unregistered else {})):
-        yield loop.until_next_look
+    has_unregistered, searches = bool(_unregistered(loop)), 0
+    while True:
+        latest = _LatestGradient(loop)
+        if (yield from _look(loop, tries, _unregistered(loop) if has_unregistered else {})):
+            return
+        yield loop.until_next_look if loop.age else 1
+        if searches < _TRIES and latest.is_unchanged():
+            searches += 1
+            if (yield from _look_for_new_model(loop)):
+                return
+
+
+class _LatestGradient:
+    """That of the last parameter with one. A backward pass replaces it or adds to it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        gradient = self._find()
+        self._was = None if gradient is None else (weakref.ref(gradient), version_of(gradient))
+
+    def is_unchanged(self) -> bool:
+        if (gradient := self._find()) is None or self._was is None:
+            return gradient is None
+        return self._was[0]() is gradient and self._was[1] == version_of(gradient)
+
+    def _find(self) -> Tensor | None:
+        gradients = (param.grad for param in reversed(self._loop.parameters.tensors))
+        return next((gradient for gradient in gradients if gradient is not None), None)
+
+
+def _look_for_new_model(loop: Loop) -> Generator[int, None, bool]:
+    """True if another model gets all the gradients, and nothing updates that."""
+    step, own = loop.step, list(loop.parameters.tensors)
+    # If the optimizer was given that model, the check of no_gradient says so.
+    known = {*map(id, own), *parameters_by_id(loop.module)}
+    others = {
+        id(param): param
+        for module in instances_of(with_subclasses(nn.Module))
+        for param in vars(module).get("_parameters", {}).values()
+        if param is not None and id(param) not in known and param.is_leaf and param.grad is not None
+    }
+    if not others:
+        return False
+    changes = yield from _follow([*others.values(), *own], FOLLOW_UP)
+    if any(id(param) not in others for param in changes.new_gradient):
+        return False  # such as a CUDA graph's, which is written with no trace on the host
+    if any(id(param) in others for param in changes.moved):
+        return False  # it is another network's turn
+    if not (idle := _in_no_optimizer(changes.idle)) or (found_model := find_model(idle)) is None:
+        return False
+    model, keys = unwrapped(found_model), set(map(id, idle))
+    names = [clean_name(name) for name, param in model.named_parameters() if id(param) in keys]
+    message = (
+        "The optimizer was left on an old model: it holds none of the parameters of the "
+        f"{type(model).__name__} that runs and gets the gradients, so that is not "
+        "trained. This happens when the model is made again after the optimizer, as by running a "
+        "notebook's cell again, or is copied or replaced. Make the optimizer again, from the new "
+        "model's parameters."
+    )
+    evidence = {"kind": "old_model", "parameters": first_of(names), "count": len(idle)}
+    loop.reports.report(found(CHECK.code, "warning", step, message, **evidence))
+    return True
 
 
 def _look(
@@ -62,7 +126,8 @@ def _look(
     if not (candidates := [p for p in _outside(loop, unregistered) if tries[id(p)] < _TRIES]):
         return False
     tries.update(map(id, candidates))
-    moved, idle = yield from _follow(loop, candidates)
+    changes = yield from _follow(candidates, FOLLOW_UP if loop.age else INTERVAL)
+    moved, idle = changes.moved, changes.idle
     tries.update(dict.fromkeys(map(id, moved + idle), _TRIES))
     idle = idle and _not_set_aside(loop, idle)
     if not idle or _trains_something_else(loop, idle, bool(moved)):
@@ -117,25 +182,30 @@ def _outside(loop: Loop, unregistered: dict[str, Tensor]) -> list[Tensor]:
     return [param for param in outside.values() if param.grad is not None]
 
 
-def _follow(
-    loop: Loop, params: list[Tensor]
-) -> Generator[int, None, tuple[list[Tensor], list[Tensor]]]:
-    """Those that something updates, and those of which only the gradient changes.
+class _Changes(NamedTuple):
+    moved: list[Tensor]
+    new_gradient: list[Tensor]
 
-    It goes by values, since an update through `.data` leaves no other trace.
-    """
+    @property
+    def idle(self) -> list[Tensor]:
+        """Those of which only the gradient has changed."""
+        moved = set(map(id, self.moved))
+        return [param for param in self.new_gradient if id(param) not in moved]
+
+
+def _follow(params: list[Tensor], steps: int) -> Generator[int, None, _Changes]:
+    """It goes by values, since an update through `.data` leaves no other trace."""
     params = [p for p in params if can_read(local(p)) and p.device == params[0].device]
     if not params:
-        return [], []
+        return _Changes([], [])
     before = _checksums(params)
-    yield FOLLOW_UP if loop.age else INTERVAL
+    yield steps
     if any(param.device != before.device for param in params):
-        return [], []
+        return _Changes([], [])
     has_gradient = [param.grad is not None for param in params]
     changed = yield from read(_checksums(params) != before)
-    rows = list(zip(params, has_gradient, changed[::2], changed[1::2], strict=True))
-    moved = [param for param, _, has_moved, _ in rows if has_moved]
-    return moved, [param for param, has, has_moved, is_new in rows if has and is_new > has_moved]
+    is_new = map(operator.mul, has_gradient, changed[1::2])
+    return _Changes(*(list(itertools.compress(params, each)) for each in (changed[::2], is_new)))
 
 
 def _checksums(params: list[Tensor]) -> Tensor:

@@ -3,6 +3,7 @@
 They conclude on threads of their own, which make no call to a device and no collective.
 """
 
+import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -62,3 +63,9 @@ def expect_steps(folder: Path, muted: Collection[str] = ()) -> None:
     if hang := registry.load("timing", muted).get("hang"):
         with suppress_ours(Exception):
             hang.expect_steps(folder)
+
+
+def expect_no_steps() -> None:
+    """Undoes `expect_steps`."""
+    if hang := sys.modules.get(f"{__name__}.hang"):
+        hang.expect_no_steps()

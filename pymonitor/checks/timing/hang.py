@@ -47,7 +47,7 @@ _SAME_COLLECTIVES = (
     "and the same number of batches."
 )
 
-_expected: set[Outlet] = set()  # for a program that has no `Monitor` yet
+_expected: dict[Outlet, watchdog.Watchdog] = {}  # for a program that has no `Monitor` yet
 
 
 class Watch:
@@ -62,7 +62,7 @@ class Watch:
             self._open = (dog := watchdog.current(judge, outlet)), outlet
             if _expected:
                 dog.conclude(has_stepped=True)
-                dog.outlets -= _expected
+                dog.outlets -= _expected.keys()
                 _expected.clear()
             dog.add(outlet)
         return self._open
@@ -90,8 +90,14 @@ class Watch:
 def expect_steps(folder: Path) -> None:
     dog = watchdog.current(judge, outlet := Outlet(folder))
     if not dog.outlets:
-        _expected.add(outlet)
+        _expected[outlet] = dog
         dog.add(outlet)
+
+
+def expect_no_steps() -> None:
+    while _expected:
+        outlet, dog = _expected.popitem()
+        dog.remove(outlet, waits=True)
 
 
 def judge(job: Job, step: int, seconds: float, is_note_due: bool) -> Finding | None:

@@ -1,0 +1,342 @@
+"""`pymonitor.watch`, in this process. tests/run/test_kernel.py has it in a notebook."""
+
+import copy
+import gc
+import html
+import io
+import logging
+import math
+import sys
+import threading
+import types
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import pymonitor
+from pymonitor import MonitoredOptimizer
+from pymonitor.policy import how_to_set
+from pymonitor.report import notebook
+from pymonitor.telemetry.threads import is_ours
+from tests.run.programs import BAD_SAMPLE, as_bytes, is_finite, loss_on, make_loader, make_network
+from tests.support import read_steps
+
+
+class Cells:
+    """What a notebook's earlier cells have made."""
+
+    def __init__(self, kind=torch.optim.AdamW, has_schedule=False, **arguments):
+        torch.manual_seed(0)
+        self.model = make_network()
+        self.optimizer = kind(self.model.parameters(), lr=0.01, **arguments)
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 8) if has_schedule else None
+
+    def train(self, bad=None, epochs=1, clear=None):
+        losses = []
+        for _ in range(epochs):
+            for batch in make_loader(bad):
+                (clear or self.optimizer).zero_grad()
+                (loss := loss_on(self.model, batch)).backward()
+                self.optimizer.step()
+                if self.schedule:
+                    self.schedule.step()
+                losses.append(loss.item())
+        return losses
+
+    def as_bytes(self):
+        return as_bytes((self.model, self.optimizer.state_dict()))
+
+
+def faults(run):
+    found = (f for f in run.findings() if f.severity != "info")
+    return {f.code: f for f in found if f.code not in ("slowdown", "data_stall")}
+
+
+def losses_in(folder):
+    return [step["loss"] for step in read_steps(folder)]
+
+
+def patched_places():
+    return [
+        *(torch.autograd.backward, torch.save, torch.nn.utils.clip_grad_norm_, threading.enumerate),
+        *(torch.optim.AdamW.step, torch.optim.Optimizer.__init__, torch.amp.GradScaler.step),
+        *(torch.utils.data.DataLoader.__iter__, nn.Module.load_state_dict),
+    ]
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("has_schedule", [False, True])
+def test_blocks_and_the_cells_between_them_train_as_without_us(tmp_path, guard, has_schedule):
+    bare = Cells(has_schedule=has_schedule)
+    expected, state = bare.train(epochs=3), bare.as_bytes()
+    cells, places = Cells(has_schedule=has_schedule), patched_places()
+    with pymonitor.watch(guard=guard, log_dir=tmp_path / "first") as first:
+        cells.train()
+    cells.train()
+    with pymonitor.watch(guard=guard, log_dir=tmp_path / "second") as second:
+        cells.train()
+    assert cells.as_bytes() == state
+    assert patched_places() == places
+    assert losses_in(tmp_path / "first") == expected[:10]
+    assert losses_in(tmp_path / "second") == expected[20:]
+    assert [step["step"] for step in read_steps(tmp_path / "second")] == list(range(20, 30))
+    assert faults(first) == faults(second) == {}
+
+
+def test_schedule_that_is_made_in_one_block_does_not_hide_the_steps_from_the_next(tmp_path):
+    with pymonitor.watch(log_dir=tmp_path / "first"):
+        (cells := Cells(has_schedule=True)).train()
+    assert cells.optimizer.step.__wrapped__ is torch.optim.AdamW.step
+    with pymonitor.watch(log_dir=tmp_path / "second"):
+        losses = cells.train()
+    assert losses_in(tmp_path / "second") == losses
+
+
+def test_function_that_a_cell_has_imported_by_name_is_seen(tmp_path, monkeypatch):
+    main = types.ModuleType("__main__")
+    main.clip = original = torch.nn.utils.clip_grad_norm_
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    cells = Cells()
+    main.step = cells.optimizer.step
+    with pymonitor.watch(log_dir=tmp_path):
+        loss_on(cells.model, next(iter(make_loader()))).backward()
+        norm = main.clip(cells.model.parameters(), 1e-3)
+        main.step()
+        main.save = torch.save
+    assert read_steps(tmp_path)[0]["grad_norm"] == pytest.approx(norm.item())
+    assert (main.clip, main.step, main.save) == (original, cells.optimizer.step, torch.save)
+
+
+def test_patch_that_a_library_makes_within_the_block_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "save", torch.save)  # so that it is put back
+    with pymonitor.watch(log_dir=tmp_path):
+        inner = torch.save
+        torch.save = theirs = lambda *args: inner(*args)
+    assert torch.save is theirs
+    torch.save(1, saved := io.BytesIO())
+    assert torch.load(io.BytesIO(saved.getvalue())) == 1
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_bad_sample_is_named_and_skipped_only_under_guard(tmp_path, guard):
+    cells = Cells(has_schedule=True)
+    with pymonitor.watch(guard, log_dir=tmp_path) as run:
+        cells.train(math.nan)
+    assert faults(run)["bad_samples"].evidence["indices"] == [BAD_SAMPLE]
+    assert is_finite(cells.model) == guard
+    assert guard or "With watch(guard=True), step 5 would" in " ".join(repr(run).split())
+
+
+def test_advice_names_no_flag_of_the_command(tmp_path, capsys):
+    cells = Cells()
+    cells.model.register_forward_hook(lambda _, x, y: (y * 0 - 1).sqrt())
+    with pymonitor.watch(log_dir=tmp_path) as run:
+        cells.train(epochs=4)
+    said = " ".join(f.message for f in run.findings()) + capsys.readouterr().err
+    assert "watch(trace=True)" in faults(run)["nonfinite"].message
+    assert how_to_set("on_divergence", "rewind", "block") in said
+    assert "--guard" not in said
+    assert pymonitor.diagnose(tmp_path) == run.findings()
+
+
+def test_trace_names_the_line_and_ends_with_the_block(tmp_path):
+    cells = Cells()
+    cells.model.register_forward_hook(lambda _, x, y: (y * 0 - 1).sqrt())
+    with pymonitor.watch(trace=True, log_dir=tmp_path) as run:
+        next(batches := iter(make_loader()))
+        cells.train()
+    next(batches)
+    evidence = faults(run)["nonfinite"].evidence
+    assert (evidence["op"], evidence["file"]) == ("sqrt", __file__)
+    assert not torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+
+
+def test_each_entry_is_a_run_and_an_earlier_one_keeps_its_findings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pymonitor.watch() as first:
+        Cells().train(math.nan)
+    watch = pymonitor.watch()
+    for bad in (math.nan, None):
+        with watch as second:
+            Cells().train(bad)
+    assert len(list(Path("pymonitor-runs").iterdir())) == 3
+    assert "bad_samples" in faults(first)
+    assert faults(second) == {}
+
+
+def test_findings_can_be_asked_for_within_the_block(tmp_path):
+    with pymonitor.watch(True, log_dir=tmp_path) as run:
+        assert run.findings() == []
+        (cells := Cells()).train(math.nan)
+        assert "bad_samples" in faults(run)
+        cells.train()
+    assert len(read_steps(tmp_path)) == 20
+
+
+@pytest.mark.parametrize("error", [IndexError, KeyboardInterrupt])
+def test_exception_passes_through_and_is_the_ending(tmp_path, error):
+    cells, places = Cells(), patched_places()
+
+    def fail():
+        cells.train()
+        raise error
+
+    with pytest.raises(error), pymonitor.watch(log_dir=tmp_path) as run:
+        fail()
+    assert patched_places() == places
+    assert ("crashed" in faults(run)) == (error is IndexError)
+    assert ("Ctrl-C" in repr(run)) == (error is KeyboardInterrupt)
+
+
+def test_block_leaves_no_thread_no_logging_and_no_model_behind(tmp_path):
+    gc.collect()
+    before, logger = set(threading.enumerate()), logging.getLogger("pymonitor.findings")
+    level = logger.level
+    for steps in (0, 1):
+        cells = Cells()
+        with pymonitor.watch(True, log_dir=tmp_path) as run:
+            cells.train(epochs=steps)
+        for thread in filter(is_ours, set(threading.enumerate()) - before):
+            thread.join(5)
+            assert not thread.is_alive()
+    model = weakref.ref(cells.model)
+    del cells
+    assert model() is None
+    assert logger.level == level
+    assert "10 points" in repr(run)
+
+
+def test_block_within_a_block_is_the_outer_ones(tmp_path, capsys):
+    with pymonitor.watch(log_dir=tmp_path / "outer"):
+        with pymonitor.watch(log_dir=tmp_path / "inner") as inner:
+            (cells := Cells()).train(math.nan)
+        cells.train()
+    assert "is watching already" in capsys.readouterr().err
+    assert "bad_samples" in faults(inner)
+    assert len(read_steps(tmp_path / "outer")) == 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ((nn.Linear(1, 1),), TypeError, "finds the model"),
+        ((False, False, __file__), ValueError, "folder"),
+    ],
+)
+def test_wrong_argument_is_refused_before_the_block(arguments, error, words):
+    with pytest.raises(error, match=words):
+        pymonitor.watch(*arguments)
+
+
+def test_optimizer_that_lies_unused_is_not_blamed(tmp_path, capsys):
+    cells = Cells()
+    unused = torch.optim.SGD(cells.model.parameters())
+    with pymonitor.watch(log_dir=tmp_path):
+        cells.train(math.nan)
+    assert "found a fault" not in capsys.readouterr().err
+    assert (len(read_steps(tmp_path)), unused.state) == (10, {})
+
+
+def test_wrapper_from_an_earlier_cell_has_the_blocks_folder_only_within_it(tmp_path):
+    cells = Cells()
+    cells.optimizer = MonitoredOptimizer(cells.optimizer, cells.model)
+    for name in ("first", "second"):
+        cells.train()
+        with pymonitor.watch(log_dir=tmp_path / name) as run:
+            losses = cells.train(math.nan)
+        cells.train()
+        assert losses_in(tmp_path / name)[:5] == losses[:5]
+        assert len(read_steps(tmp_path / name)) == 10
+        assert set(faults(run)["bad_samples"].evidence["indices"]) == {BAD_SAMPLE}
+    assert cells.optimizer.summary()["steps"] == 60
+    cells.optimizer.close()
+
+
+def test_wrapper_that_takes_no_step_in_the_block_is_left_alone(tmp_path):
+    old = Cells()
+    old.optimizer = MonitoredOptimizer(old.optimizer, old.model, log_dir=tmp_path / "old")
+    old.train()
+    writer = old.optimizer._monitor.recorder.writer
+    with pytest.raises(ZeroDivisionError), pymonitor.watch(log_dir=tmp_path / "failed"):
+        _ = 1 / 0
+    with pymonitor.watch(log_dir=tmp_path / "new") as run:
+        Cells().train()
+    assert old.optimizer._monitor.recorder.writer is writer
+    assert "Read a pymonitor run. 10 points" in repr(run)
+    old.optimizer.close()
+    assert "crashed" not in [finding.code for finding in pymonitor.diagnose(tmp_path / "old")]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("how", ["untrained", "trained", "kept", "wider", "cleared by the model"])
+def test_optimizer_left_on_the_old_model_is_named(tmp_path, how, is_wrapped):
+    cells = Cells()
+    if is_wrapped:
+        cells.optimizer = MonitoredOptimizer(cells.optimizer, cells.model)
+    cells.train(epochs=how != "untrained")
+    kept = cells.model if how == "kept" else None
+    wider = nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 1))
+    cells.model = wider if how == "wider" else copy.deepcopy(kept or make_network())
+    with pymonitor.watch(log_dir=tmp_path) as run:
+        cells.train(epochs=5, clear=cells.model if how == "cleared by the model" else None)
+    found = faults(run)
+    assert "left on an old model" in found["not_in_optimizer"].message
+    assert found["not_in_optimizer"].evidence["parameters"][:2] == ["0.weight", "0.bias"]
+    assert "no_gradient" not in found
+    assert "backward()" not in " ".join(finding.message for finding in found.values())
+
+
+def test_optimizer_that_waits_for_its_turn_is_not_on_an_old_model(tmp_path):
+    waiting, cells, frozen = Cells(), Cells(), nn.Linear(1, 1)
+    cells.optimizer.register_step_post_hook(lambda *_: None)
+    with pymonitor.watch(log_dir=tmp_path) as run:
+        for batch in [*make_loader()] * 3:
+            cells.optimizer.zero_grad()
+            frozen(cells.model(batch[0])).square().mean().backward()
+            cells.optimizer.step()
+            waiting.optimizer.step()
+    assert "not_in_optimizer" not in faults(run)
+
+
+def page_in(shown):
+    return html.unescape(shown.partition('srcdoc="')[2].partition('"')[0])
+
+
+def test_result_shows_as_the_page_with_no_value_of_a_sample(tmp_path):
+    with pymonitor.watch(True, log_dir=tmp_path) as run:
+        Cells().train(7.25e30, epochs=2)
+    assert "7.25e+30" in faults(run)["bad_samples"].message
+    page = page_in(run._repr_html_())
+    assert "<svg" in page
+    for shown in (page, repr(run)):
+        assert "bad_samples" in shown
+        assert "7.25e+30" not in shown
+
+
+def test_without_the_report_extra_it_shows_the_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(notebook, "can_draw_pages", lambda: False)
+    with pymonitor.watch(log_dir=tmp_path) as run:
+        assert run._repr_html_() is None
+        Cells().train()
+    assert "10 points" in run._repr_html_()
+    assert "report extra" in run._repr_html_()
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_wrapper_shows_as_the_page(tmp_path, has_folder):
+    cells = Cells()
+    folder = tmp_path if has_folder else None
+    with MonitoredOptimizer(cells.optimizer, cells.model, log_dir=folder) as wrapper:
+        assert wrapper._repr_html_() is None
+        for step, batch in enumerate([*make_loader(math.nan)] * 2):
+            (loss := loss_on(cells.model, batch)).backward()
+            wrapper.log({"val_loss": 3.0 - step / 10} if step % 4 == 0 else {})
+            wrapper.step(loss=loss)
+            wrapper.zero_grad()
+        page = page_in(wrapper._repr_html_())
+    assert "20 points, steps 0 to 19" in page
+    assert "The guard skipped 2 steps (at 5, 15)" in page
+    assert all(part in page for part in ("<svg", "nonfinite", "Validation", "rate was 0.01"))
