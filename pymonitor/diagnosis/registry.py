@@ -12,8 +12,8 @@ example in docs/findings.md.
 import ast
 import functools
 import importlib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, get_args
@@ -34,6 +34,7 @@ class Check:
         reads: The folders that have a file of that name. The first of them holds this declaration.
         headline: Completes "The run needs attention: ...". It may hold `{step}`.
         advice: What to do, as a sentence with no full stop.
+        kinds: The headline and the advice for a `kind` in the evidence, where those above misfit.
         role: A `cause` is a mistake that can explain other findings. An error of a `failure` means
             that the run is lost. Anything else is a `symptom`.
         precedence: Among findings of one severity, the lowest leads the verdict. Causes are below
@@ -54,6 +55,7 @@ class Check:
     advice: str
     role: Literal["cause", "failure", "symptom"]
     precedence: int
+    kinds: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     once_per: tuple[str, ...] = ()
     adds_after_resume: bool = False
     is_event: bool = False
@@ -61,7 +63,9 @@ class Check:
     onset_may_move: bool = False
 
     def summary(self, finding: Finding) -> "Summary":
-        return Summary(self.headline.format(step=finding.step), self.advice)
+        usual = self.headline, self.advice
+        headline, advice = self.kinds.get(str(finding.evidence.get("kind")), usual)
+        return Summary(headline.format(step=finding.step), advice)
 
 
 class Summary(NamedTuple):

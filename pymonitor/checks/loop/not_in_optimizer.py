@@ -1,6 +1,8 @@
 """A parameter of the model gets gradients, and nothing updates it.
 
-All of them do if the optimizer was left on an old model.
+All of them do if the optimizer was left on an old model. A backbone that is frozen only by leaving
+it out of the optimizer is reported, since `requires_grad_(False)` would save its backward pass. A
+layer that the model does not hold is not seen.
 """
 
 import gc
@@ -40,7 +42,8 @@ CHECK = Check(
     code="not_in_optimizer",
     reads=("loop",),
     headline="some parameters are in no optimizer",
-    advice="Give them to the optimizer, or freeze them",
+    advice="Add them, or freeze them",
+    kinds={"old_model": ("the optimizer was left on an old model", "Make the optimizer again")},
     role="cause",
     precedence=50,
 )
@@ -114,7 +117,7 @@ def _look_for_new_model(loop: Loop) -> Generator[int, None, bool]:
         "model's parameters."
     )
     evidence = {"kind": "old_model", "parameters": first_of(names), "count": len(idle)}
-    loop.reports.report(found(CHECK.code, "warning", step, message, **evidence))
+    loop.reports.report(found(CHECK.code, "error", step, message, **evidence))
     return True
 
 
