@@ -75,10 +75,10 @@ class Messages:
         if self._notifications and (path := folder.path or folder.home):
             self._notifications.follow(path)
 
-    def say_nothing_trained(self, text: str) -> None:
+    def say_nothing_trained(self, text: str, error: BaseException | None) -> None:
         self.say(text)
         if self._notifications:
-            self._notifications.follow(None)
+            self._notifications.tell_nothing_trained(error)
 
     def end_notifications(self) -> None:
         if notifications := self._notifications:

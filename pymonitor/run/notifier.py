@@ -18,19 +18,29 @@ _LONGEST_MESSAGE = 2**20
 
 def serve(channel: socket.socket, directory: str, command: Sequence[str]) -> None:
     """Until the training process has shut the channel, or has died."""
-    runs: dict[str | None, None] = {}
+    runs: dict[str, None] = {}
+    ending = None
     while packet := channel.recv(_LONGEST_MESSAGE):
         if (message := json.loads(packet))["event"] == "run":
             runs[message["run"]] = None
+        elif message["event"] == "no_run":
+            ending = _ending_before_steps(message["exception"])
         else:
             _notify(command, directory, {**message, "run": next(iter(runs), None)})
-    if runs:
+    if runs and not ending:
         from pymonitor.report.all_clear import Status  # late, as in `_ending_of`
 
-        endings, by_gravity = [_ending_of(Path(run)) for run in runs if run], get_args(Status)
-        worst = max(endings, key=lambda ending: by_gravity.index(ending["status"]), default=None)
-        ending = worst or _unknown_ending(None, "The program has ended, and no step was seen.")
+        endings, by_gravity = [_ending_of(Path(run)) for run in runs], get_args(Status)
+        ending = max(endings, key=lambda each: by_gravity.index(each["status"]))
+    if ending:
         _notify(command, directory, {"event": "ending", **ending})
+
+
+def _ending_before_steps(exception: str | None) -> dict[str, Any]:
+    if exception is None:
+        return _ending("finished", "unclear", "The program has ended, and no step was seen.", None)
+    state = "killed" if exception == "KeyboardInterrupt" else "crashed"
+    return _ending(state, "failed", f"The program ended with {exception} before any step.", None)
 
 
 def _ending_of(folder: Path) -> dict[str, Any]:
@@ -38,24 +48,20 @@ def _ending_of(folder: Path) -> dict[str, Any]:
     from pymonitor.diagnosis.names import Keys
     from pymonitor.formats.steps import FILE_NAME
     from pymonitor.report.diagnose import make_report
+    from pymonitor.report.shared import shared_report
     from pymonitor.report.verdict import judge
 
     try:
-        report = make_report(folder / FILE_NAME, Keys())
-    except (OSError, ValueError) as error:
-        return _unknown_ending(str(folder), f"The program has ended, with no report: {error}")
-    verdict = judge(report)
-    message = f"{verdict.sentence} {verdict.advice}"
-    return {
-        "state": report.ending.state,
-        "status": verdict.status,
-        "message": message,
-        "run": str(folder),
-    }
+        report = shared_report(make_report(folder / FILE_NAME, Keys()))
+    except (OSError, ValueError):
+        message = "The program has ended, and its run's folder could not be read."
+        return _ending("unknown", "unclear", message, str(folder))
+    status, sentence, advice = judge(report)
+    return _ending(report.ending.state, status, f"{sentence} {advice}", str(folder))
 
 
-def _unknown_ending(run: str | None, message: str) -> dict[str, Any]:
-    return {"state": "unknown", "status": "unclear", "message": message, "run": run}
+def _ending(state: str, status: str, message: str, run: str | None) -> dict[str, Any]:
+    return {"state": state, "status": status, "message": message, "run": run}
 
 
 def _notify(command: Sequence[str], directory: str, message: dict[str, Any]) -> None:

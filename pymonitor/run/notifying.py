@@ -13,12 +13,10 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pymonitor.errors import suppress_ours
-
-if TYPE_CHECKING:
-    from pymonitor.records import Finding
+from pymonitor.records import Finding, as_shared
 
 # A job's or a container's end would take the notifier with it, so a program that ends waits.
 _SECONDS_FOR_THE_ENDING = 30.0
@@ -38,14 +36,18 @@ class Notifications:
         self._channels: dict[int, socket.socket] = {}
         self._locks: dict[int, threading.RLock] = {}
 
-    def tell_finding(self, finding: "Finding") -> None:
+    def tell_finding(self, finding: Finding) -> None:
+        """It goes to other people's servers. See Note [What is shared]."""
         if finding.severity != "info":
-            names = "severity", "code", "step", "message"
-            self._send({"event": "finding", **{name: getattr(finding, name) for name in names}})
+            names, shared = ("severity", "code", "step", "message"), as_shared(finding)
+            self._send({"event": "finding", **{name: getattr(shared, name) for name in names}})
 
-    def follow(self, folder: Path | None) -> None:
-        """The ending is then told from that folder. With none, it is that nothing was trained."""
-        self._send({"event": "run", "run": folder and str(folder)})
+    def follow(self, folder: Path) -> None:
+        """The ending is then told from that folder."""
+        self._send({"event": "run", "run": str(folder)})
+
+    def tell_nothing_trained(self, error: BaseException | None) -> None:
+        self._send({"event": "no_run", "exception": error and type(error).__name__})
 
     def end(self) -> None:
         if channel := self._channels.pop(os.getpid(), None):

@@ -119,7 +119,7 @@ class Session:
             text = "saw no step of a torch.optim.Optimizer, so there is nothing to report."
             if not self._ending and self.options.way_in == "command":
                 text += " If another command does the training, put `pymonitor run` before that."
-            messages.say_nothing_trained(text)
+            messages.say_nothing_trained(text, self._ending)
         with contextlib.suppress(OSError):
             self._notes.unlink()
 

@@ -75,7 +75,26 @@ def test_program_that_never_trains_has_an_ending_too(tmp_path):
     write(tmp_path / "train.py", "import not_installed")
     assert python(tmp_path, *RUN[:3], "--notify", APPEND, "train.py").returncode == 1
     (ending,) = told(tmp_path)
-    assert (ending["run"], ending["status"]) == (None, "unclear")
+    assert (ending["run"], ending["state"], ending["status"]) == (None, "crashed", "failed")
+    assert "ModuleNotFoundError" in ending["message"]
+    assert "not_installed" not in ending["message"]
+
+
+def test_notices_hold_no_value_of_a_sample_and_no_text_of_an_exception(tmp_path):
+    program = """
+        from tests.run.programs import plain
+
+        kept = plain(7.25e30, epochs=4)
+        raise RuntimeError("token=secret")
+        """
+    write(tmp_path / "train.py", program)
+    job = python(tmp_path, *RUN[:3], "--guard", "--notify", APPEND, "train.py")
+    messages = " ".join(each["message"] for each in told(tmp_path))
+    for private in ("7.25e+30", "secret", str(tmp_path)):
+        assert private in job.stderr
+        assert private not in messages
+    assert "data set are: 21." in messages
+    assert "RuntimeError at step 40. Fix that error, which came from line 5 of train.py" in messages
 
 
 def test_failing_command_changes_nothing_and_its_arguments_are_not_shown(tmp_path):
