@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,67 +14,33 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from pymonitor import torch_internals
 from pymonitor.backends.scalars import capture_loss, capture_scalar, is_loss
-from pymonitor.capture import in_hand, loads
+from pymonitor.capture import loads
 from pymonitor.capture.losses import BackwardPass, loss_of
 from pymonitor.capture.passes import Pass, is_plain_loader
 from pymonitor.capture.proxies import FollowedIterator
 from pymonitor.capture.resuming import AtLoad
-from pymonitor.checks import timing
-from pymonitor.compat import accelerate, compiler, data_loader
-from pymonitor.diagnosis.ending import is_out_of_memory
-from pymonitor.errors import raise_if_programs
+from pymonitor.compat import compiler, data_loader
 from pymonitor.optimizer import MonitoredOptimizer
-from pymonitor.outputs.attempt import fail_latest, failure_in, has_any_begun, text_of
 from pymonitor.run import closures, resuming
+from pymonitor.run.ending import Ending
 from pymonitor.run.followed import FollowedOptimizer
-from pymonitor.run.loaders import Loaders, PassState
+from pymonitor.run.loaders import PassState
 from pymonitor.run.messages import Messages
+from pymonitor.run.optimizers import Optimizers, alive
 from pymonitor.run.options import Options
 from pymonitor.run.pending import PendingStep
-from pymonitor.run.runs import Runs
-from pymonitor.run.unfinished import UnfinishedStep, explain_unfinished
 from pymonitor.run.watched import ProgramsCall, WatchedOptimizer
 from pymonitor.telemetry.writer import wait_for_closing_writers
 
 _Original = Callable[..., Any]
-_Item = TypeVar("_Item")
-
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.loaders = Loaders()
-        self.is_inside = False  # a step, a backward pass or a loader
-
-    @property
-    def is_nested(self) -> bool:
-        """Such calls are let be. A GPU's backward pass makes them on a thread of autograd's."""
-        return self.is_inside or torch_internals.is_in_backward()
-
-    def call(self, is_inside: bool, function: _Original, /, *args: Any, **kwargs: Any) -> Any:
-        was_inside = self.is_inside
-        try:
-            self.is_inside = is_inside
-            return function(*args, **kwargs)
-        finally:
-            self.is_inside = was_inside
 
 
 class Watcher:
     def __init__(self, options: Options, messages: Messages) -> None:
-        self._say, self._began = messages.say, messages.began
-        # By the optimizer's id. See Note [Weak optimizer].
-        self._followed = weakref.WeakValueDictionary[int, FollowedOptimizer]()
-        self._watched = weakref.WeakValueDictionary[int, WatchedOptimizer]()
-        self._runs = Runs(options, messages, lambda: len(self._active()))
-        self._thread = _ThreadState()
-        # Of optimizers that have been freed since the latest step, as when `main` has returned.
-        self._unfinished: list[UnfinishedStep] = []
-        self._unfinished_since = 0
-        self._has_seen_step = self._is_closed = False
-
-    @property
-    def has_seen_training(self) -> bool:
-        return self._has_seen_step or self._runs.steps > 0
+        self._optimizers = optimizers = Optimizers(options, messages)
+        self._runs, self._thread = optimizers.runs, optimizers.thread
+        self._say, self._attempt = messages.say, optimizers.attempt
+        self._ending = Ending(optimizers, messages)
 
     def notice(self, optimizer: Optimizer, is_earlier: bool = False) -> bool:
         """An optimizer has been made or loaded. True if its steps are to be intercepted.
@@ -83,62 +48,41 @@ class Watcher:
         `is_earlier` is for one that was there before we were, and may never step again.
         """
         if isinstance(optimizer, MonitoredOptimizer):
-            self._attempt(self._follow_wrapper, optimizer, is_earlier)
+            self._attempt(self._optimizers.follow_wrapper, optimizer, is_earlier)
             return False
-        if watched := self._watched.get(id(optimizer)):
+        if watched := self._optimizers.watched.get(id(optimizer)):
             if watched.monitor:
                 watched.monitor.is_loaded = True
             else:
                 watched.at_load = self._attempt(AtLoad.of, optimizer)
         else:
-            self._attempt(self._watch, optimizer)
+            self._attempt(self._optimizers.watch, optimizer)
         return True
 
+    @property
+    def has_seen_training(self) -> bool:
+        return self._optimizers.has_seen_step or self._runs.steps > 0
+
+    def release(self) -> None:
+        self._optimizers.release()
+
     def look_at_unfinished_step(self, error: BaseException | None) -> None:
-        """`error` is what ended the program."""
-        if tracer := self._runs.tracer():
-            self._attempt(tracer.stop)
-        self._attempt(self._thread.loaders.validation.conclude)
-        # An interrupt comes at any point, and often because a device has hung.
-        if not isinstance(error, KeyboardInterrupt):
-            self._attempt(self._explain_unfinished, error is not None)
+        self._ending.look_at_unfinished_step(error)
+
+    def note_crash(self, error: BaseException) -> None:
+        self._ending.note_crash(error)
 
     def note_scalars(self, find_scalars: Callable[[], Any]) -> None:
         validation = self._thread.loaders.validation
         self._attempt(lambda: validation.record(find_scalars()))
 
-    def note_crash(self, error: BaseException) -> None:
-        self._attempt(self._record_crash_before_steps, error)
-        self._attempt(fail_latest, error, self._began)
-
-    def _record_crash_before_steps(self, error: BaseException) -> None:
-        followed = [each for each in self._active() if each.is_about_to_begin]
-        if not isinstance(failure := failure_in(error), Exception):
-            return
-        is_first = not has_any_begun(self._began)
-        if followed or (is_first and is_out_of_memory(type(failure).__name__, text_of(failure))):
-            pending = [each for one in followed for each in one.pending.batches]
-            batches = [each.batch for each in self._thread.loaders.unused() or pending]
-            self._runs.record_crash(failure, lambda _: in_hand.describe(failure, batches, 0))
-
     def flush(self) -> None:
         self._attempt(self._runs.flush)
 
     def close(self) -> None:
-        self._is_closed = True
+        self._optimizers.is_closed = True
         self._attempt(self._runs.close)
         wait_for_closing_writers()
-
-    def release(self) -> None:
-        """After `close`, for a program that goes on without us."""
-        for watched in _alive(self._watched):
-            self._attempt(watched.release)
-        for followed in _alive(self._followed):
-            self._attempt(followed.detach)
-            if isinstance(wrapper := followed.reference(), MonitoredOptimizer):
-                vars(wrapper._monitor).pop("step", None)
-        self._attempt(self._runs.release)
-        timing.expect_no_steps()
 
     def iterate(self, original: _Original, loader: DataLoader[Any]) -> Any:
         thread = self._thread
@@ -160,7 +104,7 @@ class Watcher:
         if thread.is_nested:
             original(tensors, grad_tensors, *args, **kwargs)
             return
-        active = self._active()
+        active = self._optimizers.active()
         by_pending = {followed.pending: followed for followed in active}
         backward = self._attempt(BackwardPass, by_pending)
         thread.call(True, original, tensors, grad_tensors, *args, **kwargs)
@@ -174,7 +118,7 @@ class Watcher:
         # torch warns of a generator that is empty.
         given = (p for p in listed) if isinstance(parameters, types.GeneratorType) else listed
         clipped = self._attempt(
-            lambda: [f.pending for f in self._active() if f.pending.before_clip(listed)]
+            lambda: [f.pending for f in self._optimizers.active() if f.pending.before_clip(listed)]
         )
         result = self._thread.call(True, original, given, *args, **kwargs)
         for pending in clipped or ():
@@ -200,8 +144,8 @@ class Watcher:
         return result
 
     def _note_saving(self, obj: object) -> None:
-        optimizers, active = resuming.optimizers_in(obj), self._active()
-        for watched in _alive(self._watched):
+        optimizers, active = resuming.optimizers_in(obj), self._optimizers.active()
+        for watched in alive(self._optimizers.watched):
             if (monitor := watched.monitor) and watched.followed in active:
                 names = monitor.guard.model.parameters.names
                 if optimizers or resuming.holds_weights(obj, names):
@@ -211,25 +155,27 @@ class Watcher:
 
     def unscale(self, original: _Original, scaler: Any, optimizer: Any) -> None:
         original(scaler, optimizer)
-        if scaler.is_enabled() and (followed := self._find(optimizer)):
+        if scaler.is_enabled() and (followed := self._optimizers.find(optimizer)):
             self._attempt(_note_unscaling, followed.pending, scaler)
 
     def scaler_step(
         self, original: _Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._thread.is_nested or not (followed := self._find(optimizer)):
+        if self._thread.is_nested or not (followed := self._optimizers.find(optimizer)):
             return original(scaler, optimizer, *args, **kwargs)
         followed.pending.has_scaler = scaler.is_enabled()
-        watched = next((w for w in _alive(self._watched) if w.followed is followed), None)
+        watched = next((w for w in alive(self._optimizers.watched) if w.followed is followed), None)
         calls = watched.calls if watched else 0
         result = original(scaler, optimizer, *args, **kwargs)
         if watched and watched.calls == calls and followed.pending.loss_scale is not None:
-            self._take_step(watched, None, overflowed=True)
+            self._optimizers.take_step(watched, None, overflowed=True)
         return result
 
     def step(self, original: _Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         # One that has taken over another's attributes has not been noticed.
-        watched = self._watched.get(id(optimizer)) or self._attempt(self._watch, optimizer)
+        watched = self._optimizers.watched.get(id(optimizer)) or self._attempt(
+            self._optimizers.watch, optimizer
+        )
         if not (watched and watched.followed.is_active) or self._passes_through(watched):
             return original(optimizer, *args, **kwargs)
         found = closures.find(original, optimizer, args, kwargs) if args or kwargs else None
@@ -258,11 +204,11 @@ class Watcher:
             is_too_late = watched.weight_versions() != versions
             # Its gradients were there all along, so the next step can be judged in time.
             watched.needs_no_closure = is_too_late and 0 < passes == pending.passes
-            return self._take_step(watched, None, is_too_late=is_too_late)
+            return self._optimizers.take_step(watched, None, is_too_late=is_too_late)
 
         result = self._thread.call(True, closures.step_around, closure, evaluate, call_with, judge)
         if watched.calls == calls:  # it has not called its closure
-            self._take_step(watched, None, is_too_late=True)
+            self._optimizers.take_step(watched, None, is_too_late=True)
             watched.needs_no_closure = True
         return result
 
@@ -275,17 +221,12 @@ class Watcher:
         return result
 
     def _step_with(self, watched: WatchedOptimizer, update: _Original) -> Any:
-        self._take_step(watched, call := ProgramsCall(update))
+        self._optimizers.take_step(watched, call := ProgramsCall(update))
         return call.result
-
-    def _take_step(self, watched: WatchedOptimizer, call: ProgramsCall | None, **how: bool) -> bool:
-        thread, self._has_seen_step = self._thread, True
-        self._unfinished.clear()
-        return thread.call(True, watched.step, call, thread.loaders, **how)  # type: ignore[no-any-return]
 
     def _passes_through(self, watched: WatchedOptimizer) -> bool:
         if torch_internals.is_in_backward():
-            self._has_seen_step = True
+            self._optimizers.has_seen_step = True
             self._say("can neither watch nor guard an optimizer that steps inside backward().")
             return True
         if self._thread.is_inside or torch_internals.is_initializing_state(watched.optimizer):
@@ -315,7 +256,7 @@ class Watcher:
 
     def _fetch(self, followed: Pass, state: PassState) -> Any:
         thread = self._thread
-        thread.loaders.has_optimizers = bool(self._followed)
+        thread.loaders.has_optimizers = bool(self._optimizers.followed)
         with self._untraced():
             self._attempt(thread.loaders.before_fetch, state)
             try:
@@ -330,102 +271,10 @@ class Watcher:
         if not (self._runs.tracing and self._runs.tracer()):
             return contextlib.nullcontext()
         # Otherwise a long validation would be remembered until the next step.
-        is_idle = not (torch.is_grad_enabled() or any(f.pending.passes for f in self._active()))
-        return self._runs.tracing.stopped(forgets=is_idle)
-
-    def _follow(self, optimizer: Optimizer, own: Any) -> FollowedOptimizer:
-        thread = self._thread
-        followed = FollowedOptimizer(
-            own, weakref.ref(optimizer), self._runs, lambda: thread.loaders, self._note_drop
+        is_idle = not (
+            torch.is_grad_enabled() or any(f.pending.passes for f in self._optimizers.active())
         )
-        self._followed[id(optimizer)] = followed
-        return followed
-
-    def _watch(self, optimizer: Optimizer) -> WatchedOptimizer:
-        watched = WatchedOptimizer(self._follow(optimizer, weakref.proxy(optimizer)), self._runs)
-        self._watched[id(optimizer)] = watched
-        torch_internals.keep_with(optimizer, watched)
-        return watched
-
-    def _follow_wrapper(self, wrapper: MonitoredOptimizer, is_earlier: bool) -> None:
-        followed, monitor = self._follow(wrapper, wrapper._inner), weakref.proxy(wrapper._monitor)
-
-        def join_and_step(*arguments: Any) -> Any:
-            del monitor.step
-            self._attempt(self._join_wrapper, followed)
-            return monitor.step(*arguments)
-
-        if is_earlier:
-            monitor.step = join_and_step
-        else:
-            self._join_wrapper(followed)
-
-    def _join_wrapper(self, own: FollowedOptimizer) -> None:
-        wrapper: Any = own.reference()
-        groups = set(map(id, wrapper.param_groups))
-        for followed in self._active():
-            followed.is_active = groups.isdisjoint(map(id, followed.optimizer.param_groups))
-        own.is_active = True
-        self._say("found the program's own MonitoredOptimizer, and leaves its steps to that.")
-        self._runs.join_wrapper(wrapper._monitor)
-        own.attach(wrapper._monitor)
-
-    def _note_drop(self, followed: FollowedOptimizer) -> None:
-        if self._is_closed:
-            return
-        if self._unfinished_since != self._runs.steps:
-            self._unfinished, self._unfinished_since = [], self._runs.steps
-        with contextlib.suppress(Exception):  # a finalizer can raise nothing
-            self._unfinished = [*self._unfinished[-7:], followed.unfinished_step()]
-
-    def _explain_unfinished(self, has_failed: bool) -> None:
-        dropped = self._unfinished if self._unfinished_since == self._runs.steps else []
-        steps = [*(followed.unfinished_step() for followed in self._active()), *dropped]
-        unused = self._thread.loaders.unused()
-        if not (has_failed or unused or any(step.has_had_backward for step in steps)):
-            return
-        self._runs.close()
-        wait_for_closing_writers()
-        trace = tracer.conclude() if (tracer := self._runs.tracer()) else None
-        known = [step.diagnosis for step in steps if step.has_older_nonfinite()]
-        for step in sorted(steps, key=lambda step: not step.has_had_backward):
-            # One that has never stepped may only lie unused beside the one that trains.
-            if step.diagnosis in known or (known and not step.diagnosis):
-                continue
-            way_in = self._runs.options.way_in
-            if finding := explain_unfinished(step, unused, trace, has_failed, way_in):
-                if step.diagnosis and step.is_leader:
-                    step.diagnosis.report(finding)
-                    step.diagnosis.findings(may_reread=False)  # which saves and logs it
-                else:
-                    self._say(f"found a fault. {finding}")
-                return
-
-    def _find(self, optimizer: Any) -> FollowedOptimizer | None:
-        """A trainer hands a scaler its own wrapper."""
-        for candidate in (optimizer, accelerate.optimizer_inside(optimizer)):
-            if followed := self._followed.get(id(candidate)):
-                return followed if followed.is_active else None
-        return None
-
-    def _active(self) -> dict[FollowedOptimizer, object]:
-        """Each with its optimizer, so that the collector cannot free that while it is in use."""
-        threads = None, threading.get_ident()
-        here = (f for f in _alive(self._followed) if f.is_active and f.thread in threads)
-        return {f: optimizer for f in here if (optimizer := f.reference()) is not None}
-
-    def _attempt(self, function: _Original, *args: Any) -> Any:
-        try:
-            return function(*args)
-        except Exception as error:
-            raise_if_programs(error)
-            self._say(f"missed a part of a step ({error!r:.200}). Training goes on.")
-            return None
-
-
-def _alive(items: weakref.WeakValueDictionary[int, _Item]) -> list[_Item]:
-    """It takes them in one call, since another thread may be making an optimizer."""
-    return [item for reference in items.valuerefs() if (item := reference()) is not None]
+        return self._runs.tracing.stopped(forgets=is_idle)
 
 
 class _Started:
