@@ -368,10 +368,6 @@ def is_fsdp1_shard(param: torch.Tensor) -> bool:
     return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
-def is_deepspeed_shard(param: torch.Tensor) -> bool:
-    return hasattr(param, "ds_id")
-
-
 def overlaps_with_ddp(zero: Any) -> bool:
     return bool(zero._overlap_with_ddp)
 

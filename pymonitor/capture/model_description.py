@@ -26,7 +26,7 @@ _16_BIT = (torch.bfloat16, torch.float16)
 
 
 def describe_model(optimizer: Optimizer, parameters: Parameters, ranks: int) -> dict[str, Any]:
-    groups = {id(p): n for n, group in enumerate(optimizer.param_groups) for p in group["params"]}
+    groups = parameters.group_numbers()
     return {
         "optimizer": " and ".join(each.__class__.__name__ for each in members_of(optimizer)),
         "ranks": ranks,
@@ -35,8 +35,8 @@ def describe_model(optimizer: Optimizer, parameters: Parameters, ranks: int) -> 
                 name,
                 [] if is_lazy(p) else list(p.shape),
                 _name_of(p.dtype),
-                groups[id(p)],
-                _layout_of(p),
+                groups[p],
+                parameters.partition or _layout_of(p),
             ]
             for name, p in zip(parameters.names, parameters.tensors, strict=True)
         ],

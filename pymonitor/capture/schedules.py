@@ -51,11 +51,15 @@ def is_same(first: float | None, second: float | None) -> bool:
 
 
 def find_schedulers(optimizer: Optimizer) -> list[Any]:
-    """A search of the heap. A scheduler may hold a trainer's wrapper, which has the same groups."""
+    """A search of the heap. A scheduler may hold a trainer's wrapper, which has the same state."""
     every = (o for o in gc.get_objects() if issubclass(type(o), lr_scheduler.LRScheduler))
-    groups = optimizer.param_groups
+    groups, state = optimizer.param_groups, optimizer.state
     owners = ((scheduler, vars(scheduler).get("optimizer")) for scheduler in every)
-    return [s for s, owner in owners if getattr(owner, "param_groups", None) is groups]
+    return [
+        s
+        for s, owner in owners
+        if getattr(owner, "param_groups", None) is groups or getattr(owner, "state", None) is state
+    ]
 
 
 def has_place(scheduler: Any) -> bool:

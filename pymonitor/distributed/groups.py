@@ -6,6 +6,7 @@ from torch import distributed as dist
 from torch.optim import Optimizer
 
 from pymonitor import torch_internals
+from pymonitor.compat import deepspeed
 from pymonitor.distributed.collectives import (
     Collective,
     HorovodCollective,
@@ -59,6 +60,8 @@ def find_ranks(
     current: Ranks, optimizer: Optimizer, model: MeasuredModel, choice: GroupChoice
 ) -> Ranks:
     """Ranks that have met stay as they are, since a second meeting needs all of them."""
+    if deepspeed.is_stepping():
+        raise NotImplementedError(deepspeed.REFUSAL)
     collective: Collective
     if is_horovod(optimizer) and choice != "local":
         collective = HorovodCollective(optimizer)
@@ -121,8 +124,6 @@ def _refuse_unsupported(optimizer: Optimizer, model: Model | None, parameters: P
             "pymonitor cannot guard FullyShardedDataParallel (FSDP1), whose shards look like whole "
             "tensors. Use torch.distributed.fsdp.fully_shard (FSDP2)"
         )
-    if any(map(torch_internals.is_deepspeed_shard, parameters.tensors)):
-        raise NotImplementedError("pymonitor cannot guard parameters that DeepSpeed ZeRO shards")
     if any(_is_zero(m) and torch_internals.overlaps_with_ddp(m) for m in members_of(optimizer)):
         raise NotImplementedError(
             "pymonitor cannot guard ZeroRedundancyOptimizer with overlap_with_ddp=True, which "

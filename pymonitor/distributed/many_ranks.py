@@ -25,10 +25,18 @@ from pymonitor.model.table import MeasuredModel, Rows
 
 
 class ManyRanks(Ranks):
-    def __init__(self, collective: Collective, optimizer: Optimizer, model: MeasuredModel):
+    def __init__(
+        self,
+        collective: Collective,
+        optimizer: Optimizer,
+        model: MeasuredModel,
+        has_same_weights: bool = False,
+    ) -> None:
         self._collective, self._optimizer, self._model = collective, optimizer, model
         # DDP and Horovod see to it that the ranks begin alike.
-        self._has_same_weights = is_horovod(optimizer) or find_ddp(model.module) is not None
+        self._has_same_weights = (
+            has_same_weights or is_horovod(optimizer) or find_ddp(model.module) is not None
+        )
         self._is_replicated: Sequence[bool] = ()
         is_data_parallel = replicas.is_data_parallel(model, len(collective.members))
         self._inputs = InputWatch(model.module if is_data_parallel else None)
@@ -85,8 +93,7 @@ class ManyRanks(Ranks):
             self._check_agreement(shapes)
             self._shapes_agreed = shapes
         words = _native.message_words(len(params), layers, len(members))
-        copies = [len(members) / shards.count_shards(param) for param in params]
-        contrasts = replicas.contrasts(self._optimizer, self._model, members, self._collective.rank)
+        copies, contrasts = self._count_replicas()
         self._is_replicated = list(map(bool, contrasts))
         with torch.inference_mode(False), devices.waits_allowed(device):
             return Exchange(
@@ -96,6 +103,13 @@ class ManyRanks(Ranks):
                 rank=self._collective.rank,
                 members=members,
             )
+
+    def _count_replicas(self) -> tuple[list[float], list[float]]:
+        """Each parameter's `replicas` and `contrasts`, as an `Exchange` has them."""
+        params, members = self._model.parameters.tensors, self._collective.members
+        copies = [len(members) / shards.count_shards(param) for param in params]
+        rank = self._collective.rank
+        return copies, replicas.contrasts(self._optimizer, self._model, members, rank)
 
     def _check_agreement(self, shapes: object) -> None:
         """Messages of different lengths would hang. So would a check that only some ranks fail."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from pymonitor.compat import deepspeed
 from pymonitor.distributed.collectives import is_horovod
 from pymonitor.guard.delegate import DelegatingOptimizer
 from pymonitor.model.naming import Model
@@ -39,6 +40,8 @@ def check_wrappable(given: object, model: object) -> None:
     if not (model is None or isinstance(model, nn.Module)):
         raise TypeError(f"model must be a torch.nn.Module or None, not {_describe(model)}")
     members: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if any(map(deepspeed.owns, (*members, model))):
+        raise NotImplementedError(deepspeed.REFUSAL)
     if not members:
         raise ValueError("optimizer is an empty list: give at least one")
     for member in members:

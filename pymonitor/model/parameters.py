@@ -16,6 +16,8 @@ _gradient_of = operator.attrgetter("grad")
 class Parameters:
     """`tensors`, `names` and `meshes` run side by side. A plain tensor's mesh is `None`."""
 
+    partition = ""  # how the gradients are cut among the ranks, where the tensors do not show it
+
     def __init__(self, optimizer: Optimizer, get_model: ModelReference = lambda: None) -> None:
         self._optimizer, self._get_model = optimizer, get_model
         self._adopt([param for group in optimizer.param_groups for param in group["params"]])
@@ -34,6 +36,10 @@ class Parameters:
     def device(self) -> torch.device:
         """The first parameter's."""
         return self.tensors[0].device if self.tensors else torch.device("cpu")
+
+    def group_numbers(self) -> dict[Tensor, int]:
+        groups = enumerate(self._optimizer.param_groups)
+        return {param: number for number, group in groups for param in group["params"]}
 
     def named_now(self) -> list[tuple[str, Tensor]]:
         names = _name_params(self._optimizer.param_groups, self._get_model())

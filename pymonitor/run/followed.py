@@ -41,11 +41,12 @@ class FollowedOptimizer(Observer):
         runs: Runs,
         get_loaders: Callable[[], Loaders],
         on_drop: Callable[["FollowedOptimizer"], None],
+        pending: PendingStep | None = None,
     ) -> None:
         self._on_drop: Callable[[FollowedOptimizer], None] | None = None
         self.optimizer, self._runs, self._get_loaders = optimizer, runs, get_loaders
         self.reference = reference
-        self.pending = PendingStep(Parameters(optimizer))
+        self.pending = pending or PendingStep(Parameters(optimizer))
         self.thread: int | None = None
         self.is_active, self.has_seen_loader = True, False
         self._monitor: Monitor | None = None

@@ -17,6 +17,7 @@ from pymonitor.run.followed import FollowedOptimizer
 from pymonitor.run.loaders import Loaders
 from pymonitor.run.messages import Messages
 from pymonitor.run.options import Options
+from pymonitor.run.pending import PendingStep
 from pymonitor.run.runs import Runs
 from pymonitor.run.unfinished import UnfinishedStep
 from pymonitor.run.watched import ProgramsCall, WatchedOptimizer
@@ -73,19 +74,24 @@ class Optimizers:
         self.attempt(self.runs.release)
         timing.expect_no_steps()
 
-    def follow(self, optimizer: Optimizer, own: Any) -> FollowedOptimizer:
+    def follow(
+        self, optimizer: Optimizer, own: Any, pending: PendingStep | None = None
+    ) -> FollowedOptimizer:
         thread = self.thread
         followed = FollowedOptimizer(
-            own, weakref.ref(optimizer), self.runs, lambda: thread.loaders, self._note_drop
+            own, weakref.ref(optimizer), self.runs, lambda: thread.loaders, self._note_drop, pending
         )
         self.followed[id(optimizer)] = followed
         return followed
 
     def watch(self, optimizer: Optimizer) -> WatchedOptimizer:
         watched = WatchedOptimizer(self.follow(optimizer, weakref.proxy(optimizer)), self.runs)
+        self.keep(optimizer, watched)
+        return watched
+
+    def keep(self, optimizer: Optimizer, watched: WatchedOptimizer) -> None:
         self.watched[id(optimizer)] = watched
         torch_internals.keep_with(optimizer, watched)
-        return watched
 
     def follow_wrapper(self, wrapper: MonitoredOptimizer, is_earlier: bool) -> None:
         followed, monitor = self.follow(wrapper, wrapper._inner), weakref.proxy(wrapper._monitor)

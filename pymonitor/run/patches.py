@@ -6,6 +6,8 @@ slows every layer and changes what the compiler sees. There is no hook for a bac
 """
 
 import functools
+import operator
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +38,7 @@ class Patches:
         patches: tuple[tuple[str, Callable[[Any], None]], ...] = (
             ("torch", self._patch_torch),
             ("safetensors.torch", self._patch_safetensors),
+            ("deepspeed", self._patch_deepspeed),
             ("multiprocessing.spawn", self._patch_spawning),
             ("multiprocessing.process", self._patch_children),
             *((name, self._patch_launcher) for name in lightning.LAUNCHERS),
@@ -121,6 +124,17 @@ class Patches:
             return route(original, *args, **kwargs)
 
         self._replacements.set(safetensors, "save_file", save_file)
+
+    def _patch_deepspeed(self, _: Any) -> None:
+        """If a method is gone, none is replaced, and the optimizer says so when it is stepped."""
+        from pymonitor.compat.deepspeed import ENGINE, METHODS
+
+        module, name = ENGINE
+        engine = getattr(sys.modules.get(module), name, object)
+        if METHODS.keys() <= vars(engine).keys():
+            for name, method in METHODS.items():
+                replacement = self._intercepted(getattr(engine, name), f"engines.{method}")
+                self._replacements.set(engine, name, replacement)
 
     def _noticing(self, set_up: _Function) -> _Function:
         @functools.wraps(set_up)
@@ -213,10 +227,12 @@ class Patches:
         return intercepted(original, self._route(method))
 
     def _route(self, method: str) -> _Function:
+        method_of = operator.attrgetter(method)
+
         def route(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
             # A replacement outlives `undo` wherever a program has kept it.
             if self._is_applied and (watcher := self._find_watcher()):
-                return getattr(watcher, method)(original, *args, **kwargs)
+                return method_of(watcher)(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         return route

@@ -13,6 +13,7 @@ from pymonitor.capture.losses import LossSum, Stamp
 from pymonitor.capture.passes import Fetched
 from pymonitor.model.parameters import Parameters
 from pymonitor.run.loaders import Loaders, trim
+from pymonitor.run.master_copies import MasterCopies
 
 
 class GradientStats(NamedTuple):
@@ -47,7 +48,14 @@ class PendingStep(LossSum):
     def __init__(self, parameters: Parameters) -> None:
         self._last_batch = self._last_batch_stepped = 0
         self.has_scaler = False
+        self.copies = MasterCopies()
         super().__init__(parameters)
+
+    @property
+    def steps_copies(self) -> bool:
+        """Whether the program fills the gradients itself. See Note [Master copies]."""
+        is_indirect = self.is_fed_indirectly and not self.parameters.has_dtensors
+        return is_indirect and self.passes > 0 and self.has_gradients()
 
     def end_step(self) -> None:
         self._last_batch_stepped = self._last_batch

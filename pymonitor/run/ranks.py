@@ -6,6 +6,8 @@ It goes through the job's store, since a collective would hang if some rank were
 import enum
 import time
 import zlib
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import distributed as dist
@@ -20,6 +22,7 @@ from pymonitor.model.parameters import Parameters
 from pymonitor.model.rates import read_rates
 
 _PATIENCE_SECONDS = 10.0
+_uses: Counter[str] = Counter()
 
 
 class RankAgreement(enum.Enum):
@@ -29,13 +32,14 @@ class RankAgreement(enum.Enum):
     MISSING = "missing"  # some rank is not watched, or does not step this optimizer
 
 
-def meet(key: str, optimizer: Optimizer, parameters: Parameters, is_stage: bool) -> RankAgreement:
-    """Every rank gets the same answer."""
+def meet(key: str, describe: Callable[[], object], is_stage: bool) -> RankAgreement:
+    """Every rank gets the same answer. Those that are alike describe themselves alike."""
     if world_size() == 1:
         return RankAgreement.ALIKE
     store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-    keys = [f"pymonitor/{key}/{rank}" for rank in range(world_size())]
-    store.set(keys[dist.get_rank()], f"{_fingerprint(optimizer, parameters)} {is_stage}")
+    key = _unused(key)
+    keys = [f"{key}/{rank}" for rank in range(world_size())]
+    store.set(keys[dist.get_rank()], f"{zlib.crc32(repr(describe()).encode())} {is_stage}")
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (are_all_here := store.check(keys)) and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -48,7 +52,7 @@ def meet(key: str, optimizer: Optimizer, parameters: Parameters, is_stage: bool)
         unlike = RankAgreement.STAGES if set(stages) == {"True"} else RankAgreement.UNLIKE
         seen = RankAgreement.ALIKE if len(set(prints)) == 1 else unlike
     # The first to conclude decides for all, since the last may arrive as another gives up.
-    return RankAgreement(store.compare_set(f"pymonitor/{key}", "", seen.value).decode())
+    return RankAgreement(store.compare_set(key, "", seen.value).decode())
 
 
 def agree_on(folder: Path) -> Path:
@@ -56,7 +60,7 @@ def agree_on(folder: Path) -> Path:
     if world_size() == 1:
         return folder
     store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-    return folder.with_name(store.compare_set("pymonitor/folder", "", folder.name).decode())
+    return folder.with_name(store.compare_set(_unused("folder"), "", folder.name).decode())
 
 
 def choose_group(
@@ -70,10 +74,15 @@ def choose_group(
     return dist.group.WORLD if agreement is RankAgreement.ALIKE else "local"
 
 
-def _fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
+def _unused(key: str) -> str:
+    """The store outlasts a block of `pymonitor.watch`, and has that block's answers."""
+    _uses[key] += 1
+    return f"pymonitor/{key}-{_uses[key]}"
+
+
+def sample_of(optimizer: Optimizer, parameters: Parameters) -> object:
     tensors = [] if parameters.has_dtensors else [*parameters.tensors, *parameters.gradients()]
     dense = (tensor for tensor in tensors if tensor is not None and not tensor.is_sparse)
     with devices.waits_allowed(parameters.device):
         sample = [tensor.detach().flatten()[:4].tolist() for tensor in dense]
-    rates = read_rates(optimizer.param_groups)
-    return str(zlib.crc32(repr((sample, rates)).encode()))
+    return sample, read_rates(optimizer.param_groups)

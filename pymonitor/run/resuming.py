@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from pymonitor.backends import devices
 from pymonitor.backends.scalars import Scalar
 from pymonitor.capture import tensor_hashes
-from pymonitor.capture.resuming import count_steps, read
+from pymonitor.capture.resuming import AtLoad, count_steps, read
 from pymonitor.capture.schedules import LoadedRates
 from pymonitor.errors import suppress_ours
 from pymonitor.formats import run_folders, steps
@@ -68,13 +68,13 @@ def holds_weights(saved: object, names: Sequence[str], depth: int = _MAX_DEPTH) 
     return any(holds_weights(part, names, depth - 1) for part in _parts_of(saved, depth))
 
 
-def note_saving(monitor: Monitor, has_optimizer: bool) -> None:
+def note_saving(monitor: Monitor, has_optimizer: bool, fingerprint: Callable[[], str]) -> None:
     """The program is about to save the optimizer's state, or only its weights."""
     guard, files = monitor.guard, monitor.plug_in("files")
     if has_optimizer:
         monitor.note_save()
     if files.writes and monitor.recorder.writer:
-        state = _fingerprint(guard.optimizer, guard.model.parameters)
+        state = fingerprint()
         at_save = monitor.plug_in("resumes").at_save()
         at_save = at_save and at_save._replace(is_weights_alone=not has_optimizer)
         line = steps.saved_line(state, guard.first_step + guard.steps, at_save)
@@ -89,7 +89,7 @@ def note_saving_of_freed(saved: list[Any], state_id: int, folder: RunFolder, ste
         if type(states) is dict and state_id in map(id, states.values()) and folder.home:
             groups = state_dict["param_groups"]
             listed = [states.get(number) for group in groups for number in group["params"]]
-            line = steps.saved_line(_fingerprint_of(listed, groups, []), step)
+            line = steps.saved_line(fingerprint_of(listed, groups, []), step)
             wait_for_writers_leaving(folder.home)
             with suppress_ours(OSError), contextlib.ExitStack() as stack:
                 stack.callback(folder.release)
@@ -99,9 +99,11 @@ def note_saving_of_freed(saved: list[Any], state_id: int, folder: RunFolder, ste
 class Start(NamedTuple):
     """What a program has towards its first step."""
 
-    is_loaded: bool  # its optimizer
+    at_load: AtLoad | None  # if its optimizer has been loaded
+    fingerprint: Callable[[], str]  # as `note_saving` was given it
     loss: Scalar | None
     epoch_batches: int | None
+    step: int | None = None  # if the program keeps a count of its own
 
 
 def resume(monitor: Monitor, options: Options, start: Start) -> int:
@@ -112,10 +114,10 @@ def resume(monitor: Monitor, options: Options, start: Start) -> int:
         wait_for_writers_leaving(home)
         own = run_folders.runs_in(home)
         runs = own + _runs_nearby(options, home)
-        if start.is_loaded:
+        if start.at_load:
             # A program may also go on from a save of its own, with a new model and optimizer.
             every = runs + ([options.folder] if home != options.folder else [])
-            found = _find_state(every, _fingerprint(optimizer, guard.model.parameters))
+            found = _find_state(every, start.fingerprint())
         found = found or _find_weights(runs[:_MAX_NEIGHBOURS], optimizer, start)
         if found:
             run, monitor.plug_in("resumes").saved = found
@@ -123,9 +125,9 @@ def resume(monitor: Monitor, options: Options, start: Start) -> int:
                 files.folder.identity = run_folders.identity_of(run)
     if found and found[1].step:
         return found[1].step
-    return (
-        count_steps([*optimizer.state.values(), *optimizer.param_groups]) if start.is_loaded else 0
-    )
+    if start.step is not None:
+        return start.step
+    return count_steps([*optimizer.state.values(), *optimizer.param_groups]) if start.at_load else 0
 
 
 def _parts_of(saved: object, depth: int) -> Iterator[Any]:
@@ -136,12 +138,12 @@ def _parts_of(saved: object, depth: int) -> Iterator[Any]:
     return itertools.islice(items, _MAX_ITEMS if depth else 0)
 
 
-def _fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
+def fingerprint(optimizer: Optimizer, parameters: Parameters) -> str:
     states = [optimizer.state.get(param) for param in parameters.tensors]
-    return _fingerprint_of(states, optimizer.param_groups, parameters.tensors)
+    return fingerprint_of(states, optimizer.param_groups, parameters.tensors)
 
 
-def _fingerprint_of(states: list[Any], groups: list[Any], weights: list[Tensor]) -> str:
+def fingerprint_of(states: list[Any], groups: list[Any], weights: list[Tensor]) -> str:
     """Of the parameters' states, or of the weights if there are none. It waits for the device."""
     entries = [
         state[key] for state in states if isinstance(state, dict) for key in sorted(state, key=str)

@@ -1,5 +1,6 @@
 """Gives each optimizer that steps its model, its ranks and its folder."""
 
+import functools
 import gc
 import itertools
 import weakref
@@ -13,8 +14,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
 from pymonitor.backends.base import Backend
-from pymonitor.backends.scalars import Scalar
-from pymonitor.capture.resuming import AtLoad
 from pymonitor.checks.loop.helpers.modes import is_training
 from pymonitor.distributed.collectives import job_rank, world_size
 from pymonitor.formats import run_folders
@@ -57,7 +56,6 @@ class Follower(Protocol):
     pending: PendingStep
 
     def attach(self, monitor: Monitor) -> None: ...
-    def unscaled_loss(self, grad_scale: Scalar | None) -> Scalar | None: ...
 
 
 class _ParameterMarks:
@@ -114,9 +112,17 @@ class Runs:
         return InitialModelState(is_training(model), statistics, Traffic())
 
     def begin(
-        self, follower: Follower, guards: bool, initial: InitialModelState, at_load: AtLoad | None
-    ) -> tuple[Monitor, Stages | None] | None:
-        """For a bare optimizer that is about to take its first step."""
+        self,
+        follower: Follower,
+        make_guard: Callable[[str], Guard],
+        initial: InitialModelState,
+        start: resuming.Start,
+        mute: tuple[str, ...] = (),
+    ) -> Monitor | None:
+        """For an optimizer that is about to take its first step.
+
+        `make_guard` gets a key under which the ranks can meet.
+        """
         self._begun += 1
         if self._begun > MAX_OPTIMIZERS:
             self.say(f"neither records nor guards any optimizer after the first {MAX_OPTIMIZERS}.")
@@ -127,13 +133,13 @@ class Runs:
         optimizer, parameters = follower.optimizer, follower.pending.parameters
         parameters.refresh()
         earlier = self._find_earlier(optimizer, parameters)
-        guard, stages = self._make_guard(optimizer, parameters, guards, initial)
+        guard = make_guard(str(self._begun))
         # A guard sees what the program has clipped, and the cure would be to edit the program.
         settings = Settings(
             policy=guard.policy,
             log_dir=self.options.folder,
             name=earlier.name if earlier else self._next_name(),
-            mute=self.options.mute + (("already_clipped",) if guard.enforces else ()),
+            mute=self.options.mute + mute + (("already_clipped",) if guard.enforces else ()),
         )
         monitor = Monitor(guard, settings, settings.find_folder())
         monitor.plug_in("loop").restart(initial.is_training)
@@ -145,14 +151,13 @@ class Runs:
             monitor.plug_in("batches").epochs, files.folder = earlier.epochs, earlier.folder
             earlier.folder.is_settled = False  # the earlier writer may still be closing
         self._add_run(monitor, optimizer.__class__, parameters.tensors)
-        is_loaded = at_load is not None
-        self._open(monitor, None if earlier else _start_of(follower, is_loaded))
+        self._open(monitor, None if earlier else start)
         # Accelerate loads even an empty state, and a program may have loaded its weights alone.
-        monitor.is_loaded = (is_loaded and bool(optimizer.state)) or (
+        monitor.is_loaded = (start.at_load is not None and bool(optimizer.state)) or (
             guard.first_step > 0 and not earlier
         )
-        monitor.plug_in("resumes").at_load = at_load
-        return monitor, stages
+        monitor.plug_in("resumes").at_load = start.at_load
+        return monitor
 
     def join_wrapper(self, monitor: Monitor) -> None:
         """A wrapper that the program made keeps its settings, and gets a folder if it has none."""
@@ -162,7 +167,7 @@ class Runs:
             monitor.use_folder(self.options.folder / (name or ""))
             monitor.recorder.reopen_on_next_step()
             self._add_run(monitor, Optimizer, [], name)
-        self._trace(monitor.guard.model.module)
+        self.trace(monitor.guard.model.module)
         if job_rank(monitor.guard.optimizer) == 0:
             folder = monitor.plug_in("files").folder
             self._messages.report_at_exit(folder, _describe(monitor.guard))
@@ -228,11 +233,19 @@ class Runs:
     def _monitors(self) -> set[Monitor]:
         return {*self._wrappers, *filter(None, (run.monitor() for run in self._runs.values()))}
 
-    def _make_guard(
-        self, optimizer: Optimizer, parameters: Parameters, guards: bool, initial: InitialModelState
+    def make_guard(
+        self, key: str, follower: Follower, guards: bool, initial: InitialModelState
     ) -> tuple[Guard, Stages | None]:
+        optimizer, parameters = follower.optimizer, follower.pending.parameters
         model, is_stage = find_model(parameters.tensors), initial.traffic.has_gone_both_ways()
-        agreement = ranks.meet(f"{self._begun}-{guards}", optimizer, parameters, is_stage)
+        sample = functools.partial(ranks.sample_of, optimizer, parameters)
+        agreement = ranks.meet(f"{key}-{guards}", sample, is_stage)
+        may_be_shards = agreement in (ranks.RankAgreement.UNLIKE, ranks.RankAgreement.MISSING)
+        if may_be_shards and model is None and follower.pending.steps_copies:
+            # See Note [Master copies].
+            raise NotImplementedError(
+                "it steps copies of the weights, of which this rank may hold only a share"
+            )
         if agreement is ranks.RankAgreement.MISSING:
             unguarded = ", and does not guard, since the ranks would drift apart" if guards else ""
             self.say(
@@ -240,7 +253,7 @@ class Runs:
                 f"{unguarded}. To watch them all, start them with `torchrun -m pymonitor run`."
             )
             guards = False
-        self._trace(model)
+        self.trace(model)
         measured = MeasuredModel(
             optimizer, refer_weakly(model), initial.statistics if guards else None
         )
@@ -270,7 +283,7 @@ class Runs:
             self._messages.report_at_exit(files.folder, subject)
             if files.folder.path:
                 self._messages.announce(subject, files.folder.path, guard.enforces)
-            if start and start.is_loaded and not guard.first_step and guard.optimizer.state:
+            if start and start.at_load and not guard.first_step and guard.optimizer.state:
                 self.say(f"cannot tell how many steps {subject} has taken, so it counts from 0.")
 
     def _add_run(
@@ -281,7 +294,7 @@ class Runs:
             name, kind, _ParameterMarks(params), weakref.ref(monitor), monitor.guard.backend, folder
         )
 
-    def _trace(self, model: Model | None) -> None:
+    def trace(self, model: Model | None) -> None:
         if self.tracing and model is not None:
             self.tracing.add(model)
 
@@ -297,13 +310,6 @@ class Runs:
                 if run.monitor() is None:
                     return run
         return None
-
-
-def _start_of(follower: Follower, is_loaded: bool) -> resuming.Start:
-    orders = [fetched.batch.order for fetched in follower.pending.batches[-1:]]
-    length = orders[0].length if orders and orders[0] else None
-    scale = vars(follower.optimizer).get("grad_scale")  # which a scaler leaves for a fused one
-    return resuming.Start(is_loaded, follower.unscaled_loss(scale), length)
 
 
 def _describe(guard: Guard) -> str:

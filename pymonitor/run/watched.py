@@ -21,12 +21,15 @@ from pymonitor.backends.measurement import Measurement
 from pymonitor.backends.scalars import Scalar
 from pymonitor.capture.resuming import AtLoad
 from pymonitor.checks import timing
+from pymonitor.compat import deepspeed
 from pymonitor.distributed.collectives import is_horovod
 from pymonitor.errors import raise_if_programs
 from pymonitor.guard.delegate import SCALER_ATTRIBUTES, read_scaling
 from pymonitor.guard.eligibility import check_wrappable
 from pymonitor.guard.halt import TrainingDiverged
 from pymonitor.guard.monitor import Monitor
+from pymonitor.guard.step import Guard
+from pymonitor.run import resuming
 from pymonitor.run.barrier import StepBarrier
 from pymonitor.run.followed import FollowedOptimizer
 from pymonitor.run.loaders import Loaders
@@ -54,6 +57,8 @@ class ProgramsCall:
 
 
 class WatchedOptimizer:
+    is_stepped_by_engine = False
+
     def __init__(self, followed: FollowedOptimizer, runs: Runs) -> None:
         self.followed, self.optimizer, self._runs = followed, followed.optimizer, runs
         self.calls = 0
@@ -74,6 +79,13 @@ class WatchedOptimizer:
 
     def check_kind(self) -> None:
         """Call it before the first step."""
+        if deepspeed.is_stepping():  # see Note [DeepSpeed's step]
+            self.followed.is_active = False
+            self._say(
+                "does not know how this version of DeepSpeed steps {}, so it neither records nor "
+                "guards these steps."
+            )
+            return
         caught: list[warnings.WarningMessage] = []
         with contextlib.ExitStack() as stack:
             # The check warns of these, and the program's filters may raise. But any change to the
@@ -101,6 +113,10 @@ class WatchedOptimizer:
                 self._save_hook.remove()
             if self.monitor:
                 self.monitor.guard.inner.unfuse_counters()
+
+    def fingerprint(self) -> str:
+        """Of what a checkpoint would hold now. It waits for the device."""
+        return resuming.fingerprint(self.optimizer, self.followed.pending.parameters)
 
     def weight_versions(self) -> list[int]:
         return list(map(version_of, self.followed.pending.parameters.tensors))
@@ -161,18 +177,31 @@ class WatchedOptimizer:
 
     def _ready_monitor(self) -> Monitor | None:
         if self.monitor is None:
-            if is_horovod(self.optimizer):
-                raise NotImplementedError("under Horovod, wrap it in a MonitoredOptimizer")
-            begun = self._runs.begin(self.followed, self.guards, self._initial, self.at_load)
-            if begun is None:
+            if (monitor := self._begin()) is None:
                 self.followed.is_active = False
                 return None
-            self.monitor, self._stages = begun
+            self.monitor = monitor
             self.guards = self.monitor.guard.enforces
         if self.monitor.guard.backend.is_capturing():
             self._say("cannot see the steps of {} that are replayed from a CUDA graph.")
             return None
         return self.monitor
+
+    def _begin(self) -> Monitor | None:
+        if is_horovod(self.optimizer):
+            raise NotImplementedError("under Horovod, wrap it in a MonitoredOptimizer")
+        start = self._start(self.at_load)
+        return self._runs.begin(self.followed, self._make_guard, self._initial, start)
+
+    def _make_guard(self, key: str) -> Guard:
+        guard, self._stages = self._runs.make_guard(key, self.followed, self.guards, self._initial)
+        return guard
+
+    def _start(self, at_load: AtLoad | None) -> resuming.Start:
+        orders = [fetched.batch.order for fetched in self.followed.pending.batches[-1:]]
+        length = orders[0].length if orders and orders[0] else None
+        scale = vars(self.optimizer).get("grad_scale")  # which a scaler leaves for a fused one
+        return resuming.Start(at_load, self.fingerprint, self.followed.unscaled_loss(scale), length)
 
     def _record(
         self, monitor: Monitor, call: ProgramsCall | None, loaders: Loaders, overflowed: bool
@@ -237,6 +266,16 @@ class WatchedOptimizer:
         self._say("goes on with each rank's own loss, and no longer compares the ranks.")
 
     def _loss(self, grad_scale: Scalar | None) -> Scalar | None:
+        pending = self.followed.pending
+        if pending.steps_copies and (
+            doubt := pending.copies.doubt_about_loss(pending.passes, pending.has_scaler)
+        ):
+            pending.total = None
+            self._say(
+                f"leaves out a loss {doubt}, because {{}} steps copies of the weights. Its norms "
+                "are of the gradients as the program hands them over."
+            )
+            return None
         if (loss := self.followed.unscaled_loss(grad_scale)) is not None:
             self._is_loss_accounted_for = True
             return loss

@@ -5,7 +5,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ from pymonitor.run.options import Options
 from pymonitor.run.pending import PendingStep
 from pymonitor.run.watched import ProgramsCall, WatchedOptimizer
 from pymonitor.telemetry.writer import wait_for_closing_writers
+
+if TYPE_CHECKING:
+    from pymonitor.run.engines import Engines
 
 _Original = Callable[..., Any]
 
@@ -65,6 +68,12 @@ class Watcher:
 
     def release(self) -> None:
         self._optimizers.release()
+
+    @functools.cached_property
+    def engines(self) -> "Engines":
+        from pymonitor.run.engines import Engines
+
+        return Engines(self._optimizers)
 
     def look_at_unfinished_step(self, error: BaseException | None) -> None:
         self._ending.look_at_unfinished_step(error)
@@ -149,7 +158,9 @@ class Watcher:
             if (monitor := watched.monitor) and watched.followed in active:
                 names = monitor.guard.model.parameters.names
                 if optimizers or resuming.holds_weights(obj, names):
-                    self._attempt(resuming.note_saving, monitor, bool(optimizers))
+                    self._attempt(
+                        resuming.note_saving, monitor, bool(optimizers), watched.fingerprint
+                    )
         if optimizers:
             self._runs.note_saving(optimizers)
 
@@ -233,7 +244,8 @@ class Watcher:
             return True
         if not watched.calls:
             self._attempt(watched.check_kind)
-        return not watched.followed.is_active
+            self._optimizers.has_seen_step |= not watched.followed.is_active
+        return watched.is_stepped_by_engine or not watched.followed.is_active
 
     def _note_backward(
         self,
@@ -244,9 +256,10 @@ class Watcher:
     ) -> None:
         for pending in backward.add_to_owners(loss_of(tensors, seeds)):
             self._thread.loaders.choose()
-            by_pending[pending].note_backward(
-                next(iter(tensors)) if isinstance(tensors, list | tuple) else tensors
-            )
+            root = next(iter(tensors)) if isinstance(tensors, list | tuple) else tensors
+            by_pending[pending].note_backward(root)
+            if pending.is_fed_indirectly:
+                pending.copies.note_backward(root, seeds is not None)
 
     def _note_result(self, followed: FollowedOptimizer, loss: object) -> None:
         """A closure's, which has run no backward pass."""
