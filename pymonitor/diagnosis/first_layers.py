@@ -15,6 +15,8 @@ from pymonitor.formats.steps import NORM_INTERVAL
 
 # The measurements that show what is usual for a parameter.
 _USUAL_SAMPLES = 5
+# Fewer than these can all be tiny by chance, as the updates of a single bias are.
+_FEWEST_SAMPLES = 3
 # At most so many are named, and none with less than this share of the first, which only followed.
 _NAMED, _FOLLOWER = 3, 1 / 10
 # A bad gradient shows in the loss only after its update.
@@ -96,7 +98,7 @@ def _in_weights(curve: Curve, onset: int, end: int) -> Iterator[FirstLayers]:
         if _typical(growth[is_grown]) >= _ALL_MOVED:
             continue
         when = f"at step {step}" + (", before the loss rose," if step < onset else "")
-        if now and step < end:
+        if now >= _FEWEST_SAMPLES and step < end:
             rises = updates[:, now] / np.fmax.reduce(updates[:, past], axis=1)
             is_large = ratios[:, now] >= _typical(ratios[:, now])
             if top := _standing_out(rises, is_large, _LARGER_UPDATE * max(_typical(rises), 1)):

@@ -1,6 +1,5 @@
 """The reading end of the record ring."""
 
-import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -78,8 +77,9 @@ class RingReader:
             if ring is not rings[-1] and not ring.is_captured:
                 self._rings.remove(ring)
                 self._dropped_by_old_rings += ring.dropped
-        if self.first_step:
-            return [dataclasses.replace(r, step=self.first_step + r.step) for r in records]
+        for record in records if self.first_step else ():
+            # Nobody else has it yet, and a copy would take longer than decoding it did.
+            object.__setattr__(record, "step", self.first_step + record.step)
         return records
 
     def _find_context(self, context_id: int, clock: int) -> StepContext:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from pymonitor import Policy, diagnose
+from pymonitor import MonitoredOptimizer, Policy, diagnose
 from pymonitor.cli import main
 from tests.checks.curve.networks import network, train
 
@@ -77,3 +77,14 @@ def test_gradient_that_precedes_the_rise_is_named():
     # The last layer has more than doubled since the start, and that is not a sign.
     evidence = first_rise(f for f in findings if f.step >= 150).evidence
     assert (evidence["layers"], evidence["layers_step"]) == (["2.weight"], 150)
+
+
+def test_bias_whose_first_updates_were_tiny_by_chance_is_not_blamed():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(8, 1)
+    with MonitoredOptimizer(torch.optim.SGD(model.parameters(), 0.002), model) as optimizer:
+        for x in torch.randn(100, 16, 8):
+            (loss := (model(x) - x.sum(1, keepdim=True)).square().mean()).backward()
+            optimizer.step(loss=loss)
+            optimizer.zero_grad()
+    assert not any(finding.evidence.get("layers") for finding in optimizer.findings())
