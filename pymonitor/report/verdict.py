@@ -80,6 +80,9 @@ def _lost(report: Report, fatal: list[Finding], causes: list[Finding]) -> RunVer
     causes = [cause for cause in causes if cause.evidence.get("cause") != "no_gradient"]
     if causes and not is_ending:
         advice = f"Start with the {causes[0].code} finding, which may be the cause"
+        if causes[0].severity == "error":  # which needs its fix in any case
+            headline, advice = _describe(causes[0])
+            what += f", and {headline}"
     signs = (first.step, evidence.get("warning_step"), evidence.get("lr_step"))
     back = min((step for step in signs if step is not None and is_step(step)), default=0)
     if (report.curve["step"] < back).sum() < ENOUGH_POINTS:

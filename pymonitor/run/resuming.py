@@ -104,6 +104,7 @@ class Start(NamedTuple):
     loss: Scalar | None
     epoch_batches: int | None
     step: int | None = None  # if the program keeps a count of its own
+    is_earlier: bool = False  # its optimizer was there before us, and may never have been loaded
 
 
 def resume(monitor: Monitor, options: Options, start: Start) -> int:

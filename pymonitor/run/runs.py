@@ -152,11 +152,12 @@ class Runs:
             earlier.folder.is_settled = False  # the earlier writer may still be closing
         self._add_run(monitor, optimizer.__class__, parameters.tensors)
         self._open(monitor, None if earlier else start)
-        # Accelerate loads even an empty state, and a program may have loaded its weights alone.
-        monitor.is_loaded = (start.at_load is not None and bool(optimizer.state)) or (
-            guard.first_step > 0 and not earlier
-        )
-        monitor.plug_in("resumes").at_load = start.at_load
+        resumes = monitor.plug_in("resumes")
+        if resumes.saved or not start.is_earlier:
+            # Accelerate loads even an empty state, and a program may have loaded its weights alone.
+            has_state = start.at_load is not None and bool(optimizer.state)
+            monitor.is_loaded = has_state or (guard.first_step > 0 and not earlier)
+            resumes.at_load = start.at_load
         return monitor
 
     def join_wrapper(self, monitor: Monitor) -> None:

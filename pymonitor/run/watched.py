@@ -65,6 +65,7 @@ class WatchedOptimizer:
         self.needs_no_closure = False  # to have its gradients, as far as its steps have shown
         # It has a state already if it comes out of a pickle.
         self.at_load = AtLoad.of(self.optimizer) if self.optimizer.state else None
+        self.is_earlier = False  # see `Watcher.notice`
         self.monitor: Monitor | None = None
         self.guards = runs.options.guards
         self._initial = runs.prepare(followed.pending.parameters)
@@ -201,7 +202,8 @@ class WatchedOptimizer:
         orders = [fetched.batch.order for fetched in self.followed.pending.batches[-1:]]
         length = orders[0].length if orders and orders[0] else None
         scale = vars(self.optimizer).get("grad_scale")  # which a scaler leaves for a fused one
-        return resuming.Start(at_load, self.fingerprint, self.followed.unscaled_loss(scale), length)
+        loss = self.followed.unscaled_loss(scale)
+        return resuming.Start(at_load, self.fingerprint, loss, length, is_earlier=self.is_earlier)
 
     def _record(
         self, monitor: Monitor, call: ProgramsCall | None, loaders: Loaders, overflowed: bool

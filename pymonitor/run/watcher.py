@@ -57,9 +57,9 @@ class Watcher:
             if watched.monitor:
                 watched.monitor.is_loaded = True
             else:
-                watched.at_load = self._attempt(AtLoad.of, optimizer)
-        else:
-            self._attempt(self._optimizers.watch, optimizer)
+                watched.at_load, watched.is_earlier = self._attempt(AtLoad.of, optimizer), False
+        elif watched := self._attempt(self._optimizers.watch, optimizer):
+            watched.is_earlier = is_earlier
         return True
 
     @property

@@ -84,6 +84,17 @@ def test_blocks_and_the_cells_between_them_train_as_without_us(tmp_path, guard, 
     assert losses_in(tmp_path / "second") == expected[20:]
     assert [step["step"] for step in read_steps(tmp_path / "second")] == list(range(20, 30))
     assert faults(first) == faults(second) == {}
+    assert "resumed" not in repr(second)
+
+
+def test_checkpoint_that_an_earlier_cell_has_loaded_is_compared_with_its_save(tmp_path):
+    with pymonitor.watch(log_dir=tmp_path):
+        (cells := Cells()).train()
+        torch.save([cells.model.state_dict(), cells.optimizer.state_dict()], tmp_path / "saved.pt")
+    (cells := Cells()).optimizer.load_state_dict(torch.load(tmp_path / "saved.pt")[1])
+    with pymonitor.watch(log_dir=tmp_path) as run:
+        cells.train()
+    assert faults(run)["bad_resume"].evidence["lost"] == ["weights"]
 
 
 def test_schedule_that_is_made_in_one_block_does_not_hide_the_steps_from_the_next(tmp_path):
@@ -285,7 +296,7 @@ def test_optimizer_left_on_the_old_model_is_named(tmp_path, how, is_wrapped):
     found = faults(run)
     assert "left on an old model" in found["not_in_optimizer"].message
     assert found["not_in_optimizer"].evidence["parameters"][:2] == ["0.weight", "0.bias"]
-    assert "no_gradient" not in found
+    assert not {"no_gradient", "bad_resume"} & found.keys()
     assert "backward()" not in " ".join(finding.message for finding in found.values())
 
 

@@ -96,7 +96,9 @@ def test_healthy_block_shows_its_charts_and_can_be_run_again(cells):
 
 
 def test_optimizer_on_the_old_model_is_named(cells):
-    assert "The optimizer was left on an old model" in shown(cells["old model"])
+    verdict = "and the optimizer was left on an old model. Next: Make the optimizer again."
+    assert verdict in shown(cells["old model"])
+    assert "resume" not in shown(cells["old model"])
 
 
 def test_guard_skips_the_bad_sample_and_names_it(cells):

@@ -1,8 +1,8 @@
-"""A parameter of the model gets gradients, and nothing updates it.
+"""A parameter of the model gets gradients, and nothing updates it. If that is true of the whole
+model, the optimizer was left on an old one.
 
-All of them do if the optimizer was left on an old model. A backbone that is frozen only by leaving
-it out of the optimizer is reported, since `requires_grad_(False)` would save its backward pass. A
-layer that the model does not hold is not seen.
+A backbone that is frozen only by leaving it out of the optimizer is reported, since
+`requires_grad_(False)` would save its backward pass. A layer outside the model is not seen.
 """
 
 import gc

@@ -82,4 +82,4 @@ def test_optimizer_that_is_left_on_an_old_model_is_named():
             loss.backward()
             optimizer.step(loss=loss)
     finding = only(optimizer.findings(), "dead_run")
-    assert (finding.step, "make the optimizer again" in finding.message) == (30, True)
+    assert (finding.step, "was left on an old model" in finding.message) == (30, True)
