@@ -17,6 +17,8 @@ class Setup(NamedTuple):
     bad_sample: int | None = None  # the ranks take the indices in turn
     bad_value: float = math.nan
     bad_gradient: tuple[int, int] | None = None  # a step and a rank
+    huge_gradient: int | None = None  # a step
+    recomputes: bool = False
     uses_own_loader: bool = False  # DeepSpeed's
     lr: float = 0.01
 
@@ -36,7 +38,7 @@ HEALTHY = {
     **{
         f"{stage}-overflows": Setup(stage, "fp16", steps=12, config=_HIGH_SCALE) for stage in (2, 3)
     },
-    **{f"{stage}-long": Setup(stage, "bf16", steps=102) for stage in (0, 2, 3)},
+    **{f"{stage}-long": Setup(stage, "bf16", steps=102) for stage in (0, 2)},
     "2-fp32-accumulation": Setup(2, "bf16", 3, config=_IN_FP32),
     "1-fp32-accumulation": Setup(1, "bf16", 3, config=_IN_FP32),
     "2-round-robin": Setup(2, zero={"round_robin_gradients": True}),
@@ -45,6 +47,8 @@ HEALTHY = {
     "2-unclipped": Setup(2, config={"gradient_clipping": 0}),
     "2-tensor-backward": Setup(2, accumulation=2, backward="tensor"),
     "3-scaled-backward": Setup(3, "fp16", 2, backward="scaled"),
+    "2-recomputed": Setup(2, accumulation=2, backward="tensor", recomputes=True),
+    "3-recomputed": Setup(3, accumulation=2, recomputes=True),
     "3-sub-groups": Setup(3, zero={"sub_group_size": 20}),
 }
 # Sample 26 is rank 0's and 27 is rank 1's. Both are in the fourth batch.

@@ -10,6 +10,7 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from torch import distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.finetuning.deepspeed_cases import BATCH, Setup
@@ -22,15 +23,21 @@ type(get_accelerator()).is_fp16_supported = lambda _: True
 class Network(nn.Module):
     """It has sizes that two ranks cannot share evenly, a frozen layer and a tied weight."""
 
-    def __init__(self):
+    def __init__(self, recomputes=False):
         super().__init__()
+        self.recomputes = recomputes
         self.frozen = nn.Linear(5, 5).requires_grad_(False)
         self.first, self.norm = nn.Linear(5, 9), nn.LayerNorm(9)
         self.second, self.tied, self.head = nn.Linear(9, 9), nn.Linear(9, 9), nn.Linear(9, 1)
         self.tied.weight = self.second.weight
 
     def forward(self, inputs):
-        hidden = self.norm(self.first(inputs + self.frozen(inputs) / 8))
+        hidden = self.first(inputs + self.frozen(inputs) / 8)
+        hidden = (
+            checkpoint(self.norm, hidden, use_reentrant=True)
+            if self.recomputes
+            else self.norm(hidden)
+        )
         return self.head(hidden + self.tied(self.second(hidden).tanh()).tanh())
 
 
@@ -61,7 +68,7 @@ def make_config(setup):
 
 
 def make_engine(setup, wrap=lambda optimizer, model: optimizer):
-    model = Network()
+    model = Network(setup.recomputes)
     matrices, others = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
     groups = [{"params": matrices}, {"params": others, "lr": setup.lr / 2, "weight_decay": 0}]
     optimizer = wrap(torch.optim.AdamW(groups, setup.lr), model)
@@ -121,6 +128,8 @@ def train(setup, probes=False, engine=None, until=None):
         loss = functional.mse_loss(outputs.float(), targets)
         if setup.bad_gradient == (engine.global_steps, dist.get_rank()):
             loss = loss + (outputs.float() * 0).sqrt().sum()
+        if setup.huge_gradient == engine.global_steps:
+            loss = loss + (outputs - outputs.detach()).sum() * 1e25
         if setup.backward == "engine":
             engine.backward(loss)
         else:

@@ -181,6 +181,7 @@ CASES = {
     **{name: functools.partial(resumed, *case) for name, case in RESUMED.items()},
     **{f"wrapped-{stage}": functools.partial(wrapped, stage) for stage in range(4)},
     "guarded": functools.partial(direct, Setup(2, "bf16", bad_sample=27), guards=True),
+    "huge_gradient": functools.partial(direct, Setup(2, huge_gradient=3)),
     "traced": functools.partial(direct, Setup(3, bad_gradient=(3, 0)), traces=True),
     **{
         case.__name__: case

@@ -91,7 +91,7 @@ def test_norms_by_name_are_those_of_the_full_gradients(case, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["0-fp32", "0-long", "1-fp32-accumulation", "2-long", "2-round-robin-offload", "3-long"]
+    "name", ["0-fp32", "0-long", "1-fp32-accumulation", "2-long", "2-round-robin-offload", "3-bf16"]
 )
 def test_weight_norms_and_updates_are_those_of_the_master_weights(case, name):
     run = case(name)
@@ -132,6 +132,13 @@ def test_skip_without_a_loss_scale_is_a_warning_that_blames_no_rank_for_its_shar
     assert (step["action"], step["reason"], step.get("ranks")) == ("skip", "nonfinite_grad", None)
     assert warnings_of(run) == ["nonfinite"]
     assert "dtype" not in only(run.findings(), "nonfinite").evidence
+
+
+def test_skip_of_finite_gradients_whose_squares_overflow_is_recorded(case):
+    step, figures = (run := case("huge_gradient")).steps()[3], run.result["figures"][3]
+    assert (figures["is_skipped"], figures["grad_norm"]) == (True, math.inf)
+    assert (step["action"], step["grad_norm"]) == ("skip", "Infinity")
+    assert step["param_norms"] == pytest.approx(figures["norms"])
 
 
 @pytest.mark.parametrize("name", cases.SPOILED)

@@ -1,12 +1,14 @@
 """Optimizers that step copies of the weights. See Note [Master copies]."""
 
+import json
 import math
 
 import pytest
 import torch
 from torch import nn
 
-from tests.run.programs import loss_on, make_loader, watch_unchanged
+from tests.distributed.launch import torchrun
+from tests.run.programs import Watched, loss_on, make_loader, watch_unchanged
 from tests.support import codes
 
 
@@ -69,3 +71,20 @@ def test_loss_that_is_multiplied_is_recorded_for_the_models_own_weights(tmp_path
 
     run = watch_unchanged(program, tmp_path)
     assert run.column("loss") == run.result
+
+
+@pytest.mark.slow
+def test_ranks_get_the_whole_norm_or_are_told_that_nothing_is_recorded(tmp_path):
+    torchrun(2, "-m", "tests.run.sharded_optimizers", str(tmp_path))
+
+    def load(name):
+        return Watched(*json.loads((tmp_path / f"{name}.json").read_text()), tmp_path / name)
+
+    for run in map(load, ("zero_redundancy", "whole_copies")):
+        assert run.column("grad_norm") == pytest.approx(run.result)
+        assert None not in run.column("loss")
+        assert codes(run.findings()) == []
+        assert "pymonitor run:" not in run.said
+    for name, reason in (("fsdp1", "FSDP1"), ("shares_of_copies", "may hold only a share")):
+        assert reason in load(name).said
+        assert not (tmp_path / name / "steps.jsonl").exists()
