@@ -57,7 +57,7 @@ class HostSnapshot:
             if _is_plain(part):
                 buffer = self._buffers[path].copy_(part, non_blocking=devices.is_cuda(part.device))
             else:
-                buffer = self._buffers[path] = part.to(devices.HOST, copy=True)
+                buffer = self._buffers[path] = _copy_on(devices.HOST, part)
             return _Stored(buffer, part.device, shards.joiner_for(value))
 
         self._tree = _map_leaves(store, tree)
@@ -93,7 +93,7 @@ def _restored(stored: Any, live: Any, memo: dict[int, Any]) -> Any:
     if isinstance(stored, _Stored):
         part = shards.local(live).detach() if isinstance(live, Tensor) else None
         if part is None or not _fits(part, stored.buffer) or part.layout != torch.strided:
-            return stored.as_whole(stored.buffer.to(stored.device, copy=True))
+            return stored.as_whole(_copy_on(stored.device, stored.buffer))
         part.copy_(stored.buffer)
         return live
     if isinstance(stored, dict):
@@ -106,6 +106,15 @@ def _restored(stored: Any, live: Any, memo: dict[int, Any]) -> Any:
         pairs = zip(stored, live if is_alike else [None] * len(stored), strict=True)
         return type(stored)(_restored(item, own, memo) for item, own in pairs)
     return copy.deepcopy(stored, memo)
+
+
+def _copy_on(device: torch.device, tensor: Any) -> Any:
+    """A subclass's own `to` may share the tensors inside it, as that of torchao's state does."""
+    if not hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided:
+        return tensor.to(device, copy=True)
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: _copy_on(device, getattr(tensor, name)) for name in names}
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -151,10 +151,18 @@ def fingerprint_of(states: list[Any], groups: list[Any], weights: list[Tensor]) 
     ]
     tensors = [t for t in entries if isinstance(t, Tensor) and t.ndim] or weights
     spread = tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
-    dense = [t for t in map(shards.local, spread) if t.numel() and not t.is_sparse]
+    dense = [t for t in map(_stored_part, spread) if t.numel() and not t.is_sparse]
     sample = [read(t.detach()[tuple(size // 2 for size in t.shape)]) for t in dense]
     text = repr((sample, count_steps([*states, *groups])))
     return hashlib.sha256(text.encode()).hexdigest()[:IDENTITY_LENGTH]
+
+
+def _stored_part(tensor: Any) -> Tensor:
+    """A quantized state, such as torchao's, cannot be indexed, but the codes inside it can."""
+    part: Any = shards.local(tensor)
+    while hasattr(part, "__tensor_flatten__"):
+        part = getattr(part, part.__tensor_flatten__()[0][0])
+    return part  # type: ignore[no-any-return]
 
 
 def _runs_nearby(options: Options, home: Path) -> list[Path]:
