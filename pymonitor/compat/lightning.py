@@ -1,16 +1,18 @@
 """What we know of Lightning's insides. It is published under two names, and this serves both."""
 
+import contextlib
 import importlib
-import importlib.util
+import sys
 from collections.abc import Sized
 from types import FrameType
 from typing import Any
 
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 # Given several devices, it runs the script again for each further rank, with these commands.
 LAUNCHERS = [f"{package}.strategies.launchers.subprocess_script" for package in _PACKAGES]
 COMMAND_MAKERS = ("_basic_subprocess_cmd", "_hydra_subprocess_cmd")
-EVALUATION_LOOPS = [f"{package}.loops.evaluation_loop" for package in _PACKAGES[::2]]
+EVALUATION_LOOPS = [f"{package}.loops.evaluation_loop" for package in _TRAINERS]
 
 
 def evaluation_metrics(trainer: Any) -> dict[str, Any]:
@@ -18,8 +20,9 @@ def evaluation_metrics(trainer: Any) -> dict[str, Any]:
     return {} if trainer.sanity_checking else dict(trainer._logger_connector._callback_metrics)
 
 
-def callback_class() -> Any:
-    return _imported("callbacks").Callback
+def callback_classes() -> list[type]:
+    """Each package's trainer knows a callback by its own base class."""
+    return [importlib.import_module(f"{name}.callbacks").Callback for name in _packages_in_use()]
 
 
 def is_asking_about_scaling(frame: FrameType | None) -> bool:
@@ -60,5 +63,14 @@ def training_loaders(trainer: Any) -> Any:
 
 
 def _imported(module: str) -> Any:
-    name = "lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"
-    return importlib.import_module(f"{name}.{module}")
+    return importlib.import_module(f"{_packages_in_use()[0]}.{module}")
+
+
+def _packages_in_use() -> list[str]:
+    """Those that the program has imported, or else all that it could import later."""
+    for name in () if any(map(sys.modules.get, _TRAINERS)) else _TRAINERS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    if names := [name for name in _TRAINERS if sys.modules.get(name)]:
+        return names
+    raise ModuleNotFoundError("this needs lightning or pytorch_lightning", name="lightning")

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["MonitorCallback"]
 
 
-class MonitorCallback(lightning.callback_class()):  # type: ignore[misc]
+class MonitorCallback(*lightning.callback_classes()):  # type: ignore[misc]
     """Wraps each optimizer, with these arguments of `MonitoredOptimizer`.
 
     Attributes:

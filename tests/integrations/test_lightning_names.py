@@ -2,12 +2,14 @@
 
 import importlib
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from pymonitor import MonitoredOptimizer
+from tests.run.programs import watch
 from tests.support import only, run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -42,25 +44,26 @@ def fit(package, folder, callbacks, configure=lambda optimizer: optimizer):
 
 
 def bad_samples(name, folder):
+    """As the callback names them, and as `pymonitor run` does."""
     from pymonitor.integrations.lightning import MonitorCallback
 
-    fit(importlib.import_module(name), folder, [callback := MonitorCallback()])
-    return only(callback.monitors[0].findings(), "bad_samples").evidence["indices"]
+    package = importlib.import_module(name)
+    fit(package, folder, callback := MonitorCallback())  # in no list, so its class is checked
+    watched = watch(lambda: fit(package, folder, []), Path(folder, "watched"))
+    findings = callback.monitors[0].findings(), watched.findings()
+    return [only(each, "bad_samples").evidence["indices"] for each in findings]
 
 
-@pytest.mark.parametrize("name", PACKAGES)
-def test_bad_sample_is_named(name, tmp_path):
-    assert bad_samples(name, tmp_path) == [41]
-
-
-def test_only_pytorch_lightning_need_be_installed(tmp_path):
+@pytest.mark.parametrize("absent", ["lightning", "pytorch_lightning lightning_fabric", ""])
+def test_bad_sample_is_named_with_either_package_or_both_installed(absent, tmp_path):
+    names = [name for name in PACKAGES if name.partition(".")[0] not in absent.split()]
     source = f"""
         import sys
-        sys.modules["lightning"] = None
+        sys.modules.update(dict.fromkeys({absent!r}.split()))
         from tests.integrations.test_lightning_names import bad_samples
-        print(bad_samples("pytorch_lightning", {str(tmp_path)!r}))
+        print([bad_samples(name, {str(tmp_path)!r} + "/" + name) for name in {names}])
     """
-    assert run_python(source).stdout == "[41]\n"
+    assert run_python(source).stdout == f"{[[[41], [41]] for _ in names]}\n"
 
 
 def scheduled(optimizer):
