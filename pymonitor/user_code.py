@@ -33,6 +33,10 @@ def owner_of(file: str) -> Owner:
     return Owner.LIBRARY if any(map(path.is_relative_to, (_STANDARD, *_PACKAGES))) else Owner.USER
 
 
+def is_ours(file: str) -> bool:
+    return Path(file).is_relative_to(_OURS)
+
+
 def users_line(stack: Iterable[tuple[str, int]]) -> tuple[str, int]:
     """Of files and lines, the innermost first. A program that is installed counts as a library."""
     real = (place for place in stack if not place[0].startswith(("<string", "<eval_with_key")))

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from types import FrameType
 from typing import Any
 
 import psutil
@@ -20,7 +21,7 @@ from pymonitor.outputs import host_memory
 from pymonitor.outputs.run_folder import RunFolder
 from pymonitor.telemetry import threads
 from pymonitor.telemetry.vitals import resident_bytes
-from pymonitor.user_code import users_line
+from pymonitor.user_code import is_ours, users_line
 
 _MAX_TEXT = 500
 # A loader's worker, like a spawned rank, hands on its traceback as text.
@@ -162,9 +163,18 @@ def text_of(error: BaseException) -> str:
     return ""
 
 
+def _callers(error: BaseException) -> list[tuple[FrameType, int]]:
+    """A trainer tells of an error that has yet to reach the program's line, the nearest first."""
+    caller = error.__traceback__.tb_frame.f_back if error.__traceback__ else None
+    stack = traceback.walk_stack(caller) if caller else ()
+    # Above `pymonitor run` there is only its launcher.
+    return list(itertools.takewhile(lambda each: not is_ours(each[0].f_code.co_filename), stack))
+
+
 def _describe(error: BaseException) -> dict[str, Any]:
     text, _, quoted = text_of(error).partition(_QUOTED_TRACEBACK)
-    own = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    frames = [*reversed(_callers(error)), *traceback.walk_tb(error.__traceback__)]
+    own = [(frame.f_code.co_filename, line) for frame, line in frames]
     stack = [*own, *((file, int(line)) for file, line in _QUOTED_FRAME.findall(quoted))]
     file, line = users_line(reversed(stack))
     unindented = itertools.filterfalse(lambda each: each.startswith(" "), quoted.splitlines())

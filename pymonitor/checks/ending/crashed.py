@@ -15,6 +15,13 @@ CHECK = Check(
     precedence=245,
 )
 
+_NO_GRAPH = "does not require grad and does not have a grad_fn"  # as backward() says it
+_WHY_NO_GRAPH = (
+    "So no trainable parameter led to the loss. They may all be frozen, as an adapter is that PEFT "
+    "loads without is_trainable=True, or lie in a reentrant checkpoint after a frozen embedding, "
+    "which use_reentrant=False mends. Otherwise look for no_grad() or detach()."
+)
+
 
 def find(run: EndedRun) -> Finding | None:
     ending, failure = run.ending, run.ending.failure
@@ -27,6 +34,7 @@ def find(run: EndedRun) -> Finding | None:
     if failure and failure.how == "exception":
         said = words(
             run.describe_exception(),
+            _WHY_NO_GRAPH if _NO_GRAPH in failure.text else "",
             "That is how a rank fails when another has gone." if ending.has_lost_contact else "",
             run.describe_silent_ranks(),
             None if ending.has_lost_contact else run.describe_batch(),

@@ -253,3 +253,19 @@ def test_ending_of_a_real_process(tmp_path, way, case):
     assert reported(tmp_path / "out")["state"] == state
     finding = only(diagnose(tmp_path / "out"), "crashed")
     assert (finding.step, {key: finding.evidence[key] for key in evidence}) == (12, evidence)
+
+
+def test_loss_with_no_graph_is_explained(tmp_path):
+    with contextlib.suppress(RuntimeError), (run := Run(log_dir=tmp_path)).optimizer:
+        run.settle(2)
+        torch.ones(()).backward()
+    assert "They may all be frozen" in only(diagnose(tmp_path), "crashed").message
+
+
+def test_programs_line_is_named_though_a_library_ends_the_block(tmp_path):
+    library = {}
+    source = "def train(optimizer):\n    with optimizer:\n        raise KeyError"
+    exec(compile(source, pytest.__file__, "exec"), library)
+    with contextlib.suppress(KeyError):
+        library["train"](Run(log_dir=tmp_path).settle(2).optimizer)
+    assert only(diagnose(tmp_path), "crashed").evidence["file"] == __file__
