@@ -79,7 +79,7 @@ class Signs(NamedTuple):
 
 
 def read(curve: Curve, losses: Losses, layers: DeadLayers | None, has_no_gradient: bool) -> Signs:
-    steps, updates = _typical_updates(curve)
+    steps, updates = typical_updates(curve)
     stretches = np.diff(steps, append=curve.step_at(-1) + 1)
     at_most = np.fmax(updates, np.append(updates[1:], np.nan))
     looks, rates = curve.take(curve.has("agreement")), curve["lr"][curve.has("lr")]
@@ -104,7 +104,7 @@ def read(curve: Curve, losses: Losses, layers: DeadLayers | None, has_no_gradien
     )
 
 
-def _typical_updates(curve: Curve) -> tuple[list[int], Floats]:
+def typical_updates(curve: Curve) -> tuple[list[int], Floats]:
     """Leaves out biases and what began at 0, for which any update is many times the norm."""
     steps, names, ratios = curve.by_layer("update_ratios", at_most=_MEASUREMENTS)
     _, first_names, norms = curve.by_layer("weight_norms", at_most=1)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymonitor.diagnosis.evidence import Words, words
+from pymonitor.diagnosis.learning_signs import typical_updates
 from pymonitor.diagnosis.losses import FIRST_ROWS, Losses
 
 # Momentum and Adam's averages take about this long to pass a new rate on to the loss.
@@ -66,9 +67,7 @@ def too_high_at_first(losses: Losses, start: int) -> FirstUpdates | None:
     curve = losses.curve.take(slice(start + 1))
     if start >= FIRST_ROWS or not (curve.has("scale_invariant").any() and curve.has("lr").all()):
         return None
-    _, _, ratios = curve.by_layer("update_ratios")
-    # The lower median, since what starts at zero is dwarfed by any update.
-    typical = np.sort(ratios, axis=0)[(len(ratios) - 1) // 2] if ratios.size else ratios
+    _, typical = typical_updates(curve)
     ratio = typical[np.isfinite(typical)].max(initial=0)
     return FirstUpdates(float(curve["lr"].max()), float(ratio)) if ratio > _HUGE_UPDATE else None
 

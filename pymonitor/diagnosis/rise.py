@@ -10,6 +10,7 @@ from pymonitor.diagnosis import rate_change
 from pymonitor.diagnosis.curve import Floats, runs_of
 from pymonitor.diagnosis.excursions import LEVEL_ROWS, SETTLING_ROWS, Excursion
 from pymonitor.diagnosis.losses import FIRST_ROWS, NOISE_ROWS, Losses, block_medians
+from pymonitor.diagnosis.rate_change import FirstUpdates
 
 # In multiples of the untrained model's loss. No harder task is expected to be as bad as this.
 WELL_ABOVE_THE_START = 3
@@ -243,6 +244,10 @@ class Rise:
     def rate_change(self) -> rate_change.RateChange | None:
         slack = 0 if self.jumps else _ONSET_SLACK
         return rate_change.before(self.losses, self.excursion.start, slack)
+
+    @cached_property
+    def first_updates(self) -> FirstUpdates | None:
+        return rate_change.too_high_at_first(self.losses, self.excursion.start)
 
     @cached_property
     def warning_row(self) -> int | None:

@@ -143,6 +143,14 @@ def _grade(rise: Rise, ends_dead: bool) -> Grade:
         return Grade("info", "no_measure")
     if rise.is_from_lucky_start:
         return Grade("info", "slight")
+    grade = _grade_by_shape(rise)
+    # A pretrained model has a low loss to lose, though the log shows no fall.
+    if grade.severity == "info" and rise.first_updates and not rise.is_slight:
+        return Grade("warning", "blew_up")
+    return grade
+
+
+def _grade_by_shape(rise: Rise) -> Grade:
     alarm, change = rise.excursion.alarm, rise.rate_change
     if not change and guessing.has_task_grown(rise.losses.curve, rise.step):
         return Grade("info", "stages" if rise.jumps > 1 else "larger_targets")

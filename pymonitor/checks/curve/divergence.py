@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymonitor.diagnosis import first_layers, let_through, rate_change
+from pymonitor.diagnosis import first_layers, let_through
 from pymonitor.diagnosis.evidence import Context, Evidence, Words, gravity, words
 from pymonitor.diagnosis.finding import counted
 from pymonitor.diagnosis.first_layers import FirstLayers
@@ -173,7 +173,7 @@ def _measure(run: RunView, rise: Rise, grade: Grade) -> Divergence:
         is_sudden=warning_step is None and rise.jumps > 0,
         warning_step=warning_step,
         rate_change=rise.rate_change,
-        first_updates=rate_change.too_high_at_first(rise.losses, rise.excursion.start),
+        first_updates=rise.first_updates,
         layers=first_layers.find(
             run.without_fault_skips, warning_step or rise.step, rise.step, None
         ),

@@ -274,3 +274,19 @@ def test_rise_that_a_blind_guess_shares_is_a_change_of_targets(guess_after, is_a
     guesses = np.where(STEPS % 20, np.nan, np.where(STEPS < 600, 2, guess_after))
     findings = findings_for(loss, guess_loss=guesses, model_loss=loss)
     assert (only(findings, "divergence").severity == "info") == is_a_note
+
+
+@pytest.mark.parametrize(("update", "severity"), [(1.5, "warning"), (0.02, "info")])
+def test_pretrained_model_that_its_adapters_first_updates_have_damaged(update, severity):
+    """LoRA's B starts at zero, so A has no gradient at first, and B's ratio means nothing."""
+    loss = np.append(0.5, 1.8 + 3 * np.exp(-STEPS[:119] / 4)) * jitter(0)[:120] ** 0.3
+    rows = [
+        {"step": step, "loss": value, "grad_norm": 1 + step % 7 / 7, "lr": [0.2], "action": "apply"}
+        for step, value in enumerate(loss)
+    ]
+    rows[0] |= {"scale_invariant": True, "weight_norms": {"A": 1.6, "B": 0.0}}
+    rows[0]["update_ratios"] = {"A": 0.0, "B": None}
+    rows[1]["update_ratios"] = {"A": update, "B": 0.7}
+    finding = only(findings_of(Curve.of_steps(rows)), "divergence")
+    assert finding.severity == severity
+    assert ("far too high" in finding.message) == (severity == "warning")
