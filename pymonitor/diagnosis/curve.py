@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from pymonitor.diagnosis.names import is_held_out_loss
+from pymonitor.diagnosis.names import is_held_out_loss, main_reward
 from pymonitor.formats.resumes import Resume, from_fields
 from pymonitor.formats.steps import NORM_INTERVAL
 from pymonitor.policy import WayIn
@@ -71,7 +71,8 @@ class Curve:
 
     Attributes:
         columns: By their names in steps.jsonl. `lr` is the highest of the groups' rates. A curve
-            that may be thinned has `row`, which is each row's place in the whole run.
+            that may be thinned has `row`, which is each row's place in the whole run. `reward`
+            is the main one among the metrics that were logged before that step.
         details: By step, what does not fit in a column.
         is_guarded: Whether pymonitor wrote the log, and had a say in the steps.
     """
@@ -87,7 +88,7 @@ class Curve:
         return self.columns[name] if name in self.columns else np.full(len(self), np.nan)
 
     def has(self, name: str) -> Flags:
-        if name in ("loss", "grad_norm"):
+        if name in ("loss", "grad_norm", "reward"):
             return np.equal(self[f"has_{name}"], 1)
         return np.isfinite(self[name])
 
@@ -208,6 +209,10 @@ class Curve:
         }
         for name in present.intersection(("loss", "grad_norm")):
             columns[f"has_{name}"] = _floats([row.get(name) is not None for row in rows])
+        if "metrics" in present:
+            rewards = [_reward_in(row.get("metrics") or {}) for row in rows]
+            if any(has_reward := [reward is not None for reward in rewards]):
+                columns["reward"], columns["has_reward"] = _floats(rewards), _floats(has_reward)
         if "lr" in present:
             columns["lr"] = _floats([_highest_rate(row.get("lr")) for row in rows])
         for name, codes in _CODES.items():
@@ -257,6 +262,11 @@ def evaluations_in(metrics: Mapping[str, Any], step: int) -> list[Evaluation]:
     return [
         Evaluation(name, step, float(value)) for name, value in numbers if is_held_out_loss(name)
     ]
+
+
+def _reward_in(metrics: Mapping[str, Any]) -> Any:
+    name = main_reward(tuple(metrics))
+    return metrics[name] if name and _is_number(metrics[name]) else None
 
 
 def _is_number(value: Any) -> bool:

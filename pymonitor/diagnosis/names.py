@@ -150,6 +150,13 @@ def is_reward(name: str) -> bool:
     return not _REWARD.isdisjoint(words) and _NOT_A_REWARD.isdisjoint(words)
 
 
+@functools.lru_cache(maxsize=64)
+def main_reward(names: tuple[str, ...]) -> str | None:
+    """The training reward as a whole, rather than one of its terms."""
+    rewards = (name for name in names if is_reward(name) and not is_held_out(name))
+    return max(rewards, key=lambda name: _rank("reward", name) or 0, default=None)
+
+
 def is_step(name: str) -> bool:
     return _rank("step", name) is not None
 

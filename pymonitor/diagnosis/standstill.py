@@ -78,6 +78,9 @@ def _frozen(losses: Losses) -> Standstill | None:
 
 def _has_fitted(losses: Losses, start: int) -> bool:
     """Whether the loss rests at its floor, and came down to it rather than dropping out."""
+    has_no_floor = losses.values.min() < 0 or not losses.shows_progress
+    if has_no_floor and losses.values[-1] == 0 and losses.curve.has("reward").any():
+        return False  # a policy's loss, of which the reward tells more
     before = losses.values[max(start - _APPROACH_ROWS, 0) : start]
     rest = np.median(losses.values[start:])
     first = max(losses.first_level, losses.values[0])  # it may fit within the first few steps
@@ -93,7 +96,9 @@ def _has_fitted(losses: Losses, start: int) -> bool:
 
 def _has_paused_before(losses: Losses, start: int) -> bool:
     """With sparse rewards the loss is 0 for long stretches, and then comes back."""
-    longest = np.diff(runs_of(losses.values[:start] == 0)).max(initial=0)
+    # GRPO's loss can be 0 while its gradient is not.
+    is_idle = (losses.values == 0) & ~(losses.curve["grad_norm"] > 0)
+    longest = np.diff(runs_of(is_idle[:start])).max(initial=0)
     if start < FIRST_ROWS and "time" in losses.curve.columns:  # too soon to have seen a pause
         longest = _FROZEN_ROWS
     return bool(losses.values[-1] == 0 and len(losses) - start < _LONGER_PAUSE * longest)

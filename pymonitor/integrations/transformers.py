@@ -13,6 +13,7 @@ from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.capture.passes import is_plain_loader, number_dataset
 from pymonitor.capture.proxies import FollowedLoader, unwrap
 from pymonitor.capture.track import follow_epoch, is_tracked
+from pymonitor.compat.transformers import logged_scalars
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.guard.settings import Settings
 from pymonitor.integrations._shared import adopt, log_evaluations
@@ -99,9 +100,11 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         # The Trainer has just waited for the loss, so this costs no further wait.
         if "loss" in logs and self.monitor and (record := self.monitor.last_step()):
             logs["grad_norm"] = record.grad_norm
-        if self.monitor and self.is_in_train:
-            log_evaluations(self.monitor, logs)
         super().log(logs, *args, **kwargs)
+        if self.monitor and self.is_in_train:
+            # A subclass, such as TRL's, has added its own figures on the way there.
+            for logged in self.state.log_history[-1:]:
+                log_evaluations(self.monitor, logged_scalars(logged))
 
     def _run_epoch(
         self, model: nn.Module, epoch: int, train_dataloader: Any, *args: Any, **kwargs: Any

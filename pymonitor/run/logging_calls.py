@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pymonitor.compat import lightning
+from pymonitor.compat import lightning, transformers
 
 _Scalars = Mapping[str, Any]
 
@@ -19,7 +19,7 @@ def _of_scalars(
 
 
 def _of_trainer(trainer: object, logs: _Scalars, *_: Any, **__: Any) -> _Scalars:
-    return logs
+    return transformers.logged_scalars(logs)
 
 
 def _of_loop(loop: Any, *_: Any, **__: Any) -> _Scalars:

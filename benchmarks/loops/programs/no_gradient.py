@@ -71,7 +71,7 @@ def threshold_between_layers(wrap):
     classify_briefly(wrap, TwoLayers(lambda net, x: net.last((net.first(x) > 0).float())))
 
 
-@mistaken("first.weight", held_out_in=1, known_failure="the layer runs under no_grad()")
+@mistaken("first.weight", held_out_in=1)
 def reentrant_checkpoint_of_the_first_layer(wrap):
     classify_briefly(
         wrap, TwoLayers(lambda net, x: net.last(checkpoint(net.first, x, use_reentrant=True)))

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from pymonitor.capture.batches import Batch, indices_of
+from pymonitor.capture.tokens import IGNORE_INDEX
 from pymonitor.checks.batch.helpers.arrays import arrays_of
 from pymonitor.checks.batch.helpers.base import BatchChecker
+from pymonitor.checks.batch.helpers.empty_sequences import lack_of_labels
 from pymonitor.checks.batch.helpers.faults import (
     MAX_REMEMBERED,
     Candidate,
@@ -51,6 +53,9 @@ class Inspector:
             harmless = self._finder.learn_from_good_step(batches)
             for checker in self._checkers:
                 checker.on_good_step(batches, harmless)
+        # A loss that keeps clear of 0/0, as TRL's does, is 0 for such a step.
+        if record.grad_norm == 0 and (emptiness := lack_of_labels(batches)):
+            return {"empty_input": emptiness.describe(IGNORE_INDEX)}
         return {}
 
     def look_again(self, record: StepRecord, batches: list[Batch]) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymonitor.diagnosis import dead_layers, let_through
-from pymonitor.diagnosis.curve import start_of_final
+from pymonitor.diagnosis.curve import Curve, start_of_final
 from pymonitor.diagnosis.dead_layers import DeadLayers
 from pymonitor.diagnosis.evidence import Context, Evidence, Words, words
 from pymonitor.diagnosis.finding import counted
@@ -22,6 +22,10 @@ CHECK = Check(
     precedence=210,
     once_per=("last_step",),
 )
+
+# One step with no labels may only be where a stall with another cause seems to begin.
+_UNLABELLED_STEPS = 3
+_REWARD_ADVICE = "Check the reward on a few samples"
 
 
 @dataclass(frozen=True)
@@ -81,14 +85,74 @@ class Frozen(DeadRun):
             if self.loss == 0
             else "dead or saturated units, or a loss that is detached from the weights"
         )
+        is_explained = any(
+            f.code == "no_gradient" and f.evidence.get("kind") in ("frozen", "all")
+            for f in context.observed
+        )
         return words(
-            f"{what} from here to the end ({counted(self.rows, 'row')}), so nothing is learned. "
-            f"Look for {suspects}.",
+            f"{what} from here to the end ({counted(self.rows, 'row')}), so nothing is learned.",
+            "The no_gradient finding says why."
+            if is_explained and self.has_no_gradient
+            else f"Look for {suspects}.",
             self.layers.describe() if self.layers else None,
             let_through.told_by(self, context),
             kind="frozen",
             rows=self.rows,
             loss=self.loss,
+        )
+
+
+@dataclass(frozen=True)
+class NoAdvantage(DeadRun):
+    """A policy learns from the differences between its rewards, and there are none."""
+
+    lowest: float  # of the rewards that were logged since
+    highest: float
+
+    def describe(self, context: Context) -> Words:
+        cause = "equal_rewards"
+        if self.severity == "info":
+            why = (
+                "The reward has risen, and the samples of each prompt now earn the same. The "
+                "policy has mastered these prompts, or has settled on one answer to each."
+            )
+        elif np.isnan(self.highest):
+            cause = "nonfinite_reward"
+            why = "The reward is not finite, and such samples are left out. Fix the reward."
+        elif self.lowest == self.highest:
+            why = (
+                f"The reward stays at {self.highest:.4g}, and samples that earn the same have no "
+                "advantage over one another. Check the reward on a few of them: it may expect a "
+                "format that never comes, or an answer that the length limit cuts off."
+            )
+        else:
+            cause = "unknown"
+            why = (
+                "Either the samples of each prompt all earn the same reward, as when they are "
+                "alike, or all their tokens are masked, as those of truncated samples may be."
+            )
+        return words(
+            "The loss and every gradient are exactly 0 from here to the end "
+            f"({counted(self.rows, 'row')}), so nothing is learned. {why}",
+            kind="frozen",
+            rows=self.rows,
+            loss=0.0,
+            cause=cause,
+        )
+
+
+@dataclass(frozen=True)
+class NoLabels(DeadRun):
+    emptiness: str
+
+    def describe(self, context: Context) -> Words:
+        return words(
+            f"Every gradient is exactly 0 from here to the end ({counted(self.rows, 'row')}), so "
+            f"nothing is learned. Each sample of the first such steps {self.emptiness}. See "
+            "whether truncation cuts off the labelled text, or the masking fails to find it.",
+            kind="frozen",
+            rows=self.rows,
+            cause="no_labels",
         )
 
 
@@ -139,6 +203,10 @@ def detect(run: RunView, earlier: list[DeadRun]) -> list[DeadRun]:
         return [Collapsed(step, "error", rows, loss, peak, dead_layers.since(curve, step))]
     if sign == "no_gradient" and dead_layers.has_none_since(curve, step):
         return [NotReached(step, "error", rows)]
+    if sign == "no_gradient" and (emptiness := _lack_of_labels(curve, step)):
+        return [NoLabels(step, "error", rows, emptiness)]
+    if sign == "no_gradient" and loss == 0 and (stalled := _no_advantage(curve, step, rows)):
+        return [stalled]
     if sign != "nonfinite":
         return [
             Frozen(step, "error", rows, loss, sign == "no_gradient", dead_layers.since(curve, step))
@@ -157,6 +225,29 @@ def detect(run: RunView, earlier: list[DeadRun]) -> list[DeadRun]:
     ]
 
 
+def _lack_of_labels(curve: Curve, step: int) -> str | None:
+    said = [curve.details.get(step + n, {}).get("empty_input") for n in range(_UNLABELLED_STEPS)]
+    return said[0] if all(said) else None
+
+
+def _no_advantage(curve: Curve, step: int, rows: int) -> NoAdvantage | None:
+    logged = curve.take(curve.has("reward"))
+    # The first may be a mean that reaches back before this step.
+    before, since = np.split(logged["reward"], [(logged["step"] <= step).sum() + 1])
+    if not len(since):
+        return None
+    finite, before = since[np.isfinite(since)], before[np.isfinite(before)]
+    lowest, highest = map(float, (finite.min(), finite.max()) if len(finite) else (np.nan,) * 2)
+    has_trained = step > curve.step_at(0) and len(before) > 0
+    has_risen = (
+        has_trained
+        and len(finite) > 0
+        and np.median(finite) > before.mean()
+        and highest > before.min()
+    )
+    return NoAdvantage(step, "info" if has_risen else "error", rows, lowest, highest)
+
+
 def summarize(finding: Finding) -> Summary:
     evidence, step = finding.evidence, finding.step
     match evidence.get("kind"):
@@ -167,6 +258,16 @@ def summarize(finding: Finding) -> Summary:
             return Summary(f"pymonitor ended it for a fault at step {step}", advice)
         case "scores":
             return Summary(f"its scores are 0 from step {step} on", "Check the evaluation")
+    match evidence.get("cause"):
+        case "no_labels":
+            advice = "Check the length limit, and how the labels are masked"
+            return Summary(f"every label is masked from step {step} on", advice)
+        case "equal_rewards":
+            return Summary(
+                f"every sample earns the same reward from step {step} on", _REWARD_ADVICE
+            )
+        case "nonfinite_reward":
+            return Summary(f"the reward is not finite from step {step} on", _REWARD_ADVICE)
     if evidence.get("has_no_gradients"):
         advice = "Check that the optimizer holds the parameters of the model that runs"
         return CHECK.summary(finding)._replace(advice=advice)

@@ -216,9 +216,32 @@ class NonfiniteHeldOut(Evidence):
         )
 
 
+@dataclass(frozen=True)
+class NonfiniteReward(Evidence):
+    reward: float
+
+    def describe(self, context: Context) -> Words:
+        return words(
+            f"The reward that was logged after this step was {self.reward}, though the loss was "
+            "finite. A trainer may leave such samples out, with the rest of their group, and then "
+            "learns nothing from them. Make the reward function return a finite number.",
+            origin="reward",
+        )
+
+
 def detect(run: RunView, earlier: list[Evidence]) -> list[Evidence]:
     held_out = of_type(NonfiniteHeldOut, earlier) or list(itertools.islice(_in_held_out(run), 1))
-    return [*_in_training(run, of_type(Nonfinite, earlier)), *held_out]
+    rewards = of_type(NonfiniteReward, earlier) or _in_rewards(run)
+    return [*_in_training(run, of_type(Nonfinite, earlier)), *held_out, *rewards]
+
+
+def _in_rewards(run: RunView) -> list[NonfiniteReward]:
+    """Beside a live gradient, a NaN may only be the mean of no finished episodes."""
+    curve = run.recent
+    rewards, before = curve["reward"][1:], curve.take(slice(-1))
+    is_lost = curve.is_nonfinite("reward")[1:] & (np.isinf(rewards) | (before["grad_norm"] == 0))
+    rows = np.flatnonzero(is_lost & np.isfinite(before["loss"]) & run.is_new(curve["step"][1:]))
+    return [NonfiniteReward(curve.step_at(row), "warning", float(rewards[row])) for row in rows[:1]]
 
 
 def _in_held_out(run: RunView) -> Iterator[NonfiniteHeldOut]:
@@ -297,6 +320,7 @@ def summarize(finding: Finding) -> Summary:
         "input": ("an input", "Fix the data or the loader"),
         "gradient": ("a gradient", CHECK.advice),
         "validation": ("a held-out loss", "Check the evaluation"),
+        "reward": ("the reward", "Check the reward function"),
         "message": ("a value", CHECK.advice),
     }.get(origin, ("the loss", CHECK.advice))
     if "column" in evidence:

@@ -1,7 +1,7 @@
 """The loss can fall while the model learns the wrong thing.
 
-The labels are the targets that torch's loss functions are given. They are copied on their device,
-and judged on the host once they have arrived there.
+The labels are the targets that torch's loss functions are given, or else a language model's own
+argument. They are copied on their device, and judged on the host once they have arrived there.
 """
 
 from collections.abc import Generator
@@ -83,7 +83,7 @@ def _watch_tokens(loop: Loop) -> Generator[int, None, bool]:
         with loop.hooks(__name__) as hooks:
             listener = TokenListener(loop.module, hooks)
             yield 1
-        losses, corners = listener.losses, listener.mask_corners
+        losses, corners = listener.losses or listener.labels_given, listener.mask_corners
         runs_causally |= listener.recurs_forwards
         del listener  # and with it any of the program's own tensors
         if corners is not None:

@@ -125,3 +125,19 @@ def test_ignored_labels_are_not_blamed_for_a_gradient_when_the_loss_is_finite():
     findings = run.optimizer.findings()
     assert "bad_samples" not in codes(findings)
     assert "nonfinite" in codes(findings)
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_no_labels_under_a_loss_that_avoids_the_nan(tmp_path, has_labels):
+    data = samples()
+    for sample in () if has_labels else data:
+        sample["labels"][:] = -100
+
+    def summed(model, batch):
+        scores = model(batch["input_ids"]).mT
+        return cross_entropy(scores * (0 if has_labels else 1), batch["labels"], reduction="sum")
+
+    with train(DataLoader(data, 2), summed, log_dir=tmp_path) as optimizer:
+        live = only(optimizer.findings(), "dead_run")
+    assert live == only(diagnose(tmp_path), "dead_run")
+    assert live.evidence.get("cause") == (None if has_labels else "no_labels")

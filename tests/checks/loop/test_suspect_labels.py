@@ -328,3 +328,43 @@ def test_masks_in_which_a_class_never_comes(highest, classes):
     images = torch.randn(230, 2, 1, 6, 6)
     found = train(model, (F.cross_entropy(model(x), masks, ignore_index=255) for x in images))
     assert next((finding.evidence["classes"] for finding in found.values()), None) == classes
+
+
+class FusedLoss(Tokens):
+    """Passes for a model of Transformers', whose loss calls no function of torch's."""
+
+    __module__ = "transformers.models.made_up"
+
+    def __init__(self, is_encoder_decoder=False):
+        super().__init__(END)
+        self.generation_config = SimpleNamespace()
+        self.config.is_encoder_decoder = is_encoder_decoder
+
+    def forward(self, input_ids, labels, shift_labels=None):
+        targets = labels[:, 1:] if shift_labels is None else shift_labels[:, :-1]
+        scores = super().forward(input_ids)[:, :-1].log_softmax(-1)
+        return -scores.gather(-1, targets.clamp(min=0)[..., None])[targets != IGNORED].mean()
+
+
+@pytest.mark.parametrize("masks_the_end", [True, False])
+def test_labels_of_a_fused_loss_are_taken_from_the_models_arguments(masks_the_end):
+    model, batches = FusedLoss(), texts(6)
+    batches[..., -1] = END
+    hidden = END if masks_the_end else 0
+    losses = (
+        model(input_ids=ids, labels=ids.masked_fill(ids == hidden, IGNORED)) for ids in batches
+    )
+    assert list(train(model, losses)) == (["end_token_never_a_label"] if masks_the_end else [])
+
+
+@pytest.mark.parametrize("how", ["as labels", "as shift_labels", "to an encoder"])
+def test_shifted_labels_are_a_mistake_only_where_the_model_shifts_them(how):
+    model = FusedLoss(is_encoder_decoder=how == "to an encoder")
+
+    def loss(ids):
+        shifted = F.pad(ids[:, 1:], (0, 1), value=IGNORED)
+        return model(ids, labels=shifted, shift_labels=shifted if "shift" in how else None)
+
+    assert list(train(model, map(loss, texts()))) == (
+        ["equal_to_inputs"] if how == "as labels" else []
+    )

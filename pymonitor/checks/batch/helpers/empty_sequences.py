@@ -75,6 +75,12 @@ class EmptySequences:
         return [candidate for candidate in candidates if candidate[0] == surest]
 
 
+def lack_of_labels(batches: list[Batch]) -> Emptiness | None:
+    """If no sample of the step has one."""
+    found = (emptiness for emptiness, _, _ in _found_in(batches))
+    return next((e for e in found if e.extent == "step" and e.kind in _OF_LABELS), None)
+
+
 def _rank(emptiness: Emptiness) -> tuple[int, int]:
     return _EXTENTS.index(emptiness.extent), list(_WORDS).index(emptiness.kind)
 

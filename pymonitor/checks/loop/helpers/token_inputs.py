@@ -12,9 +12,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from pymonitor.capture.hooks import Hooks, hookable_modules
 from pymonitor.capture.loss_calls import LossCall
+from pymonitor.capture.tokens import IGNORE_INDEX
 from pymonitor.checks.loop.helpers.readback import can_read
 from pymonitor.checks.loop.helpers.torch_internals import nodes_behind
 from pymonitor.compat.loss_functions import is_plain_call
+from pymonitor.compat.transformers import takes_next_token_labels
 
 # Of each input and each loss call, so many tokens are copied, or else one row.
 _TOKENS = 2**14
@@ -42,12 +44,15 @@ class TokenLoss(NamedTuple):
 class TokenListener:
     """Attributes:
     losses: Those of the step whose targets are as many as some input's tokens.
+    labels_given: The same from the model's own arguments, for a fused loss that calls no function
+        of torch's, as TRL's and Liger's do not.
     mask_corners: Of a square attention mask, if one was passed.
     recurs_forwards: Whether the loss took each place's output of recurrent layers that run one way.
     """
 
     def __init__(self, model: nn.Module, hooks: Hooks) -> None:
         self.losses: list[TokenLoss] = []
+        self.labels_given: list[TokenLoss] = []
         self.mask_corners: Tensor | None = None
         self.recurs_forwards = False
         self._recurrent_outputs: set[tuple[Any, int]] = set()  # as edges of the graph
@@ -57,6 +62,8 @@ class TokenListener:
         is_one_way = not any(isinstance(m, nn.RNNBase) and m.bidirectional for m in model.modules())
         attention = next((m for m in model.modules() if isinstance(m, _TAKE_MASKS)), None)
         for module in (module for module in model.modules() if module in hookable):
+            if takes_next_token_labels(module):
+                hooks.around_forward(module, self._note_labels)
             if isinstance(module, nn.Embedding):
                 hooks.around_forward(module, self._note_tokens)
             elif isinstance(module, nn.RNNBase) and is_one_way:
@@ -70,6 +77,18 @@ class TokenListener:
     def _note_models_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._note_masks(args, kwargs)
         self._note_tokens(args[:1], {})  # which it may make one-hot, and never embed
+
+    def _note_labels(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        tokens: Any = args[0] if args else kwargs.get("input_ids")
+        is_shifted = kwargs.get("shift_labels") is not None
+        labels: Any = kwargs.get("shift_labels" if is_shifted else "labels")
+        if not torch.is_grad_enabled() or len(self.labels_given) >= _LOSSES_A_STEP:
+            return
+        if _is_plain(tokens) and tokens.ndim == 2 and _lies_beside(labels, tokens):
+            mask = mask if _lies_beside(mask := kwargs.get("attention_mask"), tokens) else None
+            pairings = _pair(tokens, labels if is_shifted else labels[:, 1:], mask)
+            if batch_first := next(pairings, None):
+                self.labels_given.append(TokenLoss([batch_first], IGNORE_INDEX))
 
     def _note_masks(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         if not torch.is_grad_enabled():
@@ -117,6 +136,10 @@ def _uses_every_place(loss: Tensor, outputs: set[tuple[Any, int]]) -> bool:
 
 def _is_plain(value: Any) -> bool:
     return is_plain_call(value, value) and can_read(value)
+
+
+def _lies_beside(value: Any, tokens: Tensor) -> bool:
+    return _is_plain(value) and value.shape == tokens.shape
 
 
 def _pair(tokens: Tensor, targets: Tensor, mask: Tensor | None) -> Iterator[Pairing]:
