@@ -36,3 +36,11 @@ def _small_heap():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a tiny random model."""
+    from tests.finetuning.recipes import save_base_model
+
+    return save_base_model(tmp_path_factory.mktemp("base"))
