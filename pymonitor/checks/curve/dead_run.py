@@ -85,15 +85,9 @@ class Frozen(DeadRun):
             if self.loss == 0
             else "dead or saturated units, or a loss that is detached from the weights"
         )
-        is_explained = any(
-            f.code == "no_gradient" and f.evidence.get("kind") in ("frozen", "all")
-            for f in context.observed
-        )
         return words(
             f"{what} from here to the end ({counted(self.rows, 'row')}), so nothing is learned.",
-            "The no_gradient finding says why."
-            if is_explained and self.has_no_gradient
-            else f"Look for {suspects}.",
+            (self.has_no_gradient and _known_cause(context)) or f"Look for {suspects}.",
             self.layers.describe() if self.layers else None,
             let_through.told_by(self, context),
             kind="frozen",
@@ -162,9 +156,8 @@ class NotReached(DeadRun):
         return words(
             "None of the optimizer's parameters has had a gradient from here to the end "
             f"({counted(self.rows, 'row')}).",
-            "The optimizer was left on an old model, as the not_in_optimizer finding says."
-            if any(finding.evidence.get("kind") == "old_model" for finding in context.observed)
-            else "So the loss does not come from them. If the model was built again, copied or "
+            _known_cause(context)
+            or "So the loss does not come from them. If the model was built again, copied or "
             "replaced after the optimizer was made, make the optimizer again. Otherwise check that "
             "backward() is called, with no zero_grad() between it and step().",
             kind="frozen",
@@ -191,6 +184,14 @@ class Collapsed(DeadRun):
             peak=self.peak,
             loss=self.loss,
         )
+
+
+def _known_cause(context: Context) -> str:
+    """Of a lack of gradients, if the loop has shown it."""
+    kinds = {(finding.code, finding.evidence.get("kind")) for finding in context.observed}
+    if ("not_in_optimizer", "old_model") in kinds:
+        return "The optimizer was left on an old model, as the not_in_optimizer finding says."
+    return "The no_gradient finding says why." if ("no_gradient", "frozen") in kinds else ""
 
 
 def detect(run: RunView, earlier: list[DeadRun]) -> list[DeadRun]:

@@ -81,10 +81,10 @@ def test_block_that_a_reentrant_checkpoint_cuts_off(is_reentrant, is_meant_to_tr
 
 
 @pytest.mark.parametrize("is_empty", [True, False])
-def test_frozen_model_is_named_until_it_is_unfrozen(is_empty):
+def test_frozen_model_is_named_until_it_is_unfrozen(is_empty, tmp_path):
     model = nn.Linear(1, 1).requires_grad_(False)
     inner = torch.optim.Adam([{"params": [] if is_empty else list(model.parameters())}])
-    optimizer = MonitoredOptimizer(inner, model)
+    optimizer = MonitoredOptimizer(inner, model, log_dir=tmp_path)
 
     def loss_of(tokens):
         return model(tokens[:, None].float().requires_grad_())
@@ -95,7 +95,8 @@ def test_frozen_model_is_named_until_it_is_unfrozen(is_empty):
     model.requires_grad_()
     if is_empty:
         optimizer.add_param_group({"params": list(model.parameters())})
-    assert gradient_findings(optimizer, loss_of) == []
+    with optimizer:
+        assert gradient_findings(optimizer, loss_of) == []
 
 
 def test_frozen_part_with_an_optimizer_of_its_own_is_no_mistake():
