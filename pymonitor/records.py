@@ -149,6 +149,7 @@ class StepFacts:
     resume: dict[str, Any] | None = None  # the fields of a `Resume`
     scale_invariant: bool = False  # said of the optimizer on the steps that have `vitals`
     way_in: WayIn = "wrapper"  # likewise
+    under_deepspeed: bool = False  # so a skip is DeepSpeed's, and no guard can be turned on
     fingerprint: Any = field(default=None, compare=False)  # a `StepFingerprint`, for its own file
 
     def as_fields(self) -> dict[str, Any]:
@@ -158,6 +159,8 @@ class StepFacts:
             fields["lr"] = self.lr
         if self.unguarded:
             fields["unguarded"] = True
+        if self.under_deepspeed:
+            fields["under_deepspeed"] = True
         if self.takes_turn:
             fields["takes_turn"] = True
         if self.scale_invariant:
@@ -204,6 +207,7 @@ class StepFacts:
             takes_turn="takes_turn" in fields,
             scale_invariant="scale_invariant" in fields,
             way_in=way_in_of(fields),
+            under_deepspeed="under_deepspeed" in fields,
         )
 
 

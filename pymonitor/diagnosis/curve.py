@@ -25,7 +25,7 @@ _NUMBERS = (
     *("drifted", "compared", "drift", "shared_input"),
     *("lost_share", "lost_at_lr", "below_initial_lr"),
     *("guess_loss", "model_loss", "loss_factor", "agreement", "zero_gradients"),
-    *("takes_turn", "scale_invariant", *WAY_IN_FIELDS.values()),
+    *("takes_turn", "scale_invariant", "under_deepspeed", *WAY_IN_FIELDS.values()),
 )
 LayerField = Literal["param_norms", "weight_norms", "update_ratios"]
 _DETAILS = frozenset(
@@ -111,6 +111,10 @@ class Curve:
     def is_watched(self) -> bool:
         """Whether `pymonitor run` wrote the log without `--guard`."""
         return "scaler_skipped" in self.columns
+
+    @property
+    def is_under_deepspeed(self) -> bool:
+        return "under_deepspeed" in self.columns
 
     @property
     def way_in(self) -> WayIn:

@@ -55,6 +55,7 @@ class Engine:
         self._latest: _ByCode | None = None
         self._last_metrics: Mapping[str, Any] = {}
         self._way_in: WayIn = "wrapper"
+        self._can_guard = True
         self.times_settled = 0
         self.resumes: list[resumes.ResumeMark] = []  # those that were abandoned too
 
@@ -65,6 +66,7 @@ class Engine:
         self._note_resumes(part, goes_back)
         if self._way_in == "wrapper" or part.way_in == "block":
             self._way_in = part.way_in
+        self._can_guard &= not part.is_under_deepspeed
         while len(part):
             if not self._history.room:
                 self._settle()
@@ -93,7 +95,7 @@ class Engine:
     ) -> list[Finding]:
         """`observed` is the findings that the steps cannot give. Those that are muted stay out."""
         observed = [finding for finding in observed if finding.code not in muted]
-        worded = functools.partial(_worded, observed, muted, self._way_in)
+        worded = functools.partial(_worded, observed, muted, self._way_in, self._can_guard)
         findings = list(worded(self._look()))
         known = {finding.step for finding in findings}
         for restart, evidence in self._attempts:
@@ -181,11 +183,12 @@ def _worded(
     observed: list[Finding],
     muted: Collection[str],
     way_in: WayIn,
+    can_guard: bool,
     evidence: _ByCode,
     restart: int | None = None,
 ) -> Iterator[Finding]:
     wanted = [(code, each) for code in evidence if code not in muted for each in evidence[code]]
-    context = Context([each for _, each in wanted], observed, way_in)
+    context = Context([each for _, each in wanted], observed, way_in, can_guard)
     causes = [each for each in context.evidence if type(each).explain is not Evidence.explain]
     for code, each in wanted:
         said = each.describe(context)

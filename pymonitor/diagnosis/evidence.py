@@ -57,6 +57,7 @@ class Context:
     evidence: Sequence[Evidence]  # by the precedence of their checks
     observed: Sequence[Finding]  # what the batches, the loop and the rewind showed
     way_in: WayIn
+    can_guard: bool  # if not, no setting of a policy can be advised
 
     def how_to_set(self, name: str, value: str | float) -> str:
         return how_to_set(name, value, self.way_in)

@@ -139,7 +139,8 @@ def _metrics_by_name(members: list[_Member]) -> list[list[list[Series]]]:
 
 
 def _events(report: Report) -> list[Marks]:
-    curve, would = report.curve, "" if report.curve.is_guarded else "would be "
+    curve = report.curve
+    would = "" if curve.is_guarded or curve.is_under_deepspeed else "would be "
     edges = curve["step"][curve.epoch_starts()]
     has_edges = len(edges) <= min(_MAX_EPOCHS, len(curve) / 4) and len(report.fits) == 1
     marks = [Marks("epoch", "new epoch", edges)] if has_edges else []

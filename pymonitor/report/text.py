@@ -61,12 +61,16 @@ def describe_guard(report: Report) -> str:
         where = f" ({which} {', '.join(map(str, sorted(named)))})" if count else ""
         return f"{counted(count, 'step')}{where}"
 
-    if curve.is_watched and (spoiled := _first_spoiling_step(curve)) is not None:
+    skipped = tell(counts.skipped, counts.first_skips, "first")
+    spoiled = _first_spoiling_step(curve) if curve.is_watched else None
+    if curve.is_under_deepspeed:
+        applied = f", and applied a gradient that was not finite at step {spoiled}"
+        return f"DeepSpeed skipped {skipped}{'' if spoiled is None else applied}."
+    if spoiled is not None:
         # The later steps would have had other weights, so their verdicts say nothing.
         guarding = how_to_turn_on("guard", curve.way_in)
         return f"Nothing was guarded. With {guarding}, step {spoiled} would have been skipped."
     subject = "The guard" if curve.is_guarded else "On these points the default guard would have"
-    skipped = tell(counts.skipped, counts.first_skips, "first")
     clipped = tell(counts.clipped, [step for _, step in counts.hardest_clips], "hardest")
     return f"{subject} skipped {skipped} and clipped {clipped}."
 

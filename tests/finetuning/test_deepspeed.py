@@ -146,6 +146,8 @@ def test_nan_that_deepspeed_applies_is_a_dead_run(case, name):
     run = case(name)
     assert "skip" not in run.column("action")
     assert only(run.findings(), "dead_run").step == 3
+    assert "applied a gradient that was not finite at step 3" in run.said
+    assert "--guard" not in run.said
     assert only(run.findings(), "bad_samples").evidence["indices"] == [27]
 
 
@@ -153,6 +155,7 @@ def test_guard_says_that_it_guards_nothing(case):
     run = case("guarded")
     assert "guards nothing under DeepSpeed" in run.said
     assert "is watching" in run.said
+    assert "DeepSpeed skipped 1 step (at 3)." in run.said
     assert_has_figures(run, run.result["figures"])
 
 

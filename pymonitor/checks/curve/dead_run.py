@@ -59,7 +59,7 @@ class NeverFiniteAgain(DeadRun):
         return words(
             f"{what}, so nothing is learned. {go} back to a checkpoint before this step.",
             ""
-            if self.has_rewinds
+            if self.has_rewinds or not context.can_guard
             else f"{context.how_to_set('on_divergence', 'rewind')} replaces broken weights by "
             "itself.",
             let_through.told_by(self, context),

@@ -124,7 +124,7 @@ class Divergence(Evidence):
         return f"{go_back} The rise was sudden, and the curve does not show its cause."
 
     def _about_rewinding(self, context: Context) -> str | Words:
-        if (step := self.rewind_step) is None or self.severity == "info":
+        if (step := self.rewind_step) is None or self.severity == "info" or not context.can_guard:
             return ""
         setting = context.how_to_set("on_divergence", "rewind")
         sentence = f"{setting} would have considered earlier weights after step {step}."

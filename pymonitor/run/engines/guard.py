@@ -77,6 +77,7 @@ class EngineGuard(Guard):
 
     def step(self, inputs: StepInputs, ring: RecordRing, update: Update) -> tuple[Verdict, Any]:
         assert update is not None
+        inputs.facts.under_deepspeed = True
         tensors, skipped = self._gather(inputs), self._engine.skipped_steps
         with self.backend.make_current():
             measured = self.backend.measure(tensors, inputs)
