@@ -40,7 +40,7 @@ _SUMMARIES = {
     "dead_run": "The run stopped learning here.",
     "crashed": "The program ended before its time.",
     "out_of_memory": "The program ran out of memory.",
-    "hang": "No step has come for a long time.",
+    "hang": "No step has come for a long time. It is held up by the rank and the line that follow.",
     "uncertain_reading": "The log may have been misread.",
 }
 _FACTS = {
@@ -58,7 +58,7 @@ _FACTS = {
     "line": "The line is {}.",
     "module": "The module is {}.",
 }
-_LEFT_OUT = "Text and values from the run are left out here. The finding as text has them."
+_LEFT_OUT = "Text and values from the run are left out here. The text report has them."
 
 
 def shareable(code: str, message: str, evidence: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

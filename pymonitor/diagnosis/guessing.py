@@ -24,9 +24,14 @@ _GROWN = 2
 
 class Comparison(NamedTuple):
     gain: float  # the share of the guess's loss that the model saves
+    loss: float  # the guess's, in the units of a step's loss
     is_blind: bool
     was_better: bool
     since: int  # the step after the last at which it was far better
+
+    def loss_beside(self, models: float) -> float:
+        """A few batches show the gain better than the level, unless the model's loss is wild."""
+        return models / (1 - self.gain) if abs(self.gain) < _BETTER else self.loss
 
     @property
     def is_better(self) -> bool:
@@ -61,7 +66,8 @@ def compare(curve: Curve) -> Comparison | None:
         if better.size
         else curve.step_at(0)
     )
-    return Comparison(gain, is_blind, bool(better.size), since)
+    loss = float(np.median((guesses * looks["loss_factor"])[-count:]))
+    return Comparison(gain, loss, is_blind, bool(better.size), since)
 
 
 def has_task_grown(curve: Curve, step: int) -> bool:

@@ -69,6 +69,7 @@ class Outcome:
     real: Parting | None = None
     rounding: Parting | None = None
     idle: dict[Kind, int] = field(default_factory=dict)
+    idle_generators: dict[str, None] = field(default_factory=dict)
     has_compared_batches: bool = False
     factor: float | None = None
 
@@ -243,6 +244,7 @@ class Search:
             if drawn := [name for name in generators if name in moving]:
                 return [gradients._replace(kind="random_state", detail=drawn)]
         self._outcome.idle.setdefault("random_state", a.number)
+        self._outcome.idle_generators |= dict.fromkeys(generators)
         return []
 
     def _compare_settings(self, a: Step, b: Step) -> list[Cause]:

@@ -1,6 +1,7 @@
 """What a comparison found, in words. A page may show them, so they hold no value of a sample."""
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pymonitor.diff.reading import Step
@@ -148,11 +149,21 @@ def describe_same(span: Span) -> str:
     return f"The runs are the same over {_steps(span)}."
 
 
-def describe_idle(outcome: Outcome, span: Span) -> list[str]:
-    return [
-        f"At step {number + span.shift} they differed in {_NOUNS[kind]}, with no effect there."
-        for kind, number in outcome.idle.items()
-    ]
+def describe_idle(outcome: Outcome, span: Span) -> Iterator[str]:
+    nouns = _NOUNS | {"random_state": f"{_generators(outcome.idle_generators)} random state"}
+    is_unexplained = outcome.real and outcome.real.causes[0].kind == "gradients"
+    for kind, number in outcome.idle.items():
+        note = (
+            f"At step {number + span.shift} they differed in {nouns[kind]}, with no effect there."
+        )
+        # Python's and NumPy's are not read on every step, so a first draw can go unseen.
+        if kind == "random_state" and is_unexplained:
+            note += " That is the cause if the program draws from it later, so seed it."
+        yield note
+
+
+def _generators(names: Iterable[str]) -> str:
+    return _listed([_GENERATORS.get(name, "another") for name in names])
 
 
 def _describe(cause: Cause, parting: Parting, outcome: Outcome, names: tuple[str, str]) -> str:
@@ -193,10 +204,7 @@ def _describe(cause: Cause, parting: Parting, outcome: Outcome, names: tuple[str
         }
         return what[detail.has_other_samples] + moved
     if cause.kind == "random_state":
-        return (
-            f"{_listed([_GENERATORS.get(name, 'another') for name in detail])} random state "
-            f"differs{moved}"
-        )
+        return f"{_generators(detail)} random state differs{moved}"
     if not math.isfinite(cause.gap):
         broken = names[math.isfinite(a.total[0, 0])]
         return f"only in {broken} are the gradients not finite" + (

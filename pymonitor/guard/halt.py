@@ -58,7 +58,7 @@ def explain_halt(
         )
         causes = [tensor] if reason == "nonfinite_grad" else [*causes, tensor]
     if 0 <= streak.layer < len(layers):
-        corrupt = f"corrupt running statistics in {layers[streak.layer]}"
+        corrupt = f"corrupt running statistics in the layer {layers[streak.layer]}"
         causes = [corrupt, *causes[1:]] if reason == "running_stats" else [*causes, corrupt]
 
     if streak.length == 1:

@@ -47,7 +47,7 @@ def judge_without_faults(report: Report) -> RunVerdict:
     if not any(progress.held_out_loss(fit) or progress.reward(fit) for fit in report.fits):
         clause += ", though no validation loss was seen"
         advice += " Overfitting would show only in a validation loss."
-    advice += " The notes below may be of use." if report.findings else ""
+    advice += " The report's notes may be of use." if report.findings else ""
     return RunVerdict("healthy", f"{opening}, {clause}.", advice)
 
 

@@ -134,12 +134,11 @@ class Runs:
         parameters.refresh()
         earlier = self._find_earlier(optimizer, parameters)
         guard = make_guard(str(self._begun))
-        # A guard sees what the program has clipped, and the cure would be to edit the program.
         settings = Settings(
             policy=guard.policy,
             log_dir=self.options.folder,
             name=earlier.name if earlier else self._next_name(),
-            mute=self.options.mute + mute + (("already_clipped",) if guard.enforces else ()),
+            mute=self.options.mute + mute,
         )
         monitor = Monitor(guard, settings, settings.find_folder())
         monitor.plug_in("loop").restart(initial.is_training)
@@ -168,6 +167,8 @@ class Runs:
             monitor.use_folder(self.options.folder / (name or ""))
             monitor.recorder.reopen_on_next_step()
             self._add_run(monitor, Optimizer, [], name)
+        elif not self._wrappers[monitor]:
+            self.say(f"reports on all that the wrapper has recorded in its own {monitor.folder}.")
         self.trace(monitor.guard.model.module)
         if job_rank(monitor.guard.optimizer) == 0:
             folder = monitor.plug_in("files").folder

@@ -51,7 +51,7 @@ def _cause(record: StepRecord) -> str:
         outcome = "were restored, or will be if the next batches are ordinary"
         facts.append(f"the running statistics of {record.layer} jumped, and {outcome}")
     elif record.layer is not None:
-        facts.append(f"corrupt running statistics in {record.layer}")
+        facts.append(f"corrupt running statistics in the layer {record.layer}")
     if record.nonfinite:
         name, elements = next(iter(record.nonfinite.items()))
         facts.append(describe_nonfinite(name, elements, len(record.nonfinite)))

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -276,6 +277,20 @@ def test_steps_that_a_resume_abandoned_are_left_out(diff):
         return steps
 
     assert diff(record(False), record(True)).result == "same"
+
+
+def test_unseeded_generator_is_suspected_only_beside_gradients_with_no_cause(diff):
+    def unseeded(seed, is_drawn):
+        def add_noise(step, model, optimizer):
+            if is_drawn and step == 5:
+                next(model.parameters()).grad += np.random.randn()
+
+        return lambda folder: (np.random.seed(seed), wrapped(add_noise)(folder))
+
+    for is_drawn in (False, True):
+        (note,) = diff(unseeded(1, is_drawn), unseeded(2, is_drawn)).notes
+        assert "NumPy's random state" in note
+        assert ("seed it" in note) == is_drawn
 
 
 def _saved(optimizer, folder):

@@ -381,7 +381,7 @@ def test_when_spikes_are_only_logged_only_nonfinite_statistics_skip():
 
 def test_raise_names_the_layer():
     run = NormRun(policy=Policy(on_nonfinite="raise"))
-    with pytest.raises(TrainingDiverged, match="running statistics in 1"):
+    with pytest.raises(TrainingDiverged, match="running statistics in the layer 1"):
         run.step(make_batch(9, 1e30))
 
 

@@ -44,7 +44,7 @@ def test_by_default_the_finding_names_the_setting_and_the_step_at_which_it_acts(
     run = rate_jump(policy=Policy()).until(acted + 5)
     finding = only(run.optimizer.findings(), "divergence")
     assert finding.evidence["rewind_step"] == acted
-    assert f'"rewind") would have considered earlier weights after step {acted}' in finding.message
+    assert f'"rewind") would have tried earlier weights after step {acted}' in finding.message
 
 
 def test_by_default_broken_weights_name_the_setting():

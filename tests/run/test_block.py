@@ -165,6 +165,32 @@ def test_trace_names_the_line_and_ends_with_the_block(tmp_path):
     assert not torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
 
 
+@pytest.mark.parametrize("switches", [{}, {"trace": True}, {"guard": True}])
+def test_weights_that_an_earlier_block_has_broken_are_the_cause(tmp_path, switches):
+    cells = Cells()
+    with pymonitor.watch(log_dir=tmp_path) as first:
+        next(cells.model.parameters()).register_hook(lambda gradient: gradient * math.nan)
+        cells.train()
+    assert "cause" not in faults(first)["nonfinite"].evidence
+    with pymonitor.watch(log_dir=tmp_path, **switches) as run:
+        cells.train()
+    evidence = faults(run)["nonfinite"].evidence
+    assert (evidence["cause"], evidence["parameter"]) == ("bad_weights", "0.weight")
+    assert "Next: Make the model again" in repr(run)
+
+
+def test_program_that_clips_is_not_told_of_it_under_guard(tmp_path):
+    cells = Cells()
+    with pymonitor.watch(guard=True, log_dir=tmp_path) as run:
+        for batch in [*make_loader()] * 12:
+            cells.optimizer.zero_grad()
+            loss_on(cells.model, batch).backward()
+            nn.utils.clip_grad_norm_(cells.model.parameters(), 1.0)
+            cells.optimizer.step()
+    assert "muted" not in repr(run)
+    assert "already_clipped" not in [finding.code for finding in run.findings()]
+
+
 def test_each_entry_is_a_run_and_an_earlier_one_keeps_its_findings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pymonitor.watch() as first:

@@ -39,8 +39,11 @@ class AlreadyClipped(Evidence):
     ceiling: float
     share: float
     is_sure: bool
+    is_guarded: bool
 
-    def describe(self, context: Context) -> Words:
+    def describe(self, context: Context) -> Words | None:
+        if self.is_guarded and context.way_in != "wrapper":
+            return None  # the cure would be to edit a program that was meant to stay as it is
         pinned = f"The gradient norm is pinned at {self.ceiling:g} on {self.share:.0%} of steps"
         return words(
             f"{pinned}, so the program clips before the norm is measured. That hides spikes and "
@@ -76,7 +79,7 @@ def _find(curve: Curve) -> AlreadyClipped | None:
     is_sure = _is_clipping(curve, norms, is_pinned, ceiling)
     severity: Severity = "warning" if curve.is_guarded and is_sure else "info"
     step = curve.step_at(rows[is_pinned.argmax()])
-    return AlreadyClipped(step, severity, ceiling, is_pinned.mean(), is_sure)
+    return AlreadyClipped(step, severity, ceiling, is_pinned.mean(), is_sure, curve.is_guarded)
 
 
 def _is_clipping(curve: Curve, norms: Floats, is_pinned: Flags, ceiling: float) -> bool:

@@ -127,7 +127,7 @@ class Divergence(Evidence):
         if (step := self.rewind_step) is None or self.severity == "info" or not context.can_guard:
             return ""
         setting = context.how_to_set("on_divergence", "rewind")
-        sentence = f"{setting} would have considered earlier weights after step {step}."
+        sentence = f"{setting} would have tried earlier weights after step {step}."
         return words(sentence, rewind_step=step)
 
 

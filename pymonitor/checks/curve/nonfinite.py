@@ -83,10 +83,12 @@ class Nonfinite(Evidence):
 
     @property
     def _cause(self) -> str | None:
-        """The rate, or an input that is all zero, if there is good evidence of either."""
+        """The first weights, the rate, or an input that is all zero, if there is good evidence."""
         sign, trace = self.lead_up and self.lead_up.sign, self.details.get("trace")
         if self.origin == "input" or self.severity == "info":
             return None
+        if "bad_weight" in self.details:
+            return "bad_weights"
         if sign == "explosion":
             return "rate_too_high"
         if "zero_input" in self.details:
@@ -95,6 +97,15 @@ class Nonfinite(Evidence):
         return "rate_too_high" if sign and sign != "rise" and not has_other_cause else None
 
     def _advice(self, way_in: WayIn) -> Iterator[str | Words]:
+        if self._cause == "bad_weights":
+            yield words(
+                f"The parameter {self.details['bad_weight']} was not finite before the first step. "
+                "An earlier run may have left it so, or a checkpoint, or it was never initialized. "
+                "Make the model again, or load sound weights.",
+                cause="bad_weights",
+                parameter=self.details["bad_weight"],
+            )
+            return
         if trace := self.details.get("trace"):
             yield Words(trace["message"], traced(trace))
         if self.origin == "input":
@@ -285,6 +296,12 @@ def _is_bad(curve: Curve) -> Flags:
 def _first(curve: Curve, row: int, origin: str) -> Nonfinite:
     loss = float(curve["loss"][row]) if curve.has("loss")[row] else None
     step, details = curve.step_at(row), curve.details_at(row)
+    if row == 0:  # later, a bad weight is an effect
+        _, names, norms = curve.take(slice(1)).by_layer("weight_norms")
+        if bad := [
+            name for name, norm in zip(names, norms, strict=True) if not np.isfinite(norm[0])
+        ]:
+            details = details | {"bad_weight": bad[0]}
     before = lead_up.find(curve, row)
     # If the next step went well, the weights were sound, and a slow rise says nothing of this one.
     has_gone_on = row + 1 < len(curve) and np.isfinite(curve["loss"][row + 1])
@@ -330,6 +347,9 @@ def summarize(finding: Finding) -> Summary:
     if evidence.get("cause") == "rate_too_high":
         headline = f"{subject} overflowed{' float16' if is_half else ''} at step {finding.step}"
         advice = "Lower the learning rate"
+    elif evidence.get("cause") == "bad_weights":
+        headline = "the weights were not finite from the start"
+        advice = "Make the model again, or load sound weights"
     elif origin != "input" and evidence.get("file") and not evidence.get("in_library"):
         advice = f"Fix line {evidence.get('line')} of {evidence['file']}"
     elif evidence.get("cause") == "zero_input":

@@ -83,7 +83,7 @@ class NotLearning(Evidence):
         if not (guess := self.guess):
             hint = f", which is the loss of a blind guess among {self.classes} classes"
             return words(f"{course} and is not falling{hint if self.classes else ''}.")
-        level, much = self.last / (1 - guess.gain), "no" if guess.gain <= 0 else "hardly"
+        level, much = guess.loss_beside(self.last), "no" if guess.gain <= 0 else "hardly"
         how = "It had done better, but is now" if guess.was_better else "That is"
         return words(
             f"{course}. {how} {much} better than a blind guess, which gives every sample the "

@@ -49,7 +49,7 @@ _ADVICE = {
     "adaptive": "That is the ceiling of {adaptive}. If the large gradients are part of the task, "
     "leave {max_norm} out.",
     "overshoot": "The gradients showed this learning rate to be unstable. Normalise the inputs or "
-    "lower the rate. {logging} lifts the limit.",
+    "lower the rate. If the run is known to do well without the limit, {logging} lifts it.",
     "running_stats": "Their batches made the running statistics jump or overflow. If those "
     "batches are sound, {logging} lets the finite ones through.",
     **dict.fromkeys(("grad_spike", "loss_spike"), _SPIKES),

@@ -21,6 +21,7 @@ _WHY_NO_GRAPH = (
     "loads without is_trainable=True, or lie in a reentrant checkpoint after a frozen embedding, "
     "which use_reentrant=False mends. Otherwise look for no_grad() or detach()."
 )
+_LOST_CONTACT = words("That is how a rank fails when another has gone.", cause="lost_contact")
 
 
 def find(run: EndedRun) -> Finding | None:
@@ -35,7 +36,7 @@ def find(run: EndedRun) -> Finding | None:
         said = words(
             run.describe_exception(),
             _WHY_NO_GRAPH if _NO_GRAPH in failure.text else "",
-            "That is how a rank fails when another has gone." if ending.has_lost_contact else "",
+            _LOST_CONTACT if ending.has_lost_contact else "",
             run.describe_silent_ranks(),
             None if ending.has_lost_contact else run.describe_batch(),
         )
@@ -68,8 +69,14 @@ def _describe_kill(run: EndedRun) -> Words:
 def summarize(finding: Finding) -> Summary:
     evidence, step = finding.evidence, finding.step
     if not (exception := evidence.get("exception")):
-        by = f" by {evidence['signal']}" if "signal" in evidence else ""
-        return Summary(f"its process was killed{by} at step {step}", "Find out what killed it")
+        # One that is killed outright may have taken steps that were not written yet.
+        when = f"by {evidence['signal']} at" if "signal" in evidence else "at or soon after"
+        return Summary(f"its process was killed {when} step {step}", "Find out what killed it")
+    if evidence.get("cause") == "lost_contact":
+        return Summary(
+            f"a rank was lost at step {step}",
+            "Find out what ended it, from its output, the scheduler's log or dmesg",
+        )
     advice = CHECK.advice
     if evidence.get("file"):
         advice += f", which came from line {evidence.get('line')} of {evidence['file']}"

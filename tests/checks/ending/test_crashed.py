@@ -1,6 +1,7 @@
 """How a run stands, and what is said of one that was cut short."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -196,6 +197,13 @@ RANKS = {
 @pytest.mark.parametrize(("ends", "ranks"), RANKS.values(), ids=RANKS)
 def test_rank_that_failed_first_is_named(tmp_path, ends, ranks):
     assert only(diagnose(rewritten(tmp_path, ends, ranks=3)), "crashed").evidence["ranks"] == ranks
+
+
+def test_line_of_a_rank_that_only_lost_contact_is_not_blamed(tmp_path):
+    lost = dataclasses.replace(LOST, file="train.py", line=17)
+    verdict = reported(rewritten(tmp_path, [lost], ranks=2))["verdict"]
+    assert "a rank was lost" in verdict["text"]
+    assert "17" not in verdict["next"]
 
 
 @pytest.mark.parametrize(
