@@ -16,6 +16,6 @@ def command(ranks, *arguments):
     return [*launcher, *address, *arguments]
 
 
-def torchrun(ranks, *arguments, env=(), cwd=ROOT):
+def torchrun(ranks, *arguments, env=(), cwd=ROOT, timeout=280):
     env = {**SETTINGS, "PYTHONPATH": str(ROOT), **dict(env)}
-    return run(command(ranks, *arguments), env=env, cwd=cwd, timeout=280).stdout
+    return run(command(ranks, *arguments), env=env, cwd=cwd, timeout=timeout).stdout

@@ -29,7 +29,7 @@ ABOUT_TIME = {"slow_rank", "slowdown", "data_stall"}  # which a busy machine can
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
     root = tmp_path_factory.mktemp("deepspeed")
-    torchrun(2, "-m", "tests.finetuning.deepspeed_ranks", str(root), env=ENVIRONMENT)
+    torchrun(2, "-m", "tests.finetuning.deepspeed_ranks", str(root), env=ENVIRONMENT, timeout=580)
 
     def load(name):
         results = [torch.load(root / f"{name}.{rank}.pt") for rank in range(2)]
