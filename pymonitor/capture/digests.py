@@ -1,4 +1,8 @@
-"""Hashes of a step's batches and of the random state, which are the same in every process."""
+"""Hashes of a step's batches and of the random state, which are the same in every process.
+
+A large array is hashed only in evenly spaced blocks, so an edit between them shows as other
+gradients, and not as other data.
+"""
 
 import random
 import zlib

@@ -1,4 +1,8 @@
-"""The layers that the gradient does not reach."""
+"""The layers that the gradient does not reach.
+
+Layers are taken in the optimizer's order. If that is not the order of the forward pass, the place
+may be missed.
+"""
 
 from typing import NamedTuple
 

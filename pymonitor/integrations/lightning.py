@@ -14,7 +14,7 @@ from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.backends.scalars import Scalar
 from pymonitor.capture.losses import BackwardPass, LossSum, loss_of
 from pymonitor.capture.proxies import Replacements
-from pymonitor.compat import lightning
+from pymonitor.compat import deepspeed, lightning
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.guard.settings import Settings
 from pymonitor.integrations._lightning_data import DataPatch
@@ -62,7 +62,7 @@ class MonitorCallback(*lightning.callback_classes()):  # type: ignore[misc]
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Comes after the optimizers are made, and before a checkpoint is loaded into them."""
         if "deepspeed" in type(trainer.strategy).__name__.lower():
-            raise NotImplementedError("pymonitor cannot guard DeepSpeed, which steps by itself")
+            raise NotImplementedError(deepspeed.REFUSAL)
         several = len(trainer.optimizers) > 1
         self.monitors = [
             adopt(

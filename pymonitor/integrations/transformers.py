@@ -13,6 +13,7 @@ from pymonitor import Finding, MonitoredOptimizer, Policy, StepRecord
 from pymonitor.capture.passes import is_plain_loader, number_dataset
 from pymonitor.capture.proxies import FollowedLoader, unwrap
 from pymonitor.capture.track import follow_epoch, is_tracked
+from pymonitor.compat import deepspeed
 from pymonitor.compat.transformers import logged_scalars
 from pymonitor.distributed.groups import GroupChoice
 from pymonitor.guard.settings import Settings
@@ -55,7 +56,7 @@ class MonitoredTrainer(Trainer):  # type: ignore[misc]
         )
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:
-            raise NotImplementedError("pymonitor cannot guard DeepSpeed, which steps by itself")
+            raise NotImplementedError(deepspeed.REFUSAL)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -2,6 +2,9 @@
 
 Such a buffer may be a codebook, an observer's range or a mask, and the program may have just
 changed it. So a skip does not put all of it back, as it does a running statistic.
+
+A buffer is not repaired if it is registered after the first step, is a strided view, or is not on
+the GPU that holds the gradients.
 """
 
 import weakref

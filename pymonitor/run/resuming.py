@@ -3,6 +3,9 @@
 Its checkpoints must stay as they would be without us, so they cannot carry the run's identity.
 Instead the run records a fingerprint of each state that the program gives to `torch.save`, which
 waits for the device anyway. `state_dict` does not, and some programs call it on every step.
+
+A fine-tune with the same optimizer, rate and data, from a checkpoint that has an optimizer, cannot
+be told from a resume.
 """
 
 import contextlib

@@ -76,6 +76,8 @@ class DeviceUpdater(_FusedUpdater):
             if not part.fit.is_complete:
                 self._complete_state(part)
         verdict.clip(tensors)
+        # There is a `grad_scale` only under a GradScaler, since with one the kernel stores every
+        # gradient again.
         return self._step_fused(groups, update, verdict.found_inf, verdict.grad_scale)
 
     def capture_obstacle(self, tensors: TensorTable) -> str | None:

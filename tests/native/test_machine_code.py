@@ -1,4 +1,7 @@
-"""What nvcc made of the kernels."""
+"""What nvcc made of the kernels.
+
+PyPI's nvdisasm cannot read code for sm_70, so that is not checked.
+"""
 
 import os
 import re

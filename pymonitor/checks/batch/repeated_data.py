@@ -2,6 +2,9 @@
 
 These are two checkers that share nothing but the code. A third, for ranks that all get the same
 input, needs no loader: it is in curve/repeated_data.py, with the declaration.
+
+Workers that add the same noise to different samples are missed, unless the noise is an array of its
+own in the batch.
 """
 
 import itertools

@@ -1,6 +1,8 @@
 """The loader's workers, its epochs or the ranks repeat the same samples.
 
 This file has the ranks, since the steps show them. The batches show the rest.
+
+Ranks that get the same samples and augment them differently are missed.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""The loss compares every prediction with every target, as `(N, 1)` against `(N,)` does."""
+"""The loss compares every prediction with every target, as `(N, 1)` against `(N,)` does.
+
+Only a plain sum or mean over all the pairs is reported. If they are weighted first, even by a
+constant, or the output got its axis from `unsqueeze`, the pairing is taken to be meant.
+"""
 
 from pymonitor.checks.loop.helpers.graph import CASTS, SUMS, Mistake, Term, Value, kinds
 from pymonitor.checks.loop.helpers.torch_internals import reduced_dimensions

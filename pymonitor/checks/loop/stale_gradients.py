@@ -1,4 +1,8 @@
-"""Gradients are not cleared between steps, so each update uses the sum of all so far."""
+"""Gradients are not cleared between steps, so each update uses the sum of all so far.
+
+Any way of clearing counts, and so does accumulating micro-batches into one step. It does not work
+under FSDP, or under compiled autograd, where no hook is added to a parameter.
+"""
 
 from collections.abc import Generator
 

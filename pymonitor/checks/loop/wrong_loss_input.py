@@ -1,4 +1,8 @@
-"""A loss is given probabilities where it takes scores, or the other way round."""
+"""A loss is given probabilities where it takes scores, or the other way round.
+
+It is read from the loss's graph. `torch.compile` hides the operations that it compiles, so a
+softmax inside a compiled model is missed.
+"""
 
 from torch import nn
 
