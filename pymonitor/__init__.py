@@ -11,7 +11,7 @@ import wrapt
 
 # Python started in a checkout finds these sources first, but the extension is where pip put it.
 __path__ = pkgutil.extend_path(__path__, __name__)
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each is imported on first use, so that reading a log does not import torch.
 _MODULES = {
