@@ -1,7 +1,6 @@
 """Watches a forward pass for an output that loses its graph on the way to a later layer.
 
-A cut inside compiled code or a reentrant checkpoint cannot be seen, so its parameters count as
-unused.
+A cut inside compiled code cannot be seen, so its parameters count as unused.
 """
 
 import functools
