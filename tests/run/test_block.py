@@ -308,12 +308,16 @@ def test_wrapper_that_takes_no_step_in_the_block_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
-@pytest.mark.parametrize("how", ["untrained", "trained", "kept", "wider", "cleared by the model"])
+@pytest.mark.parametrize(
+    "how", ["untrained", "trained", "kept", "wider", "compiled", "cleared by the model"]
+)
 def test_optimizer_left_on_the_old_model_is_named(tmp_path, how, is_wrapped):
     cells = Cells()
+    if how == "compiled":  # so that no hook can tell whether it runs
+        cells.model = torch.compile(cells.model, backend="eager")
     if is_wrapped:
         cells.optimizer = MonitoredOptimizer(cells.optimizer, cells.model)
-    cells.train(epochs=how != "untrained")
+    cells.train(epochs=how not in ("untrained", "compiled"))
     kept = cells.model if how == "kept" else None
     wider = nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 1))
     cells.model = wider if how == "wider" else copy.deepcopy(kept or make_network())

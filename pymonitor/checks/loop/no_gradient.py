@@ -169,7 +169,7 @@ def _judge(
 
 
 def _why_nothing_is_trained(loop: Loop, is_model_idle: bool) -> str:
-    if loop.trained():
+    if loop.trained() or loop.is_on_old_model:
         return ""
     in_model = parameters_by_id(loop.module)
     if all(param.grad is None for param in in_model.values()):
@@ -188,8 +188,9 @@ def _why_nothing_is_trained(loop: Loop, is_model_idle: bool) -> str:
 
 
 def _still_stands(loop: Loop, finding: Finding, params: list[Tensor]) -> bool:
-    """Takes the finding back if a gradient comes after all."""
-    if all(param.grad is None for param in (params[:1] if loop.age % INTERVAL else params)):
+    """Takes the finding back if a gradient comes after all, or the cause proves to be another."""
+    looked_at = params[:1] if loop.age % INTERVAL else params
+    if not loop.is_on_old_model and all(param.grad is None for param in looked_at):
         return True
     loop.reports.withdraw(finding)
     return False

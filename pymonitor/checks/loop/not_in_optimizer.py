@@ -116,6 +116,7 @@ def _look_for_new_model(loop: Loop) -> Generator[int, None, bool]:
         "notebook's cell again, or is copied or replaced. Make the optimizer again, from the new "
         "model's parameters."
     )
+    loop.is_on_old_model = True
     evidence = {"kind": "old_model", "parameters": first_of(names), "count": len(idle)}
     loop.reports.report(found(CHECK.code, "error", step, message, **evidence))
     return True

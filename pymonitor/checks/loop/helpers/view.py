@@ -43,6 +43,7 @@ class Loop:
         self.was_training = was_training or is_training(self.module)  # at some earlier time
         self.step = 0  # as the records number it
         self.age = 0  # steps since the checks began, which a checkpoint does not change
+        self.is_on_old_model = False  # once that is known, which explains a lack of gradients
         self.on_loss: Callable[[object], None] | None = None
         self.after_update: Callable[[], None] | None = None
         self._hooks: dict[str, Hooks] = {}
