@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.layers.networks import CLASSES, mlp, transformer
-from pymonitor import MonitoredOptimizer
+from pymonitor import Finding, MonitoredOptimizer
 
 # A model, its learning rate, and its loss at a step.
 Run = tuple[nn.Module, float, Callable[[int], Tensor]]
@@ -122,6 +122,11 @@ SOUND = (
 )
 
 
+def _says_it_dies(finding: Finding) -> bool:
+    is_the_cause = finding.evidence.get("cause") in ("no_gradient", "dead_units")
+    return finding.code == "dead_run" or (finding.code == "not_learning" and is_the_cause)
+
+
 def _is_told(make: Callable[[], Run], seed: int) -> bool:
     """At any time during the run."""
     torch.manual_seed(seed)
@@ -132,7 +137,7 @@ def _is_told(make: Callable[[], Run], seed: int) -> bool:
             optimizer.zero_grad()
             (loss := loss_at(step - 1)).backward()
             optimizer.step(loss=loss)
-            if step % 60 == 0 and any(f.code == "dead_run" for f in optimizer.findings()):
+            if step % 60 == 0 and any(map(_says_it_dies, optimizer.findings())):
                 return True
     return False
 
