@@ -1,12 +1,13 @@
 """What we know of the insides of torch's compiler, for the calls that `pymonitor run` replaces."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch._compile import _disable_dynamo
-from torch.jit._builtins import _register_builtin
+from torch.jit._builtins import _get_builtin_table, _register_builtin
 
 from pymonitor.torch_internals import INTERCEPTED, never_compiled
 
@@ -30,8 +31,9 @@ def intercepted(function: Callable[..., Any], handler: Callable[..., Any]) -> Ca
 
 
 def keep_scriptable(replacement: Callable[..., Any], operator: str) -> None:
-    """TorchScript knows some functions by their identity."""
+    """TorchScript knows some functions by their id, which a later function may get."""
     _register_builtin(replacement, operator)
+    weakref.finalize(replacement, _get_builtin_table().pop, id(replacement), None).atexit = False
 
 
 def compiled_like(given: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:

@@ -63,9 +63,13 @@ class Buffers:
         for module, names in named:
             buffers = torch_internals.buffers_of(module)
             if names := [n for n in names if buffers[n] is None or buffers[n].dtype in _DTYPES]:
-                copies = known[module][0] if module in known else Copies.attach(module)
+                copies = known[module][0] if module in known else Copies.attach(module, self)
                 self._modules[module] = copies, names
         self._match_all(is_sound=self._layouts is None)
+
+    def detach(self) -> None:
+        for module, (copies, _) in self._modules.items():
+            copies.detach(module, self)
 
     def accept_current(self) -> None:
         for module, (copies, _) in self._modules.items():

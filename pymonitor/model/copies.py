@@ -1,5 +1,6 @@
 """Copies of a module's buffers, which live on the module."""
 
+import weakref
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,7 @@ class Copies(torch_internals.UnlistedHook):
 
     def __init__(self) -> None:
         self.saved: dict[str, Tensor] = {}
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()
 
     @classmethod
     def of(cls: type[_Kind], module: nn.Module) -> _Kind | None:
@@ -23,11 +25,17 @@ class Copies(torch_internals.UnlistedHook):
         return hook if isinstance(hook, cls) else None
 
     @classmethod
-    def attach(cls: type[_Kind], module: nn.Module) -> _Kind:
+    def attach(cls: type[_Kind], module: nn.Module, user: object) -> _Kind:
         copies = cls.of(module) or cls()
+        copies._users.add(user)
         torch_internals.add_load_hook(module, cls.__name__, copies)
         copies(module)
         return copies
+
+    def detach(self, module: nn.Module, user: object) -> None:
+        self._users.discard(user)
+        if not self._users:
+            torch_internals.load_hooks_of(module).pop(type(self).__name__, None)
 
     def __call__(self, module: nn.Module, incompatible_keys: object = None) -> None:
         buffers = torch_internals.buffers_of(module)

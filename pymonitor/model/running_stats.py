@@ -50,7 +50,7 @@ class RunningStats:
             if "running_mean" in buffers and "running_var" in buffers:
                 buffers = [buffer for buffer in buffers if buffer not in INITIAL]
                 if layer not in known:
-                    known[layer] = name, Snapshot.attach(layer)
+                    known[layer] = name, Snapshot.attach(layer, self)
                     known[layer][1].await_first_batch(layer)
                     self._hooked.add(layer)
                 self._layers[layer] = known[layer]
@@ -69,6 +69,13 @@ class RunningStats:
     def remove_hooks(self) -> None:
         """The next step puts them back."""
         remove_hooks(self._hooked)
+
+    def detach(self) -> None:
+        """For good. The copies go too, unless another optimizer has a share in them."""
+        self.remove_hooks()
+        for layer, (_, snapshot) in self._layers.items():
+            snapshot.detach(layer, self)
+        self._others.detach()
 
     def gather(self) -> None:
         if not self._layers and not self.names:

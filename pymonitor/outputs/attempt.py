@@ -91,6 +91,7 @@ class Attempt:
             facts = {}
             with suppress_ours(Exception):  # such as no memory to look at the batch
                 facts = self._facts(failure)
+            self._facts = lambda _: {}  # it may hold the traceback, and the program may go on
             names = "memory_steps", "host_bytes", "device_bytes"
             memory = dict(zip(names, map(list, zip(*self._memory, strict=True)), strict=False))
             self._end("exception", **_describe(failure), **facts, **memory)

@@ -14,7 +14,9 @@ from pymonitor.run.closing import RunReport
 from pymonitor.run.options import Options, new_folder, usable_folder
 from pymonitor.run.session import Session
 
-_entering = threading.Lock()
+_NO_REPORT = "There is no report: no step was seen, or another rank has recorded the steps."
+
+_changing_patches = threading.Lock()
 _folders_named: set[Path] = set()
 
 
@@ -52,13 +54,14 @@ class Watch:
         self._runs: list[RunReport] = []
 
     def __enter__(self) -> "Watch":
-        with _entering:
+        with _changing_patches:
             if outer := Session.current:
                 outer.messages.say("is watching already, so the settings of watch() are left out.")
                 self._open.append((outer, False))
                 return self
             folder, is_new = self._folder or _unused_folder(), self._folder is None
-            session = Session(Options(folder, self._guards, self._traces, is_new, way_in="block"))
+            options = Options(folder, self._guards, self._traces, is_new, way_in="block")
+            session = Session(options._replace(block_thread=threading.get_ident()))
             try:
                 session.begin_block()
             except BaseException:
@@ -69,11 +72,15 @@ class Watch:
 
     def __exit__(self, error_type: object, error: BaseException | None, trace: object) -> None:
         session, is_own = self._open.pop()
-        if is_own:
-            if error is not None and not is_control_flow(error):
-                session.note_ending(error)
-            session.end_block()
-        self._runs = (is_own and session.messages.reports) or session.make_reports()
+        if not is_own:
+            self._runs = session.make_reports()
+            return
+        with _changing_patches:
+            try:
+                if error is not None and not is_control_flow(error):
+                    session.note_ending(error)
+            finally:
+                self._runs = session.end_block()
 
     def findings(self) -> list[Finding]:
         """What diagnosis has found in the block, or so far if that is still running."""
@@ -81,7 +88,7 @@ class Watch:
         return Findings(in_order([finding for report in reports for finding in report.findings]))
 
     def __repr__(self) -> str:
-        return notebook.as_text(reports) if (reports := self._reports()) else "No step was seen."
+        return notebook.as_text(reports) if (reports := self._reports()) else _NO_REPORT
 
     def _repr_html_(self) -> str | None:
         return notebook.as_html(reports) if (reports := self._reports()) else None

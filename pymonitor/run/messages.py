@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -105,10 +105,8 @@ class Messages:
         self._describe({r: s for r, s in runs.items() if os.fsencode(r.path or "") not in reported})
         return bool(runs)
 
-    def make_reports(self) -> list["RunReport"]:
-        from pymonitor.run.closing import make_reports
-
-        return list(make_reports(self._own_runs() or self._childrens_runs(), self.began, self.say))
+    def make_reports(self, of_children: bool) -> list["RunReport"]:
+        return self._reports_on(self._own_runs() or (self._childrens_runs() if of_children else {}))
 
     def _own_runs(self) -> dict["RunFolder", str]:
         return {folder: subject for folder, subject in self._subjects.items() if folder.path}
@@ -124,15 +122,28 @@ class Messages:
 
         return {RunFolder.found_at(home): "a child process" for home in homes}
 
-    def _describe(self, subjects: dict["RunFolder", str]) -> None:
-        if not subjects:
-            return
-        try:
-            from pymonitor.run.closing import describe_runs, make_reports
+    def _reports_on(self, subjects: dict["RunFolder", str]) -> list["RunReport"]:
+        with self._saying_failure():
+            if subjects:
+                from pymonitor.run.closing import make_reports
 
-            self.reports = list(make_reports(subjects, self.began, self.say))
-            self._write(describe_runs(self.reports))
+                return list(make_reports(subjects, self.began, self.say))
+        return []
+
+    def _describe(self, subjects: dict["RunFolder", str]) -> None:
+        if reports := self._reports_on(subjects):
+            from pymonitor.run.closing import describe_runs
+
+            self.reports = reports
+            with self._saying_failure():
+                self._write(describe_runs(reports))
+
+    @contextlib.contextmanager
+    def _saying_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
+            raise_if_programs(error)
             self.say(f"could not make the report ({error!r}).")
 
     def _write_once(self, text: str) -> None:

@@ -72,6 +72,7 @@ class Optimizers:
             if isinstance(wrapper := followed.reference(), MonitoredOptimizer):
                 vars(wrapper._monitor).pop("step", None)
         self.attempt(self.runs.release)
+        self._unfinished, self.thread.loaders = [], Loaders()
         timing.expect_no_steps()
 
     def follow(

@@ -21,6 +21,7 @@ class Options(NamedTuple):
     mute: tuple[str, ...] = ()
     notify: tuple[str, ...] = ()  # a command's words
     way_in: WayIn = "command"
+    block_thread: int | None = None  # the one that has entered the block
 
     def watch_command(self, command: Sequence[str]) -> list[str]:
         """`command` is a Python interpreter, then a script or `-m` and a module."""

@@ -61,11 +61,13 @@ class Patches:
 
     def undo(self) -> None:
         self._is_applied = self._has_met_an_optimizer = False
-        if self._has_earlier:
-            from pymonitor.run import earlier
+        try:
+            if self._has_earlier:
+                from pymonitor.run import earlier
 
-            earlier.rebind((now, before) for before, now in self._replacements.swapped)
-        self._replacements.undo()
+                earlier.rebind((now, before) for before, now in self._replacements.swapped)
+        finally:  # that search is long enough to be interrupted
+            self._replacements.undo()
 
     def _if_applied(self, patch: Callable[[Any], None], module: Any) -> None:
         if self._is_applied:

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -108,7 +109,11 @@ class Runs:
         if self.options.guards:
             statistics.find_layers(named_modules(model))
         if self.options.traces and self._prepared == 1:
-            self.tracing = Tracing()
+            # Only the thread that starts a trace can end it, and a block has to.
+            if self.options.block_thread in (None, threading.get_ident()):
+                self.tracing = Tracing()
+            else:
+                self.say("traces only the thread that has entered the block.")
         return InitialModelState(is_training(model), statistics, Traffic())
 
     def begin(
@@ -227,7 +232,8 @@ class Runs:
 
     def release(self) -> None:
         """After `close`, for a program that goes on without us."""
-        self.tracing = None
+        # Now, since the collector could free their pinned memory on any thread, or after a fork.
+        self.tracing, self._runs = None, {}
         for monitor, has_our_folder in list(self._wrappers.items()):
             if has_our_folder:
                 monitor.leave_folder()

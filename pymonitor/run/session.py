@@ -27,7 +27,7 @@ class Session:
         # Where the children list the runs that they have reported themselves.
         self._notes = options.folder / f".reported-{self._first_pid}"
         self._watcher: Watcher | None = None
-        self._could_watch = True
+        self._could_watch, self._had_trained = True, False
         self._ending: BaseException | None = None
         self._patches = Patches(options, self._find_watcher, session=self)
 
@@ -43,22 +43,22 @@ class Session:
         self.begin()
         self._patches.apply_to_earlier()
 
-    def end_block(self) -> None:
-        try:
+    def end_block(self) -> list["RunReport"]:
+        from pymonitor.outputs.attempt import mark_earlier_as_idle
+
+        with contextlib.ExitStack() as even_if_interrupted:
+            for step in (self._release, mark_earlier_as_idle, self.end):
+                even_if_interrupted.callback(step)
             self.look_back()
-        finally:
-            try:
-                self.end()
-            finally:
-                watcher, self._watcher, self._ending = self._watcher, None, None
-                if watcher:
-                    watcher.release()
+        # The hooks that wait for an import keep this session alive.
+        reports, self.messages.reports = self.messages.reports, []
+        return reports or self.make_reports()
 
     def make_reports(self) -> list["RunReport"]:
-        """On the steps so far."""
+        """On the steps so far. Of several ranks, only the one that writes the steps has any."""
         if self._watcher:
             self._watcher.flush()
-        return self.messages.make_reports()
+        return self.messages.make_reports(of_children=not self._has_trained)
 
     def note_ending(self, error: BaseException) -> None:
         """`error` is what has ended the program."""
@@ -77,16 +77,28 @@ class Session:
 
     def end(self) -> None:
         Session.current = None
-        self._patches.undo()
-        if self._watcher:
-            self._watcher.close()
+        try:
+            self._patches.undo()
+        finally:
+            if self._watcher:
+                self._watcher.close()
+            self.messages.restore_logging()
         if self.messages.reporting_pid == os.getpid():
             self._report()
         self.messages.end_notifications()
-        self.messages.restore_logging()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _watch_spawned_child, (self.options, self._first_pid)
+
+    @property
+    def _has_trained(self) -> bool:
+        return self._watcher.has_seen_training if self._watcher else self._had_trained
+
+    def _release(self) -> None:
+        self._had_trained = self._has_trained
+        watcher, self._watcher, self._ending = self._watcher, None, None
+        if watcher:
+            watcher.release()
 
     def _find_watcher(self) -> "Watcher | None":
         if self._watcher is None:
@@ -114,7 +126,7 @@ class Session:
         if self._first_pid != os.getpid():
             messages.note_reported(self._notes)
             return
-        has_trained = has_trained or bool(self._watcher and self._watcher.has_seen_training)
+        has_trained = has_trained or self._has_trained
         if self._could_watch and not (has_trained or messages.report_children(self._notes)):
             text = "saw no step of a torch.optim.Optimizer, so there is nothing to report."
             if not self._ending and self.options.way_in == "command":
@@ -126,6 +138,6 @@ class Session:
 
 def _watch_spawned_child(options: Options, first_pid: int) -> None:
     """It may be a rank, or only a loader's worker, which has nothing to report."""
-    session = Session(options, first_pid)
+    session = Session(options._replace(block_thread=None), first_pid)
     session.messages.reporting_pid = 0
     session.begin()

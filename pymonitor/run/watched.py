@@ -107,7 +107,7 @@ class WatchedOptimizer:
 
     def release(self) -> None:
         """Leaves the optimizer as it would be had it never been watched."""
-        self._initial.statistics.remove_hooks()
+        self._initial.statistics.detach()
         if (optimizer := self.followed.reference()) is not None:
             keep_with(optimizer, None)  # type: ignore[arg-type]
             if self._save_hook:

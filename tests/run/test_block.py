@@ -1,5 +1,6 @@
 """`pymonitor.watch`, in this process. tests/run/test_kernel.py has it in a notebook."""
 
+import contextlib
 import copy
 import gc
 import html
@@ -10,6 +11,7 @@ import sys
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,8 +20,10 @@ from torch import nn
 
 import pymonitor
 from pymonitor import MonitoredOptimizer
+from pymonitor.outputs.attempt import fail_latest
 from pymonitor.policy import how_to_set
 from pymonitor.report import notebook
+from pymonitor.run import closing, earlier
 from pymonitor.telemetry.threads import is_ours
 from tests.run.programs import BAD_SAMPLE, as_bytes, is_finite, loss_on, make_loader, make_network
 from tests.support import read_steps
@@ -340,6 +344,79 @@ def test_optimizer_that_waits_for_its_turn_is_not_on_an_old_model(tmp_path):
             cells.optimizer.step()
             waiting.optimizer.step()
     assert "not_in_optimizer" not in faults(run)
+
+
+@pytest.mark.parametrize("is_critic_training", [False, True])
+def test_output_that_is_detached_before_another_network_is_no_old_model(
+    tmp_path, is_critic_training
+):
+    cells, critic = Cells(), nn.Linear(1, 1).train(is_critic_training)
+    with pymonitor.watch(log_dir=tmp_path) as run:
+        for batch in [*make_loader()] * 3:
+            critic(cells.model(batch[0]).detach()).square().mean().backward()
+            cells.optimizer.step()
+    assert "no_gradient" in faults(run)
+    assert "not_in_optimizer" not in faults(run)
+
+
+def test_crash_before_the_first_step_keeps_nothing_for_a_retry(tmp_path):
+    activations = []
+
+    def fail():
+        cells, held = Cells(), torch.ones(1)
+        activations.append(weakref.ref(held))
+        raise torch.OutOfMemoryError(f"out of memory in {type(cells.model)}")
+
+    with contextlib.suppress(torch.OutOfMemoryError), pymonitor.watch(log_dir=tmp_path) as run:
+        fail()
+    assert "out_of_memory" in faults(run)
+    gc.collect()
+    assert activations[0]() is None
+
+
+def test_failure_after_the_block_is_not_its_ending(tmp_path):
+    with pymonitor.watch(log_dir=tmp_path):
+        Cells().train()
+    fail_latest(ValueError("in the plotting"))
+    assert "crashed" not in [finding.code for finding in pymonitor.diagnose(tmp_path)]
+
+
+def test_report_that_fails_raises_nothing_into_the_program(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(closing, "make_report", lambda *_: {}["a fault of ours"])
+    with pymonitor.watch(log_dir=tmp_path) as run:
+        Cells().train()
+    assert run.findings() == []
+    assert "could not make the report" in capsys.readouterr().err
+
+
+def test_interrupt_while_the_block_ends_still_undoes_the_patches(tmp_path, monkeypatch):
+    def interrupt(swaps):
+        raise KeyboardInterrupt
+
+    cells, places = Cells(), patched_places()
+    with contextlib.suppress(KeyboardInterrupt), pymonitor.watch(log_dir=tmp_path):
+        cells.train()
+        monkeypatch.setattr(earlier, "rebind", interrupt)
+    assert patched_places() == places
+
+
+@pytest.mark.parametrize("has_wrapper", [False, True])
+def test_copies_of_the_statistics_go_unless_a_wrapper_needs_them(tmp_path, has_wrapper):
+    cells = Cells()
+    if has_wrapper:
+        cells.optimizer = MonitoredOptimizer(cells.optimizer, cells.model)
+    with pymonitor.watch(guard=True, log_dir=tmp_path):
+        cells.train()
+    assert bool(cells.model[1]._load_state_dict_post_hooks) == has_wrapper
+
+
+def test_trace_is_not_begun_on_a_thread_that_the_block_cannot_end_it_on(tmp_path, capsys):
+    with ThreadPoolExecutor(1) as pool:
+        with pymonitor.watch(trace=True, log_dir=tmp_path):
+            pool.submit(lambda: Cells().train()).result()
+        assert not pool.submit(torch._C._len_torch_dispatch_stack).result()
+    assert "traces only the thread" in capsys.readouterr().err
+    assert len(read_steps(tmp_path)) == 10
 
 
 def page_in(shown):

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pymonitor.capture.hooks import hookable_modules
+from pymonitor.checks.loop.helpers.modes import is_training
 from pymonitor.checks.loop.helpers.readback import can_read, read
 from pymonitor.checks.loop.helpers.torch_internals import (
     list_parameters,
@@ -100,7 +102,13 @@ def _look_for_new_model(loop: Loop) -> Generator[int, None, bool]:
     }
     if not others:
         return False
-    changes = yield from _follow([*others.values(), *own], FOLLOW_UP)
+    own_calls: list[None] = []
+    with loop.hooks(__name__) as hooks:
+        for module in () if loop.module is None else hookable_modules(loop.module):
+            hooks.around_forward(module, lambda *_: own_calls.append(None))
+        changes = yield from _follow([*others.values(), *own], FOLLOW_UP)
+    if own_calls:
+        return False  # its output is cut off from the loss, which no_gradient tells of
     if any(id(param) not in others for param in changes.new_gradient):
         return False  # such as a CUDA graph's, which is written with no trace on the host
     if any(id(param) in others for param in changes.moved):
@@ -108,6 +116,8 @@ def _look_for_new_model(loop: Loop) -> Generator[int, None, bool]:
     if not (idle := _in_no_optimizer(changes.idle)) or (found_model := find_model(idle)) is None:
         return False
     model, keys = unwrapped(found_model), set(map(id, idle))
+    if not is_training(found_model):
+        return False  # such as a teacher, or the network of a perceptual loss
     names = [clean_name(name) for name, param in model.named_parameters() if id(param) in keys]
     message = (
         "The optimizer was left on an old model: it holds none of the parameters of the "
