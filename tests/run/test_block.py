@@ -20,6 +20,7 @@ from torch import nn
 
 import pymonitor
 from pymonitor import MonitoredOptimizer
+from pymonitor.checks.loop import not_in_optimizer
 from pymonitor.outputs.attempt import fail_latest
 from pymonitor.policy import how_to_set
 from pymonitor.report import notebook
@@ -357,6 +358,16 @@ def test_output_that_is_detached_before_another_network_is_no_old_model(
             cells.optimizer.step()
     assert "no_gradient" in faults(run)
     assert "not_in_optimizer" not in faults(run)
+
+
+def test_heap_is_not_searched_for_a_model_when_none_runs(monkeypatch):
+    searches, cells = [], Cells()
+    cells.train()
+    monkeypatch.setattr(not_in_optimizer, "instances_of", lambda kinds: searches.append(1) or [])
+    with MonitoredOptimizer(cells.optimizer, cells.model) as wrapper:
+        for _ in range(40):
+            wrapper.step(loss=1.0)
+    assert not searches
 
 
 def test_crash_before_the_first_step_keeps_nothing_for_a_retry(tmp_path):

@@ -38,7 +38,7 @@ from pymonitor.diagnosis.registry import Check
 from pymonitor.model.naming import clean_name, unwrapped
 from pymonitor.model.search import find_model, instances_of, with_subclasses
 from pymonitor.model.shards import local
-from pymonitor.torch_internals import version_of
+from pymonitor.torch_internals import count_autograd_nodes, version_of
 
 CHECK = Check(
     code="not_in_optimizer",
@@ -65,7 +65,7 @@ def watch(loop: Loop) -> LoopCheck:
         if (yield from _look(loop, tries, _unregistered(loop) if has_unregistered else {})):
             return
         yield loop.until_next_look if loop.age else 1
-        if searches < _TRIES and latest.is_unchanged():
+        if searches < _TRIES and latest.has_missed_a_pass():
             searches += 1
             if (yield from _look_for_new_model(loop)):
                 return
@@ -75,11 +75,14 @@ class _LatestGradient:
     """That of the last parameter with one. A backward pass replaces it or adds to it."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+        self._loop, self._nodes = loop, count_autograd_nodes()
         gradient = self._find()
         self._was = None if gradient is None else (weakref.ref(gradient), version_of(gradient))
 
-    def is_unchanged(self) -> bool:
+    def has_missed_a_pass(self) -> bool:
+        """Whether some model has run since, and has left this gradient as it was."""
+        if count_autograd_nodes() == self._nodes:
+            return False
         if (gradient := self._find()) is None or self._was is None:
             return gradient is None
         return self._was[0]() is gradient and self._was[1] == version_of(gradient)
