@@ -33,6 +33,7 @@ run.optimizer.log({"last": 1})
     ["pass", "del run", "1 / 0", "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)"],
     ids=["normal", "dropped", "exception", "Ctrl-C"],
 )
+@pytest.mark.slow
 def test_exit_without_close_loses_nothing(tmp_path, ending):
     result = run_python(TEN_STEPS + ending, tmp_path, check=False)
     assert len(read_steps(tmp_path)) == len(read_events(tmp_path)["pymonitor/loss"]) == 10
@@ -54,6 +55,7 @@ def test_killed_run_is_readable_and_its_folder_can_be_used_again(tmp_path):
     assert [line["step"] for line in read_steps(tmp_path)] == [0]
 
 
+@pytest.mark.slow
 def test_forked_workers_neither_write_nor_hold_the_folder(tmp_path):
     source = """
         import sys, torch
@@ -72,6 +74,7 @@ def test_forked_workers_neither_write_nor_hold_the_folder(tmp_path):
     assert [line["step"] for line in steps] == [*range(10), 0]
 
 
+@pytest.mark.slow
 def test_multiprocessing_child_loses_nothing(tmp_path):
     source = """
         import multiprocessing, sys
@@ -104,6 +107,7 @@ def test_dropped_optimizers_leave_no_threads_or_files(tmp_path, count):
     wait_until(lambda: resources()[0] <= threads and resources()[1] <= files)
 
 
+@pytest.mark.slow
 def test_forked_child_frees_no_batch():
     source = """
         import os, torch, weakref, pymonitor

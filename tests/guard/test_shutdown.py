@@ -118,6 +118,7 @@ STATUSES = {
 
 
 @pytest.mark.timeout(150)
+@pytest.mark.slow
 def test_no_record_is_lost_and_the_program_ends_as_it_would_have(tmp_path):
     assert json.loads(run_python(PROGRAMS, tmp_path, *STATUSES).stdout) == STATUSES
     for name in STATUSES:
