@@ -27,7 +27,7 @@ class Session:
         # Where the children list the runs that they have reported themselves.
         self._notes = options.folder / f".reported-{self._first_pid}"
         self._watcher: Watcher | None = None
-        self._could_watch, self._had_trained = True, False
+        self._could_watch = True
         self._ending: BaseException | None = None
         self._patches = Patches(options, self._find_watcher, session=self)
 
@@ -46,13 +46,15 @@ class Session:
     def end_block(self) -> list["RunReport"]:
         from pymonitor.outputs.attempt import mark_earlier_as_idle
 
-        with contextlib.ExitStack() as even_if_interrupted:
-            for step in (self._release, mark_earlier_as_idle, self.end):
-                even_if_interrupted.callback(step)
-            self.look_back()
-        # The hooks that wait for an import keep this session alive.
-        reports, self.messages.reports = self.messages.reports, []
-        return reports or self.make_reports()
+        try:
+            with contextlib.ExitStack() as even_if_interrupted:
+                even_if_interrupted.callback(mark_earlier_as_idle)
+                even_if_interrupted.callback(self.end)
+                self.look_back()
+            # A child may have written its report itself, and the block's result has that too.
+            return self.messages.reports or self.messages.make_reports(not self._has_trained)
+        finally:
+            self._release()
 
     def make_reports(self) -> list["RunReport"]:
         """On the steps so far. Of several ranks, only the one that writes the steps has any."""
@@ -92,10 +94,11 @@ class Session:
 
     @property
     def _has_trained(self) -> bool:
-        return self._watcher.has_seen_training if self._watcher else self._had_trained
+        return self._watcher is not None and self._watcher.has_seen_training
 
     def _release(self) -> None:
-        self._had_trained = self._has_trained
+        """The hooks that wait for an import keep this session alive."""
+        self.messages.reports = []
         watcher, self._watcher, self._ending = self._watcher, None, None
         if watcher:
             watcher.release()
