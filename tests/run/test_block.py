@@ -1,9 +1,7 @@
 """`pymonitor.watch`, in this process. tests/run/test_kernel.py has it in a notebook."""
 
 import contextlib
-import copy
 import gc
-import html
 import io
 import logging
 import math
@@ -20,44 +18,13 @@ from torch import nn
 
 import pymonitor
 from pymonitor import MonitoredOptimizer
-from pymonitor.checks.loop import not_in_optimizer
 from pymonitor.outputs.attempt import fail_latest
 from pymonitor.policy import how_to_set
-from pymonitor.report import notebook
 from pymonitor.run import closing, earlier
 from pymonitor.telemetry.threads import is_ours
-from tests.run.programs import BAD_SAMPLE, as_bytes, is_finite, loss_on, make_loader, make_network
+from tests.run.cells import Cells, faults
+from tests.run.programs import BAD_SAMPLE, is_finite, loss_on, make_loader
 from tests.support import read_steps
-
-
-class Cells:
-    """What a notebook's earlier cells have made."""
-
-    def __init__(self, kind=torch.optim.AdamW, has_schedule=False, **arguments):
-        torch.manual_seed(0)
-        self.model = make_network()
-        self.optimizer = kind(self.model.parameters(), lr=0.01, **arguments)
-        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 8) if has_schedule else None
-
-    def train(self, bad=None, epochs=1, clear=None):
-        losses = []
-        for _ in range(epochs):
-            for batch in make_loader(bad):
-                (clear or self.optimizer).zero_grad()
-                (loss := loss_on(self.model, batch)).backward()
-                self.optimizer.step()
-                if self.schedule:
-                    self.schedule.step()
-                losses.append(loss.item())
-        return losses
-
-    def as_bytes(self):
-        return as_bytes((self.model, self.optimizer.state_dict()))
-
-
-def faults(run):
-    found = (f for f in run.findings() if f.severity != "info")
-    return {f.code: f for f in found if f.code not in ("slowdown", "data_stall")}
 
 
 def losses_in(folder):
@@ -312,64 +279,6 @@ def test_wrapper_that_takes_no_step_in_the_block_is_left_alone(tmp_path):
     assert "crashed" not in [finding.code for finding in pymonitor.diagnose(tmp_path / "old")]
 
 
-@pytest.mark.parametrize("is_wrapped", [False, True])
-@pytest.mark.parametrize(
-    "how", ["untrained", "trained", "kept", "wider", "compiled", "cleared by the model"]
-)
-def test_optimizer_left_on_the_old_model_is_named(tmp_path, how, is_wrapped):
-    cells = Cells()
-    if how == "compiled":  # so that no hook can tell whether it runs
-        cells.model = torch.compile(cells.model, backend="eager")
-    if is_wrapped:
-        cells.optimizer = MonitoredOptimizer(cells.optimizer, cells.model)
-    cells.train(epochs=how not in ("untrained", "compiled"))
-    kept = cells.model if how == "kept" else None
-    wider = nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 1))
-    cells.model = wider if how == "wider" else copy.deepcopy(kept or make_network())
-    with pymonitor.watch(log_dir=tmp_path) as run:
-        cells.train(epochs=5, clear=cells.model if how == "cleared by the model" else None)
-    found = faults(run)
-    assert "left on an old model" in found["not_in_optimizer"].message
-    assert found["not_in_optimizer"].evidence["parameters"][:2] == ["0.weight", "0.bias"]
-    assert not {"no_gradient", "bad_resume"} & found.keys()
-    assert "backward()" not in " ".join(finding.message for finding in found.values())
-
-
-def test_optimizer_that_waits_for_its_turn_is_not_on_an_old_model(tmp_path):
-    waiting, cells, frozen = Cells(), Cells(), nn.Linear(1, 1)
-    cells.optimizer.register_step_post_hook(lambda *_: None)
-    with pymonitor.watch(log_dir=tmp_path) as run:
-        for batch in [*make_loader()] * 3:
-            cells.optimizer.zero_grad()
-            frozen(cells.model(batch[0])).square().mean().backward()
-            cells.optimizer.step()
-            waiting.optimizer.step()
-    assert "not_in_optimizer" not in faults(run)
-
-
-@pytest.mark.parametrize("is_critic_training", [False, True])
-def test_output_that_is_detached_before_another_network_is_no_old_model(
-    tmp_path, is_critic_training
-):
-    cells, critic = Cells(), nn.Linear(1, 1).train(is_critic_training)
-    with pymonitor.watch(log_dir=tmp_path) as run:
-        for batch in [*make_loader()] * 3:
-            critic(cells.model(batch[0]).detach()).square().mean().backward()
-            cells.optimizer.step()
-    assert "no_gradient" in faults(run)
-    assert "not_in_optimizer" not in faults(run)
-
-
-def test_heap_is_not_searched_for_a_model_when_none_runs(monkeypatch):
-    searches, cells = [], Cells()
-    cells.train()
-    monkeypatch.setattr(not_in_optimizer, "instances_of", lambda kinds: searches.append(1) or [])
-    with MonitoredOptimizer(cells.optimizer, cells.model) as wrapper:
-        for _ in range(40):
-            wrapper.step(loss=1.0)
-    assert not searches
-
-
 def test_crash_before_the_first_step_keeps_nothing_for_a_retry(tmp_path):
     activations = []
 
@@ -428,44 +337,3 @@ def test_trace_is_not_begun_on_a_thread_that_the_block_cannot_end_it_on(tmp_path
         assert not pool.submit(torch._C._len_torch_dispatch_stack).result()
     assert "traces only the thread" in capsys.readouterr().err
     assert len(read_steps(tmp_path)) == 10
-
-
-def page_in(shown):
-    return html.unescape(shown.partition('srcdoc="')[2].partition('"')[0])
-
-
-def test_result_shows_as_the_page_with_no_value_of_a_sample(tmp_path):
-    with pymonitor.watch(True, log_dir=tmp_path) as run:
-        Cells().train(7.25e30, epochs=2)
-    assert "7.25e+30" in faults(run)["bad_samples"].message
-    page = page_in(run._repr_html_())
-    assert "<svg" in page
-    for shown in (page, repr(run)):
-        assert "bad_samples" in shown
-        assert "7.25e+30" not in shown
-
-
-def test_without_the_report_extra_it_shows_the_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(notebook, "can_draw_pages", lambda: False)
-    with pymonitor.watch(log_dir=tmp_path) as run:
-        assert run._repr_html_() is None
-        Cells().train()
-    assert "10 points" in run._repr_html_()
-    assert "report extra" in run._repr_html_()
-
-
-@pytest.mark.parametrize("has_folder", [False, True])
-def test_wrapper_shows_as_the_page(tmp_path, has_folder):
-    cells = Cells()
-    folder = tmp_path if has_folder else None
-    with MonitoredOptimizer(cells.optimizer, cells.model, log_dir=folder) as wrapper:
-        assert wrapper._repr_html_() is None
-        for step, batch in enumerate([*make_loader(math.nan)] * 2):
-            (loss := loss_on(cells.model, batch)).backward()
-            wrapper.log({"val_loss": 3.0 - step / 10} if step % 4 == 0 else {})
-            wrapper.step(loss=loss)
-            wrapper.zero_grad()
-        page = page_in(wrapper._repr_html_())
-    assert "20 points, steps 0 to 19" in page
-    assert "The guard skipped 2 steps (at 5, 15)" in page
-    assert all(part in page for part in ("<svg", "nonfinite", "Validation", "rate was 0.01"))
