@@ -16,7 +16,8 @@ from pymonitor.backends.fingerprint import StepFingerprint, detail_interval
 from pymonitor.backends.measurement import Measurement
 from pymonitor.backends.weight_stats import WeightContext, WeightStats
 from pymonitor.model.table import Rows
-from pymonitor.records import ACTIONS, EMPTY, REASONS, FrozenDict, StepFacts, StepRecord
+from pymonitor.records import ACTIONS, EMPTY, REASONS, FrozenDict, StepRecord
+from pymonitor.step_facts import StepFacts
 
 _HEADER = struct.Struct("=qqdqqqqdddqdqqqqq")  # Record in csrc/core/record.h
 _WEIGHT_WORDS = _native.WEIGHT_STATS_WORDS

@@ -14,7 +14,7 @@ from pymonitor.backends.scalars import Scalar
 from pymonitor.backends.weight_check import WeightCheck
 from pymonitor.model.table import Rows
 from pymonitor.policy import Policy
-from pymonitor.records import StepFacts
+from pymonitor.step_facts import StepFacts
 
 _ON_SPIKE = ("clip", "skip", "log")  # in the order of OnSpike in csrc/core/verdict.h
 _ON_HOST = {float, type(None)}

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymonitor import _native
-from pymonitor.records import Drift, FrozenDict, Rounding
+from pymonitor.records import FrozenDict
+from pymonitor.step_facts import Drift, Rounding
 
 # Of a tensor's norm. Kernels that add in another order leave replicas closer than this.
 _DRIFTED = 1e-5

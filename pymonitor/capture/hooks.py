@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from pymonitor import torch_internals
 from pymonitor.backends import devices
 from pymonitor.capture.loss_calls import Listener, Listening
+from pymonitor.compat import hook_tables
 from pymonitor.errors import raise_if_programs
 
 # A program may stop stepping this optimizer and go on using the model.
@@ -71,7 +72,7 @@ class Hooks:
         after: Callable[[Any], None] | None = None,
     ) -> None:
         """`before` gets the arguments and the keyword arguments, and `after` the output."""
-        torch_internals.unlist_hooks(module)
+        hook_tables.unlist_hooks(module)
         first = _ModuleHook(self.guarded(before))
         first.handles.append(module.register_forward_pre_hook(first, with_kwargs=True))
         if after:
@@ -88,7 +89,7 @@ class Hooks:
             handle.remove()
 
 
-class _ModuleHook(torch_internals.UnlistedHook):
+class _ModuleHook(hook_tables.UnlistedHook):
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         self.handles: list[RemovableHandle] = []
@@ -125,6 +126,6 @@ def hookable_modules(model: nn.Module) -> set[nn.Module]:
             modules.difference_update(module.modules())
         elif isinstance(module, nn.TransformerEncoderLayer):
             modules.difference_update(list(module.modules())[1:])
-        elif torch_internals.are_hooks_fixed(module):
+        elif hook_tables.are_hooks_fixed(module):
             modules.discard(module)
     return modules

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pymonitor import torch_internals
+from pymonitor.compat import hook_tables
 from pymonitor.errors import suppress_ours
 from pymonitor.model.naming import Model, named_modules
 
@@ -122,7 +123,7 @@ def shape_of(value: object) -> Shape:
     return tuple(value.shape) if has_shape else None  # type: ignore[attr-defined]
 
 
-class LoadHook(torch_internals.UnlistedHook):
+class LoadHook(hook_tables.UnlistedHook):
     """Sees the loads into a wrapper's model, or any part of it, until its first step."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -134,12 +135,12 @@ class LoadHook(torch_internals.UnlistedHook):
         for module in model.modules():
             if next(module.parameters(), None) is not None:
                 hooks.append(hook := cls(module))
-                torch_internals.add_hook_before_loading(module, cls.__name__, hook)
+                hook_tables.add_hook_before_loading(module, cls.__name__, hook)
         return hooks
 
     def remove(self) -> None:
         if (module := self._module()) is not None:
-            torch_internals.remove_hook_before_loading(module, type(self).__name__, self)
+            hook_tables.remove_hook_before_loading(module, type(self).__name__, self)
 
     def __call__(self, given: Mapping[str, Any], prefix: str, *others: Any) -> None:
         # With a prefix, it is a part of the module that is being loaded.

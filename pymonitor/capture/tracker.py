@@ -16,7 +16,7 @@ from pymonitor.capture.passes import Fetched
 from pymonitor.errors import raise_if_programs
 from pymonitor.events import Observer
 from pymonitor.guard.monitor import Monitor
-from pymonitor.records import BatchFacts
+from pymonitor.step_facts import BatchFacts
 
 # The limit for each of: the coming step's batches, those whose verdict is still on the device, and
 # the copies of bad ones that wait for diagnosis.

@@ -12,7 +12,8 @@ from pymonitor.diagnosis.names import is_held_out_loss, main_reward
 from pymonitor.formats.resumes import Resume, from_fields
 from pymonitor.formats.steps import NORM_INTERVAL
 from pymonitor.policy import WayIn
-from pymonitor.records import ACTIONS, REASONS, WAY_IN_FIELDS, way_in_of
+from pymonitor.records import ACTIONS, REASONS
+from pymonitor.step_facts import WAY_IN_FIELDS, way_in_of
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pymonitor import torch_internals
 from pymonitor.backends import devices
 from pymonitor.backends.scalars import Scalar, widest_float
+from pymonitor.compat import hook_tables
 from pymonitor.model.naming import Model, find_ddp
 
 _STEPS = 10
@@ -22,7 +23,7 @@ _TENSORS_A_STEP = 8
 _ELEMENTS = 4096
 
 
-class InputWatch(torch_internals.UnlistedHook):
+class InputWatch(hook_tables.UnlistedHook):
     """A forward pre-hook that removes itself."""
 
     def __init__(self, model: Model | None) -> None:
@@ -30,7 +31,7 @@ class InputWatch(torch_internals.UnlistedHook):
         self._parts: list[Tensor] = []
         module = _safe_to_hook(model)
         if module is not None:
-            torch_internals.unlist_hooks(module)
+            hook_tables.unlist_hooks(module)
         self._handle = (
             None if module is None else module.register_forward_pre_hook(self, with_kwargs=True)
         )

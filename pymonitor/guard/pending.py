@@ -10,7 +10,8 @@ from pymonitor.backends.measurement import StepInputs, native_policy
 from pymonitor.backends.scalars import Scalar, capture_loss, capture_scalar
 from pymonitor.errors import suppress_ours
 from pymonitor.policy import Policy
-from pymonitor.records import EMPTY, StepFacts
+from pymonitor.records import EMPTY
+from pymonitor.step_facts import StepFacts
 
 
 class Pending:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from pymonitor import torch_internals
+from pymonitor.compat import hook_tables
 
 _Kind = TypeVar("_Kind", bound="Copies")
 
 
-class Copies(torch_internals.UnlistedHook):
+class Copies(hook_tables.UnlistedHook):
     """It is a load hook, so that a load replaces the copies before the next batch can poison the
     buffers, and so that all the optimizers of a model share them."""
 
@@ -21,21 +22,21 @@ class Copies(torch_internals.UnlistedHook):
 
     @classmethod
     def of(cls: type[_Kind], module: nn.Module) -> _Kind | None:
-        hook = torch_internals.load_hooks_of(module).get(cls.__name__)
+        hook = hook_tables.load_hooks_of(module).get(cls.__name__)
         return hook if isinstance(hook, cls) else None
 
     @classmethod
     def attach(cls: type[_Kind], module: nn.Module, user: object) -> _Kind:
         copies = cls.of(module) or cls()
         copies._users.add(user)
-        torch_internals.add_load_hook(module, cls.__name__, copies)
+        hook_tables.add_load_hook(module, cls.__name__, copies)
         copies(module)
         return copies
 
     def detach(self, module: nn.Module, user: object) -> None:
         self._users.discard(user)
         if not self._users:
-            torch_internals.load_hooks_of(module).pop(type(self).__name__, None)
+            hook_tables.load_hooks_of(module).pop(type(self).__name__, None)
 
     def __call__(self, module: nn.Module, incompatible_keys: object = None) -> None:
         buffers = torch_internals.buffers_of(module)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pymonitor import torch_internals
+from pymonitor.compat import hook_tables
 from pymonitor.model.copies import Copies, are_alike, copy_into
 
 # Each buffer, and its value in a new layer.
@@ -107,11 +108,11 @@ class Snapshot(Copies):
             self.earlier[name].copy_(values)
 
 
-class _Hook(torch_internals.UnlistedHook):
+class _Hook(hook_tables.UnlistedHook):
     """One serves all layers, so that they can share compiled code."""
 
     def add_to(self, layer: nn.Module) -> None:
-        if torch_internals.add_standing_hook(layer, self):
+        if hook_tables.add_standing_hook(layer, self):
             torch_internals.compile_only_inline(_Hook.__call__)
 
     def __call__(self, layer: nn.Module, args: object) -> None:
@@ -130,7 +131,7 @@ def _before_forward(layer: nn.Module) -> None:
 
 def remove_hooks(layers: Iterable[nn.Module]) -> None:
     for layer in layers:
-        torch_internals.remove_standing_hook(layer)
+        hook_tables.remove_standing_hook(layer)
 
 
 def statistics_of(layer: nn.Module) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from pymonitor import torch_internals
 from pymonitor.checks import timing
-from pymonitor.compat import accelerate
+from pymonitor.compat import accelerate, hook_tables
 from pymonitor.errors import raise_if_programs
 from pymonitor.optimizer import MonitoredOptimizer
 from pymonitor.run.followed import FollowedOptimizer
@@ -92,7 +92,7 @@ class Optimizers:
 
     def keep(self, optimizer: Optimizer, watched: WatchedOptimizer) -> None:
         self.watched[id(optimizer)] = watched
-        torch_internals.keep_with(optimizer, watched)
+        hook_tables.keep_with(optimizer, watched)
 
     def follow_wrapper(self, wrapper: MonitoredOptimizer, is_earlier: bool) -> None:
         followed, monitor = self.follow(wrapper, wrapper._inner), weakref.proxy(wrapper._monitor)

@@ -22,6 +22,7 @@ from pymonitor.backends.scalars import Scalar
 from pymonitor.capture.resuming import AtLoad
 from pymonitor.checks import timing
 from pymonitor.compat import deepspeed
+from pymonitor.compat.hook_tables import keep_with
 from pymonitor.distributed.collectives import is_horovod
 from pymonitor.errors import raise_if_programs
 from pymonitor.guard.delegate import SCALER_ATTRIBUTES, read_scaling
@@ -35,7 +36,7 @@ from pymonitor.run.followed import FollowedOptimizer
 from pymonitor.run.loaders import Loaders
 from pymonitor.run.runs import Runs
 from pymonitor.run.stages import Stages
-from pymonitor.torch_internals import keep_with, version_of
+from pymonitor.torch_internals import version_of
 from pymonitor.updaters.inner import update_later
 
 # Threads that share an optimizer take turns. A step that lasts longer may be waiting for this one.

@@ -6,9 +6,10 @@ import psutil
 import torch
 
 from pymonitor.backends import devices
+from pymonitor.compat.hook_tables import count_hooks
 from pymonitor.model.table import MeasuredModel
-from pymonitor.records import StepRecord, Vitals
-from pymonitor.torch_internals import count_hooks
+from pymonitor.records import StepRecord
+from pymonitor.step_facts import Vitals
 
 INTERVAL = 32  # steps
 

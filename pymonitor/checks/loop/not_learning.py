@@ -15,7 +15,7 @@ from pymonitor.capture.loss_calls import LossCall
 from pymonitor.checks.loop.helpers.readback import can_read, read
 from pymonitor.checks.loop.helpers.view import Loop, LoopCheck
 from pymonitor.model import shards
-from pymonitor.records import Agreement, Guess
+from pymonitor.step_facts import Agreement, Guess
 
 # The steps between two looks are this share of the run so far, within these limits.
 _SHARE_OF_RUN, _FEWEST_STEPS, _MOST_STEPS = 1 / 16, 6, 200

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from benchmarks.loops.parts import adam, classes, descend, mlp, regularised
 from pymonitor import MonitoredOptimizer, diagnose
 from pymonitor.checks.loop import losses
+from pymonitor.compat.hook_tables import count_hooks
 from pymonitor.records import FROM_LOOP
-from pymonitor.torch_internals import count_hooks
 from tests.support import assert_bit_identical, codes, only, wait_until
 
 pytestmark = pytest.mark.on_both_threads
