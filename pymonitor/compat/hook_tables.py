@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from pymonitor.torch_internals import has_compiled
+from pymonitor import torch_internals
 
 
 def load_hooks_of(layer: nn.Module) -> dict[Any, Any]:
@@ -98,7 +98,7 @@ def remove_standing_hook(layer: nn.Module) -> None:
 
 def are_hooks_fixed(layer: nn.Module) -> bool:
     """Code that was compiled with a hook on a layer is compiled again when its hooks change."""
-    return _STANDING_KEY in layer._forward_pre_hooks and has_compiled()
+    return _STANDING_KEY in layer._forward_pre_hooks and torch_internals.has_compiled()
 
 
 def count_hooks(params: Iterable[Any], modules: Iterable[nn.Module]) -> list[int]:
