@@ -103,6 +103,8 @@ class RunFiles(Observer):
     def claim(self) -> None:
         """It waits for a step, since until then a checkpoint may say which run this is."""
         folder = self.folder
+        if folder.is_settled and self._attempt:
+            return
         try:
             if self.writes and folder.home:
                 wait_for_writers_leaving(folder.home)

@@ -12,6 +12,7 @@ import pytest
 
 from pymonitor import diagnose
 from pymonitor.cli import main
+from pymonitor.formats import endings
 from tests import manual
 from tests.run.programs import BAD_SAMPLE
 from tests.support import ROOT, only, read_steps
@@ -248,6 +249,8 @@ def test_ranks_share_one_run_and_one_report(tmp_path, launcher, options):
     assert (evidence["indices"], evidence["ranks"]) == ([BAD_SAMPLE], [1])
     bad = read_steps(folder)[5]
     assert (bad["action"], bad["ranks"]) == ("skip" if options else "apply", [1])
+    (attempt,) = endings.load(folder).attempts
+    assert [(end.how, end.steps) for end in attempt.ends] == [("finished", 10)]
     assert watched.stderr.count("The report for") == 1
     assert "pymonitor run:" not in watched.stderr
 
