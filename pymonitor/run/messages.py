@@ -75,6 +75,11 @@ class Messages:
         if self._notifications and (path := folder.path or folder.home):
             self._notifications.follow(path)
 
+    def note_shared_run(self, folder: Path | None) -> None:
+        """On a rank that leaves the report to another."""
+        if self._notifications and folder:
+            self._notifications.name_run(folder)
+
     def say_nothing_trained(self, text: str, error: BaseException | None) -> None:
         self.say(text)
         if self._notifications:

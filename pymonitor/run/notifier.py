@@ -26,7 +26,7 @@ def serve(channel: socket.socket, directory: str, command: Sequence[str]) -> Non
         elif message["event"] == "no_run":
             ending = _ending_before_steps(message["exception"])
         else:
-            _notify(command, directory, {**message, "run": next(iter(runs), None)})
+            _notify(command, directory, {**message, "run": next(iter(runs), message["run"])})
     if runs and not ending:
         from pymonitor.report.all_clear import Status  # late, as in `_ending_of`
 

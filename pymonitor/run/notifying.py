@@ -32,6 +32,7 @@ class Notifications:
             str(Path.cwd()),
             *command,
         ]
+        self._shared_run: str | None = None
         # By process, since a forked child has runs and an ending of its own.
         self._channels: dict[int, socket.socket] = {}
         self._locks: dict[int, threading.RLock] = {}
@@ -40,11 +41,16 @@ class Notifications:
         """It goes to other people's servers. See Note [What is shared]."""
         if finding.severity != "info":
             names, shared = ("severity", "code", "step", "message"), as_shared(finding)
-            self._send({"event": "finding", **{name: getattr(shared, name) for name in names}})
+            fields = {name: getattr(shared, name) for name in names}
+            self._send({"event": "finding", **fields, "run": self._shared_run})
 
     def follow(self, folder: Path) -> None:
         """The ending is then told from that folder."""
         self._send({"event": "run", "run": str(folder)})
+
+    def name_run(self, folder: Path) -> None:
+        """For the findings of a rank whose ending another tells."""
+        self._shared_run = str(folder)
 
     def tell_nothing_trained(self, error: BaseException | None) -> None:
         self._send({"event": "no_run", "exception": error and type(error).__name__})

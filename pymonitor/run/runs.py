@@ -178,6 +178,8 @@ class Runs:
         if job_rank(monitor.guard.optimizer) == 0:
             folder = monitor.plug_in("files").folder
             self._messages.report_at_exit(folder, _describe(monitor.guard))
+        else:
+            self._messages.note_shared_run(monitor.folder)
 
     def record_crash(self, error: BaseException, facts: FactsOfCrash) -> None:
         """Of a run that has taken no step, and so has no folder yet."""
@@ -293,6 +295,8 @@ class Runs:
                 self._messages.announce(subject, files.folder.path, guard.enforces)
             if start and start.at_load and not guard.first_step and guard.optimizer.state:
                 self.say(f"cannot tell how many steps {subject} has taken, so it counts from 0.")
+        else:
+            self._messages.note_shared_run(files.folder.home)
 
     def _add_run(
         self, monitor: Monitor, kind: type[Optimizer], params: list[Tensor], name: str | None = None

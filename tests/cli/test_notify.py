@@ -133,3 +133,5 @@ def test_ranks_tell_of_each_thing_once(launcher, tmp_path):
     assert job.returncode == 0, job.stderr
     names = sorted(each.get("code", "ending") for each in told(tmp_path))
     assert names == sorted({"bad_samples", "ending", "nonfinite", *names})
+    (folder,) = tmp_path.glob("pymonitor-runs/train-*")
+    assert {each["run"] for each in told(tmp_path)} == {str(folder)}
