@@ -82,9 +82,13 @@ def slow(folder: Path) -> Iterator[str]:
             job.environment["STEPS"] = "400" if is_equal else "50"
             with job:
                 job.wait(300)
-            named = [(f.evidence["ranks"], f.evidence["cause"]) for f in job.reported("slow_rank")]
+            findings = job.reported("slow_rank")
+            named = [(f.evidence["ranks"], f.evidence["cause"]) for f in findings]
             expected = [] if is_equal else [([job.odd_rank], kind.removeprefix("slow_"))]
-            right += named == expected and not any(job.exit_codes)
+            if named == expected and job.exit_codes == [0] * ranks:
+                right += 1
+            else:
+                yield f"WRONG {findings}, exit codes {job.exit_codes} {job.output[-2000:]}"
         yield f"{kind} on {ranks} ranks: right in {right} of {repeats}"
 
 
