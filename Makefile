@@ -29,6 +29,8 @@ compare:
 	PYMONITOR_CUDA=0 build/peers/bin/pip install --quiet -r benchmarks/guards/requirements.txt .
 	build/peers/bin/python -m benchmarks.guards
 
+# The tests start hundreds of programs, each of which would compile the package again.
+test test-full: export PYTHONDONTWRITEBYTECODE :=
 test: build
 	$(BIN)/pytest $(WORKERS) -m "not slow"
 

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 import os
@@ -42,7 +43,9 @@ def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(1)  # the other cores have workers of their own
+        # The other cores have workers of their own. The variable is for the tests' programs.
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"
     if path := config.getoption("--extension"):
         assert "pymonitor" not in sys.modules
         spec = importlib.util.spec_from_file_location("pymonitor._native", path)
@@ -118,6 +121,16 @@ def _backward_thread(request):
     is_on_card = request.config.getoption("--gpu") and {"device", "card"} & {*request.fixturenames}
     with backward_on_autograds_thread(moves and not is_on_card):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Models are found by a search of the heap, which the imports and other tests have filled.
+
+    An earlier file's optimizers are collected first, or they would report during this one's tests.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """`make test-finetuning` runs these, with the packages of requirements-finetuning.txt."""
 
-import gc
 import os
 
 import pytest
@@ -28,19 +27,3 @@ def _failed_if_skipped(report):
     if report.skipped:
         report.outcome, report.longrepr = "failed", f"may not be skipped: {report.longrepr}"
     return report
-
-
-@pytest.fixture(autouse=True)
-def _small_heap():
-    """Models are found by a search of the heap, which these packages have filled."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-@pytest.fixture(scope="session")
-def base(tmp_path_factory):
-    """The folder of a tiny random model."""
-    from tests.finetuning.recipes import save_base_model
-
-    return save_base_model(tmp_path_factory.mktemp("base"))

@@ -76,6 +76,9 @@ namespace simt {
 namespace {
 
 constexpr size_t kStackBytes = 256 * 1024;
+// Stacks that began at the same place in a page would all compete for the same lines of the cache.
+constexpr size_t kStaggerBytes = 7 * 64;
+constexpr size_t kPageBytes = 4096;
 constexpr unsigned kSwitchOrdersNothing = 1;
 
 Fiber* running;
@@ -84,7 +87,10 @@ void* tsan_scheduler;
 }  // namespace
 
 Fiber::Fiber(void (*entry)()) : entry_(entry), stack_(kStackBytes) {
-  const uintptr_t top = reinterpret_cast<uintptr_t>(stack_.data() + kStackBytes) / 16 * 16;
+  static size_t made = 0;
+  const size_t stagger = made++ * kStaggerBytes % kPageBytes;
+  const uintptr_t top =
+      reinterpret_cast<uintptr_t>(stack_.data() + kStackBytes - stagger) / 16 * 16;
   void** frame = reinterpret_cast<void**>(top) - kFrameWords;
   frame[kReturnAddressWord] = reinterpret_cast<void*>(&start);
   stack_pointer_ = frame;
