@@ -199,6 +199,11 @@ def is_wrapper_subclass(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def hold_from_cpp(tensor: torch.Tensor) -> object:
+    """A Python reference would not count among those of C++."""
+    return torch._C.ScriptList([tensor])
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,13 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.optim import Optimizer
 
+from pymonitor import torch_internals
 from pymonitor.backends import devices
+
+# Whoever drops the last C++ reference to a tensor needs the GIL. If that is gloo's thread, it
+# deadlocks with a program that frees its DDP model, since torch holds the GIL as it joins that
+# thread. So the latest few are kept, and not by the optimizer, which goes when the model does.
+_given_to_gloo: deque[object] = deque(maxlen=4)
 
 
 class Collective:
@@ -35,17 +42,13 @@ class TorchCollective(Collective):
         self._backends = {device: backend for device, backend in pairs}  # noqa: C416
         # The model's own card, which need not be the current one.
         self._carrier = device if device.type in self._backends else next(iter(self._backends))
-        self._latest_work: Any = None
 
     def add_up(self, tensor: Tensor) -> None:
         kind = tensor.device.type
         carried = tensor if kind in self._backends else tensor.to(self._carrier)
-        # Whoever drops the work last needs the GIL. If that is gloo's thread, it can deadlock with
-        # a program that frees its group, since torch holds the GIL as it joins that thread.
-        is_gloo = self._backends.get(carried.device.type) == "gloo"
-        self._latest_work = dist.all_reduce(carried, group=self.group, async_op=is_gloo)
-        if self._latest_work is not None:
-            self._latest_work.wait()
+        if self._backends.get(carried.device.type) == "gloo":
+            _given_to_gloo.append(torch_internals.hold_from_cpp(carried))
+        dist.all_reduce(carried, group=self.group)
         if carried is not tensor:
             tensor.copy_(carried)
 

@@ -102,7 +102,7 @@ def test_no_message_holds_a_nan_and_the_records_still_do(device, optimizer_type)
         optimizer_type(model.parameters()), model, sinks=[records.append]
     )
 
-    def checked(message, group, async_op):
+    def checked(message, group):
         assert not message.isnan().any()
         all_reduce(message, group=group)
 
@@ -127,7 +127,7 @@ def test_verdict_is_of_what_the_collective_delivers(device):
     model = DistributedDataParallel(make_norm_model(device))
     optimizer, all_reduce, sums = monitored(model), dist.all_reduce, []
 
-    def deliver_the_first_sum(message, group, async_op):
+    def deliver_the_first_sum(message, group):
         all_reduce(message, group=group)
         sums.append(message.clone())
         message.copy_(sums[0])

@@ -13,7 +13,8 @@ PYTEST = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--timeout=100"]
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_on_the_host(ranks, tmp_path):
-    output = torchrun(ranks, *PYTEST, "tests/distributed/on_each_rank.py", env={"SHARED": tmp_path})
+    files = "tests/distributed/on_each_rank.py", "tests/distributed/freeing.py"
+    output = torchrun(ranks, *PYTEST, *files, env={"SHARED": tmp_path})
     assert output.count(" passed") == ranks
 
 

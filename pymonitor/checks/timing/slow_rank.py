@@ -57,7 +57,8 @@ _Times = np.ndarray[Any, np.dtype[np.float64]]
 
 class Watch:
     def __init__(self, monitor: Monitor) -> None:
-        self._guard, self._name = monitor.guard, monitor.settings.name
+        # Not its guard, or the store's thread could be the one to free the model.
+        self._monitor = monitor
         self._reports = monitor.plug_in("diagnosis").live
         self._client: StoreClient | None = None
         self._clock: OwnTime | None = None
@@ -73,7 +74,7 @@ class Watch:
             self._clock.pause()
 
     def after_step(self, step: StepInputs) -> None:
-        if self._guard.ranks.group is None:
+        if self._monitor.guard.ranks.group is None:
             if self._client:
                 self.drop()
             return
@@ -85,7 +86,7 @@ class Watch:
         whole, self._ended_at = now - self._ended_at, now
         self._rows.append((self._count, whole, *own, tracked.wait if tracked else math.nan))
         if self._clock and self._count % _BLOCK == 1:
-            self._clock.hook(self._guard.model.module)
+            self._clock.hook(self._monitor.guard.model.module)
         if (age := self._count - _WARM_UP - _WINDOW) < 0 or not client.is_free:
             return
         if age % self._stride == 0:
@@ -107,14 +108,16 @@ class Watch:
         self.close(waits=False)
 
     def _begin(self) -> StoreClient | None:
-        guard = self._guard
+        guard = self._monitor.guard
         if world_size() == 1 or not isinstance(guard.ranks.group, dist.ProcessGroup):
             return None  # Horovod has no store
         self._members = dist.get_process_group_ranks(guard.ranks.group)
         self._stride = _BLOCK * math.ceil(len(self._members) / _RANKS_A_BLOCK)
         self._count = 0
         self._rows.clear()
-        optimizer = zlib.crc32(repr((self._name, guard.model.parameters.names)).encode())
+        optimizer = zlib.crc32(
+            repr((self._monitor.settings.name, guard.model.parameters.names)).encode()
+        )
         self._client = client = StoreClient(f"slow_rank/{optimizer}")
         client.submit(functools.partial(client.post, b"0"))
         self._clock = OwnTime() if devices.is_host(guard.model.parameters.device) else None
