@@ -32,7 +32,12 @@ def test_gloos_thread_is_never_the_last_to_hold_our_message():
 
 def test_model_goes_with_the_program_while_the_store_is_being_read():
     answered = threading.Event()
-    with mock.patch.object(StoreClient, "read", lambda *_: answered.wait() and [b""]):
+
+    def read(client, ranks):
+        answered.wait()
+        return [b""]
+
+    with mock.patch.object(StoreClient, "read", read):
         try:
             assert train_and_drop(48)() is None
         finally:
