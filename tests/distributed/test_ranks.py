@@ -1,4 +1,4 @@
-"""Each case of on_each_rank.py, under real gloo processes."""
+"""The files that run on every rank at once, under real gloo processes."""
 
 import pytest
 
@@ -13,9 +13,12 @@ PYTEST = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--timeout=100"]
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_on_the_host(ranks, tmp_path):
-    files = "tests/distributed/on_each_rank.py", "tests/distributed/freeing.py"
-    output = torchrun(ranks, *PYTEST, *files, env={"SHARED": tmp_path})
+    output = torchrun(ranks, *PYTEST, "tests/distributed/on_each_rank.py", env={"SHARED": tmp_path})
     assert output.count(" passed") == ranks
+
+
+def test_freeing_a_model_is_left_to_the_programs_thread():
+    assert torchrun(2, *PYTEST, "tests/distributed/freeing.py").count("2 passed") == 2
 
 
 @pytest.mark.slow
