@@ -4,7 +4,7 @@ import pytest
 
 from tests.builds import build, run_tests_against, sanitizer_environment
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 # The emulator is slow, so the other files are left to the run under the sanitizers.
 QUICK = [
     f"tests/device/test_{name}.py"
@@ -17,13 +17,11 @@ def test_device_path():
     assert f"extension: {extension}" in run_tests_against(extension, "-m", "not slow", *QUICK)
 
 
-@pytest.mark.slow
 def test_commands_on_the_device():
     extension = build("emulated", "-DPYMONITOR_EMULATE=ON")
     assert "2 passed" in run_tests_against(extension, "tests/device/test_commands.py")
 
 
-@pytest.mark.slow
 def test_device_path_under_asan_and_ubsan():
     extension = build(
         "sanitized", "-DPYMONITOR_EMULATE=ON", "-DPYMONITOR_SANITIZE=address,undefined"
