@@ -27,3 +27,11 @@ def _failed_if_skipped(report):
     if report.skipped:
         report.outcome, report.longrepr = "failed", f"may not be skipped: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a tiny random model."""
+    from tests.finetuning.recipes import save_base_model
+
+    return save_base_model(tmp_path_factory.mktemp("base"))
