@@ -1,7 +1,6 @@
 """What a resume has lost, under `pymonitor run` and through a wrapper's checkpoint."""
 
 import copy
-import gc
 import json
 import weakref
 from functools import partial
@@ -27,9 +26,6 @@ from tests.support import ROOT, codes, make_batch, make_norm_model, only, read_s
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    gc.freeze()  # models and schedulers are found by a search of the heap
-    yield
-    gc.unfreeze()
 
 
 TRAINERS = ("Transformers", "Lightning", "Accelerate")

@@ -1,7 +1,6 @@
 """Weights that `strict=False` left out."""
 
 import contextlib
-import gc
 import pickle
 import weakref
 from collections import OrderedDict
@@ -50,9 +49,7 @@ def found(request, tmp_path):
         return optimizer.findings()
 
     way = under_run if request.param == "run" else under_wrapper
-    gc.freeze()  # models are found by a search of the heap
-    yield lambda load, make=make_model: [f for f in way(load, make) if f.code == "partial_load"]
-    gc.unfreeze()
+    return lambda load, make=make_model: [f for f in way(load, make) if f.code == "partial_load"]
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "model.net."])
